@@ -1,0 +1,28 @@
+"""The same optimisation step as on the big GPU, inside the memory you have."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from memfit.autoscale import Autoscaler, BudgetError
+from memfit.segmentation.metrics import IoU
+
+__all__ = ["Autoscaler", "BudgetError", "IoU", "train"]
+
+
+def train(
+    conf: str | os.PathLike[str] | None = None,
+    overrides: Iterable[str] | Mapping[str, Any] = (),
+) -> dict[str, Any]:
+    """Train as `python -m memfit train` does, and return what `summary.json` holds.
+
+    Args:
+        conf: A recipe's name or a YAML file. None is the demo.
+        overrides: `"key=value"` strings, or a dict from keys to values.
+
+    Raises:
+        ValueError: The configuration or the data has a fault. The message says how to mend it.
+    """
+    from memfit.cli import api  # The library itself loads neither Hydra nor OpenCV.
+
+    return api.train(conf, overrides)
