@@ -1,0 +1,123 @@
+"""Starts a network from weights that were made for another task, or by other code."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit.errors import UserError
+from memfit.models.hardnet import FCHarDNet70
+
+Tensors = dict[str, Tensor]
+
+_WRAPPERS = ("module.", "_orig_mod.", "model.")
+_LEAST_SHARE_BY_ORDER = 0.9
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    source: str
+    tensors: Tensors
+    class_names: list[str] | None = None
+    bgr: bool | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What else is known of the model."""
+
+
+@torch.no_grad()
+def transfer(
+    network: nn.Module, given: Pretrained, heads: Collection[str], names: Sequence[str], bgr: bool
+) -> list[str]:
+    """Load what fits, and return a report of it, line by line.
+
+    Args:
+        heads: The network's tensors that have a row for each of the classes in `names`.
+        bgr: Whether the network will get its channels in reverse.
+    """
+    own: Tensors = network.state_dict()
+    found, by_order = _by_name(own, given.tensors), _by_order(own, given.tensors)
+    ordered = len(by_order) > 2 * len(found)
+    found = by_order if ordered else found
+    rows = _rows(names, given.class_names)
+    loaded = []
+    for key, tensor in found.items():
+        if key in heads and rows is not None and tensor.shape[1:] == own[key].shape[1:]:
+            own[key][list(rows)] = tensor[list(rows.values())].to(own[key])
+        elif tensor.shape == own[key].shape:
+            own[key].copy_(tensor)
+        else:
+            continue
+        loaded.append(key)
+    counted = [key for key, tensor in own.items() if tensor.ndim]
+    fresh = [key for key in counted if key not in loaded]
+    if not any(own[key].ndim > 1 for key in loaded if key not in heads):
+        raise UserError(
+            f"weights: nothing in {given.source} fits a {type(network).__name__}. Choose the model "
+            "and the model.* keys that they were trained with."
+        )
+
+    how = "layer order and shape" if ordered else "name"
+    lines = [f"{len(counted) - len(fresh)} of {len(counted)} tensors from {given.source}, by {how}"]
+    if fresh:
+        layers = list(dict.fromkeys(".".join(key.split(".")[:-1][:2]) for key in fresh))
+        lines.append(f"not loaded: {', '.join(layers[:12])}{', ...' * (len(layers) > 12)}")
+    if rows is not None:
+        new = [name for row, name in enumerate(names) if row not in rows]
+        lines.append(f"{len(rows)} classes matched by name; new: {', '.join(new) or 'none'}")
+    # FC-HarDNet's authors trained on OpenCV's channel order.
+    was_bgr = ordered and isinstance(network, FCHarDNet70) if given.bgr is None else given.bgr
+    first = next(key for key, tensor in own.items() if tensor.ndim == 4)
+    if (given.bgr is not None or ordered) and was_bgr != bgr and first in loaded:
+        own[first].copy_(own[first].flip(1))
+        lines.append(f"they were made for {'BGR' if was_bgr else 'RGB'}, so {first} is reversed")
+    return lines
+
+
+def _rows(names: Sequence[str], earlier: list[str] | None) -> dict[int, int] | None:
+    if earlier is None:
+        return None
+    rows = {name.casefold(): row for row, name in enumerate(earlier)}
+    return {row: rows[n.casefold()] for row, n in enumerate(names) if n.casefold() in rows}
+
+
+def _by_name(own: Tensors, given: Tensors) -> Tensors:
+    candidates = [given]
+    while wrapper := next((w for w in _WRAPPERS if any(k.startswith(w) for k in given)), None):
+        given = {key.removeprefix(wrapper): tensor for key, tensor in given.items()}
+        candidates.append(given)
+    prefixes = ("", "encoder.", "encoder.model.", "backbone.")
+    matches = (
+        {prefix + key: tensor for key, tensor in tensors.items() if prefix + key in own}
+        for tensors in candidates
+        for prefix in prefixes
+    )
+    return max(matches, key=len)
+
+
+def _by_order(own: Tensors, given: Tensors) -> Tensors:
+    """Each convolution, with its normalisation, takes the next one of the same shapes."""
+    own_units, given_units = _units(own), _units(given)
+    waiting = defaultdict(list)
+    for unit in given_units:
+        waiting[tuple(given[key].shape for key in unit)].append(unit)
+    pairs = []
+    for unit in own_units:
+        if twins := waiting[tuple(own[key].shape for key in unit)]:
+            pairs.append((unit, twins.pop(0)))
+    # A few shapes agree between any two networks. A head may be missing on either side.
+    if len(pairs) < max(2, _LEAST_SHARE_BY_ORDER * (min(len(own_units), len(given_units)) - 1)):
+        return {}
+    return {key: given[twin] for units in pairs for key, twin in zip(*units, strict=True)}
+
+
+def _units(tensors: Tensors) -> list[list[str]]:
+    units: list[list[str]] = []
+    for key, tensor in tensors.items():
+        if tensor.ndim > 1:
+            units.append([key])
+        elif tensor.ndim and units:
+            units[-1].append(key)
+    return units
