@@ -1,0 +1,209 @@
+"""The library's front: the whole batch's step, inside a memory budget."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from memfit.autoscale import torch_private as private
+from memfit.autoscale.budget import Budget
+from memfit.autoscale.commit import commit
+from memfit.autoscale.plan import Plan
+from memfit.autoscale.planning.options import Options
+from memfit.autoscale.precision import PRECISIONS, LossScale, autocast_dtype
+from memfit.autoscale.processes.share import Share
+from memfit.autoscale.processes.team import Replicated, Team
+from memfit.autoscale.resident import Resident
+from memfit.autoscale.runner import Attempt, Runner
+from memfit.autoscale.step import LossFunction, Outcome, Step, batch_size, tensors_in
+
+log = logging.getLogger("memfit")
+
+_STATE_FORMAT = 1
+
+
+class Autoscaler:
+    """Runs `loss_fn(model(inputs), targets).backward()` inside a memory budget.
+
+    The loss, the gradients and the BatchNorm statistics are those of the whole batch in one pass,
+    up to rounding, whichever plan the budget leads to.
+
+    Args:
+        model: Any module, already on its device. If it is wrapped in DistributedDataParallel,
+            the batch is that of all the processes together.
+        loss_fn: `loss_fn(output, targets)` returns the loss, or the loss and a dict of tensors.
+        budget: Bytes, "6GB", "7.5GiB", "80%", "auto" (what is free) or "min" (the smallest plan).
+            It covers weights, gradients, optimiser state, activations and workspace.
+        optimizer: If given, its state is counted before it exists.
+        micro_batch: Forces that size on every stage.
+        checkpointing: True or False forces or forbids recompute.
+        offload: Whether values may wait in host memory, or for a CPU in a scratch file.
+        precision: None (the model's dtype or the caller's autocast), "bf16", "fp16" or "auto".
+        exact: False lets a model that cannot be traced fall back on plain accumulation.
+
+    Attributes:
+        plan: The plan of the latest step.
+        predict_plan: The plan of the latest prediction.
+        extras: What `loss_fn` last returned beside the loss.
+        skipped: Whether the latest step was non-finite, and so changed nothing.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        *,
+        budget: int | float | str = "auto",
+        optimizer: torch.optim.Optimizer | None = None,
+        micro_batch: int | None = None,
+        checkpointing: bool | Literal["auto"] = "auto",
+        offload: bool = True,
+        precision: str | None = None,
+        exact: bool = True,
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(f"precision must be None, 'bf16', 'fp16' or 'auto', not {precision!r}")
+        if not callable(loss_fn):
+            raise TypeError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
+        self.plan: Plan | None = None
+        self.predict_plan: Plan | None = None
+        self.extras: dict[str, Any] = {}
+        self.skipped = False
+        self._model, self._team = _unwrapped(model)
+        self._loss_fn, self._precision = loss_fn, precision
+        limit, options = Budget.parse(budget), Options(micro_batch, checkpointing, offload, exact)
+        resident = Resident(optimizer)
+        self._training = Runner(limit, options, resident)
+        self._predicting = Runner(limit, Options(None, "auto", offload, exact), resident)
+        self._loss_scale = LossScale()
+
+    def backward(self, inputs: Any, targets: Any) -> Tensor:
+        """Add the batch's gradients to `.grad`, and return its loss, detached.
+
+        A tuple of inputs is passed as `model(*inputs)` and a dict as `model(**inputs)`. The batch
+        may stay on the host.
+
+        Raises:
+            BudgetError: No plan fits.
+        """
+        step = self._training_step(inputs, targets)
+        (inputs, targets), upstream = _cut_from_their_graphs((inputs, targets))
+        with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
+            outcome = self._finite_outcome(step, inputs, targets)
+            if not self.skipped:
+                commit(outcome, upstream)
+        loss: Tensor = outcome.result[0]
+        self.extras = outcome.result[1]
+        return loss
+
+    def predict(self, inputs: Any) -> Any:
+        """`model(inputs)` in eval mode and without gradients, returned on the inputs' device."""
+        step = self._step(None, inputs)
+        with torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
+            outcome, self.predict_plan = self._predicting.run(Attempt(step, inputs, None), 1.0)
+            commit(outcome, {})
+        return outcome.result
+
+    def prepare(self, inputs: Any, targets: Any) -> Plan:
+        """Plan `backward` for batches like this one, without taking a step."""
+        step = self._training_step(inputs, targets)
+        (inputs, targets), _ = _cut_from_their_graphs((inputs, targets))
+        with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
+            self.plan = self._training.plan(Attempt(step, inputs, targets))
+        return self.plan
+
+    def prepare_predict(self, inputs: Any) -> Plan:
+        """Plan `predict` for inputs like these, with room for the state that training keeps."""
+        step = self._step(None, inputs)
+        with torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
+            self.predict_plan = self._predicting.plan(Attempt(step, inputs, None))
+        return self.predict_plan
+
+    def state_dict(self) -> dict[str, Any]:
+        scale = self._loss_scale
+        return {
+            "format": _STATE_FORMAT,
+            "loss_scale": scale.value,
+            "clean_steps": scale.clean_steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("format") != _STATE_FORMAT:
+            raise ValueError(
+                f"This is not an Autoscaler's state of format {_STATE_FORMAT} (its format is "
+                f"{state.get('format')!r}). If a newer memfit wrote it, upgrade memfit."
+            )
+        self._loss_scale = LossScale(state["loss_scale"], state["clean_steps"])
+
+    def _training_step(self, inputs: Any, targets: Any) -> Step:
+        step = self._step(self._loss_fn, inputs)
+        if self._team is None:
+            return step
+        return replace(step, share=Share.agree(self._team, (inputs, targets), batch_size(inputs)))
+
+    def _step(self, loss_fn: LossFunction | None, inputs: Any) -> Step:
+        first = next(
+            chain(self._model.parameters(), self._model.buffers(), tensors_in(inputs)), None
+        )
+        device = torch.device("cpu") if first is None else first.device
+        dtype = autocast_dtype(self._precision, device)
+        return Step(self._model, loss_fn, device, dtype, float32_loss=self._precision is not None)
+
+    def _finite_outcome(self, step: Step, inputs: Any, targets: Any) -> Outcome:
+        """Run the step, in fp16 at ever lower scales. If it stays non-finite, undo it."""
+        attempt = Attempt(step, inputs, targets)
+        scaled = step.autocast == torch.float16
+        scale, repeats = self._loss_scale.value if scaled else 1.0, 0
+        while True:
+            outcome, self.plan = self._training.run(attempt, scale)
+            self.skipped = not outcome.is_finite
+            if not self.skipped:
+                if scaled:
+                    self._loss_scale.succeeded(scale)
+                return outcome
+            repeats += 1
+            lower = (
+                self._loss_scale.lowered(repeats) if scaled and outcome.forward_is_finite else None
+            )
+            if lower is None:
+                attempt.undo(random_state=False)
+                log.warning("Skipped a step: its loss, gradients or statistics are not finite.")
+                return outcome
+            attempt.undo()
+            scale = lower
+            del outcome
+
+
+def _unwrapped(model: nn.Module) -> tuple[nn.Module, Team | None]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    inner = private.uncompiled(model)
+    if isinstance(inner, DistributedDataParallel):
+        return inner.module, Team(inner.process_group) if inner.process_group.size() > 1 else None
+    return (inner.module, inner.team) if isinstance(inner, Replicated) else (model, None)
+
+
+def _cut_from_their_graphs(batch: Any) -> tuple[Any, dict[Tensor, Tensor]]:
+    """Replace each tensor that needs a gradient with a leaf, so that a step can be repeated."""
+    stand_ins = {t: t.detach().requires_grad_() for t in tensors_in(batch) if t.requires_grad}
+    if stand_ins:
+        batch = private.tree_map_only(Tensor, lambda t: stand_ins.get(t, t), batch)
+    return batch, {leaf: tensor for tensor, leaf in stand_ins.items()}
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,74 @@
+"""A plan as the user sees it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size * 0.9995:
+            return (
+                f"{count / size:.3g} {unit}"
+                if count < 999.5 * size
+                else f"{count / size:.0f} {unit}"
+            )
+    return f"{count:.0f} bytes"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a step is run. It decides the cost and, if `exact`, nothing of the result."""
+
+    batch_size: int
+    micro_batch: int
+    """The smallest that any stage uses."""
+    peak_bytes: int
+    """Predicted."""
+    plain_peak_bytes: int
+    """Predicted for the whole batch in one pass."""
+    budget_bytes: int
+    exact: bool = True
+    stages: int = 1
+    recomputed: int = 0
+    """Operators, or for an untraced model its modules, that run a second time."""
+    offloaded_bytes: int = 0
+    tile: tuple[int, ...] | None = None
+    """For a prediction in tiles, their size with the halo."""
+    autocast: str | None = None
+    relative_time: float | None = None
+    """An estimate, against the plain step."""
+    processes: int = 1
+    """The batch is that of all of them together, and the memory that of each."""
+    notes: tuple[str, ...] = ()
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"notes": list(self.notes)}
+
+    @property
+    def means(self) -> str:
+        parts = [f"{self.processes} processes"] * (self.processes > 1)
+        count = -(-self.batch_size // (self.micro_batch * self.processes))
+        if count > 1:
+            parts.append(f"gradient accumulation {count} × {self.micro_batch}")
+        if self.recomputed:
+            parts.append("activation checkpointing")
+        if self.offloaded_bytes:
+            parts.append(f"offload of {format_bytes(self.offloaded_bytes)}")
+        if self.tile:
+            parts = [f"tiles of {' × '.join(map(str, self.tile))}"]
+        parts = parts or ["the whole batch at once"]
+        if self.autocast:
+            parts.append(f"{self.autocast} autocast")
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        result = f"exactly that of batch {self.batch_size}" if self.exact else "NOT EXACT"
+        peak, plain = format_bytes(self.peak_bytes), format_bytes(self.plain_peak_bytes)
+        memory = f"{peak} predicted, of a budget of {format_bytes(self.budget_bytes)}"
+        if self.plain_peak_bytes > 1.05 * self.peak_bytes:
+            saving = self.plain_peak_bytes / self.peak_bytes
+            memory += f"; the plain step needs {plain}, {saving:.1f} times as much"
+        lines = [f"Plan: {self.means}", f"  result: {result}", f"  memory: {memory}"]
+        if self.relative_time is not None:
+            lines.append(f"  time:   about {self.relative_time:.2f} times the plain step's")
+        return "\n".join(lines + [f"  note:   {note}" for note in self.notes])

@@ -1,0 +1,1 @@
+"""Chooses micro-batches, and what to keep, recompute or offload, for a budget."""

@@ -1,0 +1,72 @@
+"""Tries staged execution on a device before trusting it there."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit.autoscale.errors import is_out_of_memory
+from memfit.autoscale.hardware import hardware_of
+from memfit.autoscale.planning.schedule import Schedule
+from memfit.autoscale.planning.stages import cut_into_stages
+from memfit.autoscale.random_state import RandomState
+from memfit.autoscale.routes.staged import StagedRoute
+from memfit.autoscale.splitting.split import split_graph
+from memfit.autoscale.step import Step
+from memfit.autoscale.tracing.trace import trace_step
+from memfit.autoscale.tuning.fusion import fuse_activations
+
+_BATCH = 3
+
+
+@cache
+def staging_fault(device: torch.device) -> str | None:
+    """Why a tiny staged step differs from the plain one on `device`, if it does."""
+    state = RandomState(device)
+    try:
+        with torch.enable_grad():
+            error = _largest_error(device)
+    except Exception as failure:
+        if is_out_of_memory(failure):
+            raise
+        return f"a trial of staged execution on {device} raised {failure!r}"
+    finally:
+        state.restore()
+    return (
+        None if error < 1e-9 else f"a trial of staged execution on {device} was off by {error:.0e}"
+    )
+
+
+def _largest_error(device: torch.device) -> float:
+    layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.25)
+    model = nn.Sequential(
+        *layers, nn.MaxPool2d(2), nn.Conv2d(4, 3, 1), nn.Upsample(8, mode="bilinear")
+    )
+    model.to(device, torch.float64)
+    images, masks = (
+        torch.randn(_BATCH, 2, 8, 8, dtype=torch.float64),
+        torch.randint(3, (_BATCH, 8, 8)),
+    )
+    step, hardware = (
+        Step(model, nn.functional.cross_entropy, device, None, False),
+        hardware_of(device),
+    )
+
+    trace = trace_step(step, images, masks, hardware)
+    fuse_activations(trace.graph)
+    split = split_graph(trace.graph, _BATCH)
+    schedule = Schedule(cut_into_stages(split, trace.model_inputs, hardware, device, False), 2)
+    state = RandomState(device)
+    staged = StagedRoute(trace, split, schedule, device).run(images, masks, 1.0)
+    state.restore()
+    loss, _ = step.loss(step.forward(images), masks)
+    loss.backward()
+
+    gradients = dict(staged.gradients)
+    pairs: list[tuple[Tensor, Any]] = [
+        (staged.result[0], loss),
+        *staged.writes,
+        *((gradients[p], p.grad) for p in model.parameters()),
+    ]
+    return float(torch.stack([(a - b).detach().abs().max().double() for a, b in pairs]).max())

@@ -1,0 +1,47 @@
+"""Which autocast a step runs under, and fp16's loss scale."""
+
+from dataclasses import dataclass
+
+import torch
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = (None, "auto", *_DTYPES)
+
+
+def autocast_dtype(precision: str | None, device: torch.device) -> torch.dtype | None:
+    if precision is None:
+        enabled = torch.is_autocast_enabled(device.type)
+        return torch.get_autocast_dtype(device.type) if enabled else None
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type != "cuda":  # Most processors emulate 16-bit arithmetic, slowly.
+        return None
+    major, _ = torch.cuda.get_device_capability(device)
+    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+
+
+@dataclass
+class LossScale:
+    """As large as fp16 gradients allow, so that few of them underflow."""
+
+    value: float = 2.0**16
+    clean_steps: int = 0
+
+    GROWTH_INTERVAL = 2000
+    SMALLEST = 2.0**-8
+
+    def lowered(self, attempt: int) -> float | None:
+        """The scale for a repeat of an overflowed step. It falls ever faster, then gives up."""
+        factor = 2.0 ** (attempt * (attempt + 1) // 2)
+        previous = 2.0 ** (attempt * (attempt - 1) // 2)
+        return (
+            max(self.value / factor, self.SMALLEST)
+            if self.value / previous > self.SMALLEST
+            else None
+        )
+
+    def succeeded(self, value: float) -> None:
+        self.clean_steps = self.clean_steps + 1 if value == self.value else 0
+        self.value = value
+        if self.clean_steps >= self.GROWTH_INTERVAL:
+            self.value, self.clean_steps = value * 2, 0

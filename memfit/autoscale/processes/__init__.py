@@ -1,0 +1,1 @@
+"""One batch, spread over several processes."""

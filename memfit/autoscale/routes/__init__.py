@@ -1,0 +1,1 @@
+"""The ways of running a step. Each gives the plain step's result."""

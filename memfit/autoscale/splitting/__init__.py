@@ -1,0 +1,1 @@
+"""Which operators can run one micro-batch at a time, and how their results are pooled."""

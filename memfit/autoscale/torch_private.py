@@ -1,0 +1,121 @@
+"""Every private part of torch that memfit relies on, so that an upgrade has one file to check."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = [
+    "VALUE_DEPENDENCE",
+    "BatchNorm",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
+
+VALUE_DEPENDENCE = (DataDependentOutputException, DynamicOutputShapeException)
+
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+MODULE_FIELDS = frozenset({"training", "_parameters", "_buffers", "_modules", *_MODULE_HOOKS})
+
+
+def named_arguments(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of an operator call's arguments by name, defaults included."""
+    parameters = op._schema.arguments
+    given = {p.name: arg for p, arg in zip(parameters, args, strict=False)} | kwargs
+    return {p.name: given.get(p.name, p.default_value) for p in parameters}
+
+
+def positional(op: OpOverload, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The inverse of `named_arguments`, in the form that dispatch modes expect."""
+    parameters = op._schema.arguments
+    args = [named[p.name] for p in parameters if not p.kwarg_only]
+    return args, {p.name: named[p.name] for p in parameters if p.kwarg_only}
+
+
+def written_arguments(op: OpOverload) -> list[str]:
+    return [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+
+
+def out_of_place_twin(op: OpOverload) -> OpOverload | None:
+    """`add.Tensor` for `add_.Tensor`, where the two take the same arguments."""
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    twin: OpOverload | None = getattr(packet, op._overloadname, None)
+    if twin is None or _signature(twin) != _signature(op):
+        return None
+    return twin
+
+
+def _signature(op: OpOverload) -> list[tuple[str, str]]:
+    return [(p.name, str(p.type)) for p in op._schema.arguments]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, hooks) for hooks in _MODULE_HOOKS)
+
+
+def has_global_module_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _MODULE_HOOKS)
+
+
+@contextmanager
+def gradient_hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
+    registered = (
+        hooks for t in tensors for hooks in (t._backward_hooks, t._post_accumulate_grad_hooks)
+    )
+    tables = [(hooks, dict(hooks)) for hooks in registered if hooks]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+@contextmanager
+def views_replayed() -> Iterator[None]:
+    """Make autograd differentiate writes to views with view operators, not with raw strides."""
+    with torch.autograd._force_original_view_tracking(True):  # type: ignore[attr-defined]
+        yield
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    inner: nn.Module = getattr(model, "_orig_mod", model)
+    return inner
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def unscale_and_check(tensors: list[Tensor], scale: float) -> bool:
+    """Divide dense real tensors of one device by `scale`, in place, and say if all are finite."""
+    device = tensors[0].device
+    found = torch.zeros((), dtype=torch.float32, device=device)
+    factor = torch.full((), 1 / scale, dtype=torch.float32, device=device)
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, factor)
+    return not found.item()

@@ -1,0 +1,235 @@
+"""A trace freezes Python state. Whatever changes later has to be noticed."""
+
+import sys
+import types
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from memfit import Autoscaler
+from tests.autoscale.small import Apply, batch, net
+from tests.parity import assert_fully_split, assert_parity, assert_same, cross_entropy, state_of
+
+WEIGHT = 1.0
+SETTINGS = types.SimpleNamespace(nested={"weight": 1.0})
+config = types.ModuleType("config")
+config.weight = 1.0
+
+
+class Holder:
+    weight = 1.0
+
+
+class Slotted:
+    __slots__ = ("weight",)
+
+
+class Deep:
+    def __init__(self, inner):
+        self.inner = inner
+
+    @property
+    def weight(self):
+        return self.inner.weight
+
+
+def weighted(logits, masks, weight):
+    return cross_entropy(logits, masks) + weight * logits.square().mean()
+
+
+def reading(read):
+    return lambda logits, masks: weighted(logits, masks, read())
+
+
+def in_a_closure():
+    weight = 1.0
+
+    def change(value):
+        nonlocal weight
+        weight = value
+
+    return reading(lambda: weight), change
+
+
+def on(holder, convert=float):
+    holder.weight = convert(1.0)
+    return reading(lambda: holder.weight), lambda value: setattr(holder, "weight", convert(value))
+
+
+def behind_properties():
+    holder = types.SimpleNamespace(weight=1.0)
+    outer = Deep(Deep(Deep(Deep(Deep(holder)))))
+    return reading(lambda: outer.weight), partial(setattr, holder, "weight")
+
+
+def by_a_computed_name():
+    holder, stem = types.SimpleNamespace(term7=1.0), "term"
+    return reading(lambda: getattr(holder, f"{stem}{7}")), partial(setattr, holder, "term7")
+
+
+def hiding_the_class():
+    holder = Holder()
+    return reading(lambda: holder.weight), partial(setattr, holder, "weight")
+
+
+def in_a_container(container, key=0):
+    return reading(lambda: container[key]), partial(container.__setitem__, key)
+
+
+def in_a_partial():
+    loss_fn = partial(weighted, weight=1.0)
+    return loss_fn, partial(loss_fn.keywords.__setitem__, "weight")
+
+
+PLACES = {
+    "closure": in_a_closure,
+    "module attribute": lambda: on(nn.Module()),
+    "NumPy scalar": lambda: on(nn.Module(), np.float64),
+    "rebound tensor": lambda: on(nn.Module(), torch.tensor),
+    "slot": lambda: on(Slotted()),
+    "class attribute": lambda: on(type("Fresh", (), {})),
+    "hidden class attribute": hiding_the_class,
+    "Python module": lambda: on(config),
+    "properties": behind_properties,
+    "computed name": by_a_computed_name,
+    "list": lambda: in_a_container([1.0]),
+    "array": lambda: in_a_container(np.ones(2)),
+    "tensor, in place": lambda: in_a_container(torch.ones(2)),
+    "partial": in_a_partial,
+    "global": lambda: (reading(lambda: WEIGHT), partial(setattr, sys.modules[__name__], "WEIGHT")),
+    "inside a global": lambda: (
+        reading(lambda: SETTINGS.nested["weight"]),
+        partial(SETTINGS.nested.__setitem__, "weight"),
+    ),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_loss_weight_that_changes_by_epoch(place):
+    loss_fn, change = PLACES[place]()
+    model, twin, (inputs, targets) = net(), net(), batch()
+    twin.load_state_dict(model.state_dict())
+    auto = Autoscaler(model, loss_fn, micro_batch=2)
+    auto.backward(inputs, targets)
+    loss_fn(twin(inputs), targets).backward()
+
+    change(0.25)
+    expected = weighted(twin(inputs), targets, 0.25)
+    expected.backward()
+    assert_same(state_of(auto.backward(inputs, targets), model), state_of(expected.detach(), twin))
+    assert_fully_split(auto.plan, 2)
+
+
+class Ramp(nn.Module):
+    weight = 0.0
+
+    def forward(self, logits, masks):
+        return weighted(logits, masks, self.weight)
+
+
+def test_a_loss_that_changes_every_step_stops_being_traced():
+    def ramp(step, model, loss_fn):
+        loss_fn.weight = step / 10
+
+    plan = assert_parity(net(), Ramp(), *batch(), steps=6, between=ramp, micro_batch=2).plan
+    assert plan.micro_batch == 2
+    assert "Ramp.weight changes from step to step" in plan.notes[0]
+
+
+def test_a_model_that_changes_every_step_stops_being_traced():
+    def anneal(step, model, loss_fn):
+        model[2].p = step / 10
+
+    plan = assert_parity(
+        net(nn.Dropout()), cross_entropy, *batch(), steps=6, between=anneal, checkpointing=True
+    ).plan
+    assert "Dropout.p changes from step to step" in plan.notes[0]
+
+
+def test_an_attribute_that_the_step_never_reads_may_change():
+    def count(step, model, loss_fn):
+        model.samples_seen_so_far = step
+
+    auto = assert_parity(net(), cross_entropy, *batch(), steps=6, between=count, micro_batch=2)
+    assert_fully_split(auto.plan, 2)
+
+
+CHANGES = {
+    "eval mode": lambda model: model[1].eval(),
+    "momentum": lambda model: setattr(model[1], "momentum", 0.5),
+    "freezing": lambda model: model[0].requires_grad_(False),
+    "a new layer": lambda model: model.insert(2, nn.Tanh()),
+    "a new weight": lambda model: setattr(
+        model[0], "bias", nn.Parameter(model[0].bias.detach() + 1)
+    ),
+    "new data": lambda model: setattr(model[0].weight, "data", model[0].weight.data * 2),
+    "a patched forward": lambda model: setattr(model[4], "forward", torch.tanh),
+    "a hook": lambda model: model[0].register_forward_hook(
+        lambda module, args, output: output.tanh()
+    ),
+    "a gradient hook": lambda model: model[0].weight.register_hook(lambda gradient: gradient * 3),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_the_model(name):
+    def change(step, model, loss_fn):
+        if step == 1:
+            CHANGES[name](model)
+
+    assert_parity(net(), cross_entropy, *batch(), steps=3, between=change, checkpointing=True)
+
+
+def test_arguments_that_are_not_tensors():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = net()
+
+        def forward(self, images, gain):
+            return self.body(images) * gain
+
+    model, (inputs, targets) = Scaled(), batch()
+    auto = Autoscaler(model, cross_entropy, micro_batch=2)
+    for arguments, gain in (
+        ((inputs, 1.0), 1),
+        ((inputs, 2.0), 2),
+        ({"gain": 3, "images": inputs}, 3),
+    ):
+        expected = cross_entropy(model(inputs, gain), targets)
+        torch.testing.assert_close(auto.backward(arguments, targets), expected, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("traceable", [True, False])
+def test_planning_leaves_no_trace(traceable):
+    def remember(x, m):
+        if not traceable:
+            m.seen.append(x)
+            m.latest = x * np.random.rand()  # noqa: NPY002
+            m.state += 1
+        return x
+
+    model = net(nn.Dropout(), Apply(remember, seen=[]), nn.BatchNorm2d(6, momentum=None).eval())
+    before, attributes = state_of(None, model), [dict(vars(module)) for module in model.modules()]
+    numpy_position = np.random.get_state()[2]  # noqa: NPY002
+    plan = Autoscaler(model, cross_entropy, budget="min").prepare(*batch(side=16))
+
+    assert bool(plan.notes) != traceable
+    assert_same(state_of(None, model), before)
+    assert [dict(vars(module)) for module in model.modules()] == attributes
+    assert model[3].seen == []
+    assert np.random.get_state()[2] == numpy_position  # noqa: NPY002
+
+
+def test_a_cached_function_is_not_left_holding_a_fake_tensor():
+    @cache
+    def ramp(length):
+        return torch.linspace(0, 1, length)
+
+    model = net(Apply(lambda x, m: x * ramp(x.shape[-1])))
+    auto = Autoscaler(model, cross_entropy, micro_batch=2)
+    assert_fully_split(auto.prepare(*batch()), 2)
+    assert ramp(8).sum() == pytest.approx(4)

@@ -1,0 +1,105 @@
+"""Rewrites for speed leave the step as it is, also in float32, which has kernels of its own."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memfit import Autoscaler
+from memfit.autoscale.hardware import CPU
+from tests.autoscale.small import Apply, batch, net
+from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names, self.channels_last, self.strided_channels_last = set(), [], False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(op.overloadpacket.__name__)
+        if op is torch.ops.aten.convolution.default:
+            self.channels_last.append(args[0].stride(1) == 1)
+            self.strided_channels_last |= self.channels_last[-1] and max(args[3]) > 1
+        return op(*args, **(kwargs or {}))
+
+
+def calls_of(auto, *data):
+    auto.prepare(*data)
+    with Calls() as calls:
+        auto.backward(*data)
+    return calls
+
+
+def between_convolutions(*layers):
+    """With enough of them for channels-last to pay."""
+    convolutions = [nn.Conv2d(6, 6, 3, padding=1) for _ in range(6)]
+    return net(*convolutions[:3], *layers, *convolutions[3:])
+
+
+def up(mode="nearest"):
+    return nn.Upsample(8, mode=mode)
+
+
+def skip(x, m):
+    return torch.cat([x[:, :2], F.interpolate(F.avg_pool2d(x[:, 2:], 2), 8)], 1)
+
+
+LAYERS = {
+    "strided 1x1": lambda: [nn.Conv2d(6, 6, 1, 2), up()],
+    "strided 1x1, wide": lambda: [nn.Conv2d(6, 32, 1), nn.Conv2d(32, 6, 1, 2), up()],
+    "strided 3x3": lambda: [nn.Conv2d(6, 6, 3, 2), up("bilinear")],
+    "depthwise": lambda: [nn.Conv2d(6, 6, 3, padding=1, groups=6)],
+    "grouped": lambda: [nn.Conv2d(6, 6, 3, padding=1, groups=2)],
+    "dilated": lambda: [nn.Conv2d(6, 6, 3, padding=2, dilation=2)],
+    "transposed": lambda: [nn.MaxPool2d(2), nn.ConvTranspose2d(6, 6, 2, 2)],
+    "one channel": lambda: [nn.Conv2d(6, 1, 1), nn.BatchNorm2d(1), nn.Conv2d(1, 6, 1)],
+    "one row": lambda: [nn.AvgPool2d((8, 1)), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), up()],
+    "one column": lambda: [nn.AvgPool2d((1, 8)), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), up()],
+    "slices": lambda: [Apply(skip), nn.BatchNorm2d(6)],
+    "gate": lambda: [Apply(lambda x, m: x * x.mean((2, 3), keepdim=True).sigmoid())],
+    "dropout": lambda: [nn.Dropout(0.3)],
+    "group norm": lambda: [nn.GroupNorm(2, 6)],
+    "frozen": lambda: [nn.Conv2d(6, 6, 1).requires_grad_(False), nn.BatchNorm2d(6).eval()],
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_channels_last_gives_the_plain_step(name):
+    torch.manual_seed(0)
+    model, (images, masks) = between_convolutions(*LAYERS[name]()), batch()
+    auto = assert_parity(model, cross_entropy, images, masks, micro_batch=2)
+    assert (sum(calls_of(auto, images, masks).channels_last) > 6) == CPU.prefers_channels_last
+
+    model.float().zero_grad()
+    twin, images = copy.deepcopy(model), images.float()
+    torch.manual_seed(0)
+    expected = state_of(plain_step(twin, cross_entropy, images, masks), twin)
+    torch.manual_seed(0)
+    loss = Autoscaler(model, cross_entropy, micro_batch=2).backward(images, masks)
+    assert_same(state_of(loss, model), expected, 1e-4)
+    assert all(p.grad.stride() == p.stride() for p in model.parameters() if p.requires_grad)
+
+
+def test_the_faulty_strided_kernel_is_avoided():
+    model = between_convolutions(*LAYERS["strided 1x1"]())
+    auto = Autoscaler(model, cross_entropy, micro_batch=5, checkpointing=True)
+    assert not calls_of(auto, *batch()).strided_channels_last
+
+
+def test_the_layout_stays_where_every_map_would_be_converted():
+    layers = [layer for _ in range(6) for layer in (nn.Conv2d(6, 6, 3, 1, 1), nn.GroupNorm(2, 6))]
+    auto = Autoscaler(net(*layers), cross_entropy, micro_batch=2)
+    assert not any(calls_of(auto, *batch()).channels_last)
+
+
+def test_an_activation_is_fused_unless_its_input_is_read_again():
+    fused = assert_parity(net(nn.ReLU()), cross_entropy, *batch(), micro_batch=2)
+    assert "relu" not in calls_of(fused, *batch()).names
+    model = net(Apply(None))
+    model[2].forward = lambda x: x.relu() + x
+    apart = assert_parity(model, cross_entropy, *batch(), micro_batch=2)
+    assert "relu" in calls_of(apart, *batch()).names
