@@ -1,0 +1,120 @@
+"""Random changes to a training sample, drawn from that sample's own seed."""
+
+import difflib
+import inspect
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from memfit.errors import UserError, require
+
+os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Else the import goes online.
+import albumentations as A
+
+
+@dataclass
+class AugmentSettings:
+    scale_range: list[float] = field(default_factory=lambda: [1.0, 1.0])
+    horizontal_flip: float = 0.5
+    vertical_flip: float = 0.0
+    rare_class_share: float = 0.0
+    steps: list[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_scale_range(self.scale_range)
+        for key in ("horizontal_flip", "vertical_flip", "rare_class_share"):
+            value = getattr(self, key)
+            require(0 <= value <= 1, f"augment.{key}", value, "a probability from 0 to 1")
+        require_valid_steps(self.steps)
+
+
+def require_scale_range(bounds: list[float]) -> None:
+    ordered = len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < float("inf")
+    require(ordered, "augment.scale_range", bounds, "[low,high], both above 0")
+
+
+def require_valid_steps(steps: list[Any], moving: bool = True) -> None:
+    """Without `moving`, steps may change only the pixels' values."""
+    for step in steps:
+        _transform(step, ignore=0)
+    for step in () if moving else _leaves(steps):
+        if not isinstance(_transform(step, ignore=0), A.ImageOnlyTransform):
+            raise UserError(
+                f"augment.steps: {step['name']} may move what is labelled. Use the other augment.* "
+                "keys for rotation, scale, shifts and flips."
+            )
+
+
+class Augmentation:
+    """The flips and the user's steps, on a crop."""
+
+    def __init__(self, settings: AugmentSettings, ignore: int) -> None:
+        self._listed = settings.steps
+        self._ignore = ignore
+        flips = A.HorizontalFlip(settings.horizontal_flip), A.VerticalFlip(settings.vertical_flip)
+        steps = [_transform(step, ignore) for step in settings.steps]
+        self._steps = A.Compose([*flips, *steps], strict=True)
+
+    def __call__(
+        self, image: np.ndarray, mask: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        # The pipeline has its own generator, of which every loader worker gets the same copy.
+        self._steps.set_random_seed(int(rng.integers(2**32)))
+        result = self._steps(image=image, mask=mask)
+        return result["image"], result["mask"]
+
+    def try_on(self, image: np.ndarray, mask: np.ndarray) -> None:
+        """Each step with certainty, so that a rare one cannot fail hours into a run."""
+        for step in _leaves(self._listed):
+            where = f"augment.steps: {step['name']}"
+            pipeline = A.Compose([_transform(step | {"p": 1.0}, self._ignore)], seed=0)
+            for _ in range(4):
+                try:
+                    result = pipeline(image=image, mask=mask)
+                except Exception as error:
+                    raise UserError(f"{where} fails on a crop ({error}). Remove it.") from None
+                new = result["image"]
+                if (new.shape, new.dtype) != (image.shape, image.dtype) or new.min() < 0:
+                    raise UserError(
+                        f"{where} changes a crop's size or range. Remove it, and use data.crop, "
+                        "augment.scale_range, data.mean and data.std for those."
+                    )
+
+
+def _spelt_out(step: Any) -> dict[str, Any]:
+    step = {"name": step} if isinstance(step, str) else step
+    named = isinstance(step, dict) and isinstance(step.get("name"), str)
+    require(named, "augment.steps", step, "a list of entries such as {name: Rotate, limit: 15}")
+    return dict(step)
+
+
+def _leaves(steps: list[Any]) -> list[dict[str, Any]]:
+    return [
+        leaf
+        for step in map(_spelt_out, steps)
+        for leaf in (_leaves(step["transforms"]) if "transforms" in step else [step])
+    ]
+
+
+def _transform(step: Any, ignore: int) -> Any:
+    arguments = _spelt_out(step)
+    name = arguments.pop("name")
+    kind = getattr(A, name, None)
+    if not (inspect.isclass(kind) and issubclass(kind, A.BasicTransform | A.BaseCompose)):
+        nearest = difflib.get_close_matches(name, dir(A), 1, 0)[0]
+        raise UserError(f"augment.steps: albumentations has no {name}. Did you mean {nearest}?")
+    parameters = inspect.signature(kind.__init__).parameters
+    for key in arguments.keys() - parameters.keys():  # Albumentations would only warn.
+        known = ", ".join(list(parameters)[1:])
+        raise UserError(f"augment.steps: {name} has no argument {key}. It has {known}.")
+    if "fill_mask" in parameters and parameters["fill_mask"].default == 0:
+        arguments.setdefault("fill_mask", ignore)  # Else new borders would be labelled class 0.
+    if "transforms" in arguments:
+        arguments["transforms"] = [_transform(inner, ignore) for inner in arguments["transforms"]]
+    try:
+        return kind(**arguments)
+    except (TypeError, ValueError) as error:
+        cause = " ".join(str(error).partition("For further")[0].split())
+        raise UserError(f"augment.steps: {name} refuses its arguments ({cause}).") from None

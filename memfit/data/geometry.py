@@ -1,0 +1,107 @@
+"""Resizing and cropping that keep an image and its mask in line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from memfit.errors import require
+
+Size = tuple[int, int]
+"""Height, width."""
+
+
+def parse_size(key: str, value: Any, otherwise: str = "") -> Size:
+    sides = value if isinstance(value, list) else [value] * 2
+    whole = len(sides) == 2 and all(type(side) is int and side > 0 for side in sides)
+    require(whole, key, value, f"a side in pixels{otherwise} or [height,width]")
+    return sides[0], sides[1]
+
+
+def scaled(size: Sequence[int], factor: float) -> Size:
+    return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
+
+
+def rounded_up(size: Sequence[int], stride: int) -> Size:
+    """To what a network of this stride takes. Normalisation needs two cells at its lowest level."""
+    height, width = (-(-side // stride) * stride for side in size)
+    return height, max(width, 2 * stride) if height == stride else width
+
+
+def automatic_crop(sizes: Sequence[Size], stride: int) -> Size:
+    """The median image, cut down to the stride, and to what such a network sees at once."""
+    most = min(max(16 * stride, 256), 768)
+    sides = np.median(sizes, axis=0) if sizes else (most, most)
+    height, width = (max(2, int(min(side, most)) // stride) * stride for side in sides)
+    return height, width
+
+
+def resize_image(image: np.ndarray, size: Size, smooth: bool = True) -> np.ndarray:
+    """Bilinear. With `smooth`, a smaller image averages the pixels it covers."""
+    if image.shape[:2] == size:
+        return image
+    method = cv2.INTER_AREA if smooth and size[0] < image.shape[0] else cv2.INTER_LINEAR
+    groups = (image[..., first : first + 4] for first in range(0, image.shape[2], 4))  # At most.
+    parts = [np.atleast_3d(cv2.resize(group, size[::-1], interpolation=method)) for group in groups]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
+
+
+def resize_mask(mask: np.ndarray, size: Size) -> np.ndarray:
+    if mask.shape == size:
+        return mask
+    # Plain INTER_NEAREST would shift the labels by half a pixel against the image.
+    return cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A crop of a rescaled image, found without rescaling the rest of the image."""
+
+    crop: Size
+    source: tuple[slice, slice]
+    """The part of the original that the crop shows."""
+    target: tuple[slice, slice]
+    """Where in the crop it lies. The rest is padding."""
+
+    @classmethod
+    def draw(
+        cls, size: Size, factor: float, crop: Size, rng: np.random.Generator, showing: Size | None
+    ) -> "Window":
+        """Uniform over the places where the crop is inside the image, or the image inside it.
+
+        Args:
+            showing: A pixel of the original that the crop must include.
+        """
+        sources, targets = [], []
+        for axis, new_length in enumerate(scaled(size, factor)):
+            length, shown = size[axis], min(crop[axis], new_length)
+            taken = min(length, max(1, round(shown * length / new_length)))
+            first, last = 0, length - taken
+            if showing:
+                first, last = max(first, showing[axis] - taken + 1), min(last, showing[axis])
+            start = int(rng.integers(first, last + 1))
+            offset = int(rng.integers(crop[axis] - shown + 1))
+            sources.append(slice(start, start + taken))
+            targets.append(slice(offset, offset + shown))
+        return cls(crop, (sources[0], sources[1]), (targets[0], targets[1]))
+
+    @property
+    def _shown(self) -> Size:
+        rows, columns = self.target
+        return rows.stop - rows.start, columns.stop - columns.start
+
+    def image(self, source: np.ndarray, smooth: bool) -> np.ndarray:
+        """The crop, from the image's `source` part."""
+        return self._padded(resize_image(source, self._shown, smooth), 0)
+
+    def mask(self, source: np.ndarray, padding: int) -> np.ndarray:
+        return self._padded(resize_mask(source, self._shown), padding)
+
+    def _padded(self, shown: np.ndarray, padding: int) -> np.ndarray:
+        if self._shown == self.crop:
+            return shown
+        crop = np.full((*self.crop, *shown.shape[2:]), padding, shown.dtype)
+        crop[self.target] = shown
+        return crop

@@ -1,0 +1,69 @@
+"""What the names of folders and files usually mean."""
+
+import re
+
+from memfit.data.text import folded
+
+IMAGE, MASK, OTHER = "image", "mask", "other"
+
+_SPLITS = {
+    "train": "training|train|trn",
+    "val": "validation|validate|valid|eval|val|dev",
+    "test": "testing|test",
+}
+_IMAGE_WORDS = "jpegimages|pngimages|(?:image|img|input|photo|frame)s?|imagery|raw|rgb|sat"
+_MASK_WORDS = (
+    "segmentationclass|ground.?truths?|gts?|(?:mask|msk|label|lbl|target)s?|"
+    "ann(?:ot(?:ation)?)?s?|seg(?:mentation|map)?s?|pixelmaps|trimaps"
+)
+_GAP = r"[\s_.-]"
+_STORAGE = f"(?:{_GAP}?(?:dir|png|jpg|tif))?"
+_FOLDER_ROLES = {
+    OTHER: "segmentationobject.*|.*visuali[sz]ation.*|predictions?|overlays?",
+    IMAGE: f"(?:{_IMAGE_WORDS}){_STORAGE}",
+    MASK: f"(?:(?:{_MASK_WORDS}|binary|semantic|class){_GAP}?)?(?:{_MASK_WORDS}){_STORAGE}",
+}
+_AFFIX_ROLES = {MASK: _MASK_WORDS, IMAGE: _IMAGE_WORDS}
+
+
+def split_in(name: str) -> str | None:
+    """The split that a file's name mentions, as `instances_val2017` does."""
+    return next(
+        (
+            s
+            for s, words in _SPLITS.items()
+            if re.search(f"(?<![a-z])({words})(?![a-z])", folded(name))
+        ),
+        None,
+    )
+
+
+def folder_meaning(name: str) -> tuple[str | None, str | None]:
+    """The split and the role of a folder such as `val`, `masks`, `trainannot` or `images_train`."""
+    name = folded(name).strip()
+    for split, words in _SPLITS.items():
+        word = rf"(?:{words})(?:{_GAP}?(?:\d{{4}}|set|data))?"
+        if match := re.fullmatch(f"{word}{_GAP}?(.*)|(.+?){_GAP}?{word}", name):
+            rest = match[1] or match[2]
+            if not rest or _folder_role(rest):
+                return split, _folder_role(rest or "")
+    return None, _folder_role(name)
+
+
+def _folder_role(name: str) -> str | None:
+    return next((role for role, words in _FOLDER_ROLES.items() if re.fullmatch(words, name)), None)
+
+
+def stem_meaning(stem: str) -> tuple[str, str | None]:
+    """The stem without a word such as `_mask` or `img`, and the role that the word gives."""
+    stem = folded(stem).strip()
+    patterns = (
+        (role, pattern)
+        for shape in ("(.*?)(?:^|{gap}|(?<=\\d))(?:{words})", "(?:{words})(?:{gap}|(?=\\d))(.+)")
+        for role, words in _AFFIX_ROLES.items()
+        for pattern in [shape.format(gap=f"{_GAP}+", words=words)]
+    )
+    for role, pattern in patterns:
+        if match := re.fullmatch(pattern, stem):
+            return stem_meaning(match[1])[0], role
+    return stem, None

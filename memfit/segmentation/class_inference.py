@@ -1,0 +1,190 @@
+"""Works out the classes from the settings, the set's legend and the values in its masks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from memfit.segmentation.classes import Classes, distinct_colours
+from memfit.segmentation.corpus import IGNORE, Corpus, Legend, Sample
+from memfit.segmentation.masks import COLOURED, Colour, MaskFormat, packed, unpacked
+from memfit.segmentation.settings import MOST_CLASSES, DataSettings
+from memfit.segmentation.survey import Findings
+
+_VOC_BORDER = packed((224, 224, 192))
+_BINARY = "To make everything but 0 one foreground class, set data.binary_threshold=1."
+_FAR = 32
+"""Class indices that skip this many numbers are more likely grey levels."""
+
+
+def mask_format(legend: Legend, settings: DataSettings) -> MaskFormat:
+    return MaskFormat(tuple(_colours(legend, settings)), settings.binary_threshold)
+
+
+def _colours(legend: Legend, settings: DataSettings) -> list[Colour]:
+    """Those that stand for classes in the masks."""
+    colours = settings.colours or (None if legend.of_values else legend.colours)
+    return [(red, green, blue) for red, green, blue in colours or ()]
+
+
+def infer_classes(corpus: Corpus, findings: Sequence[Findings], settings: DataSettings) -> Classes:
+    """Adds what is wrong or doubtful to the corpus's errors and warnings."""
+    return _Inference(corpus, list(zip(corpus.samples, findings, strict=True)), settings).run()
+
+
+def unknown_values(sample: Sample, found: Findings, classes: Classes) -> str | None:
+    unknown = sorted(found.values.keys() - classes.of_values.keys())
+    if not unknown:
+        return None
+    if unknown[-1] >= COLOURED:
+        unknown = [v for v in unknown if classes.of_values.get(packed(unpacked(v))) is None]
+        return (
+            f"{sample.mask_name} holds the colour {_listed(map(unpacked, unknown))}, which stands "
+            "for no class. Mend the mask, or list every class's colour in data.colours."
+        )
+    count = len(classes.names)
+    allowed = sorted(v for v, label in classes.of_values.items() if label != IGNORE)
+    expected = f"0 to {count - 1}" if allowed == list(range(count)) else _listed(allowed)
+    hint = f" {_BINARY}" * (count == 2)
+    return (
+        f"{sample.mask_name} holds the value {_listed(unknown)}, but the classes are {expected}. "
+        f"Mend the mask, or set data.num_classes or data.ignore_index.{hint}"
+    )
+
+
+def _listed(items: Iterable[object], most: int = 8) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:most]) + ", ..." * (len(texts) > most)
+
+
+@dataclass
+class _Inference:
+    corpus: Corpus
+    masks: list[tuple[Sample, Findings]]
+    settings: DataSettings
+
+    def run(self) -> Classes:
+        legend, settings = self.corpus.legend, self.settings
+        self.values = {value for _, found in self.masks for value in found.values}
+        self.count = 2 if settings.binary_threshold else settings.class_count
+        names = self._names()
+        self.count = self.count or (len(names) if names else None)
+        colours = _colours(legend, settings)
+        table = legend.of_values or self._table(colours)
+        count = self.count or max(2, max(table.values()) + 1)
+        if count > 2 and (lossy := [s.mask_name for s, found in self.masks if found.lossy]):
+            self.corpus.errors.append(
+                f"{_listed(lossy)}: lossy compression cannot hold {count} classes. Export as PNG."
+            )
+        shown = next((c for c in (colours, legend.colours) if c and len(c) == count), None)
+        names = names or [f"class {label}" for label in range(count)]
+        return Classes(names, shown or distinct_colours(count), table)
+
+    def _names(self) -> list[str] | None:
+        legend, given = self.corpus.legend, self.settings.class_names
+        if legend.names is None or self.count in (None, len(legend.names)):
+            return given or legend.names
+        conflict = f"{legend.source} has {len(legend.names)} classes, and data.* gives {self.count}"
+        if legend.of_values:
+            self.corpus.errors.append(f"{conflict}. Leave data.num_classes and its kin unset.")
+            self.count = None
+            return legend.names
+        self.corpus.warnings.append(f"{conflict}, so its names are not used.")
+        return given
+
+    def _table(self, colours: list[Colour]) -> dict[int, int]:
+        settings, ignore = self.settings, self.settings.ignore_index
+        ignored = {} if ignore is None else {ignore: IGNORE}
+        if settings.binary_threshold:
+            return {0: 0, 1: 1}
+        if settings.class_values:
+            return ignored | {value: label for label, value in enumerate(settings.class_values)}
+        greys = {c[0]: label for label, c in enumerate(colours) if len(set(c)) == 1}
+        coloured = any(value >= COLOURED for value in self.values)
+        if colours and (coloured or self.values <= greys.keys()):
+            table = greys | {packed(colour): label for label, colour in enumerate(colours)}
+            voids = ignored | {_VOC_BORDER: IGNORE}
+            return voids | {v: IGNORE if label == ignore else label for v, label in table.items()}
+        if coloured:
+            return self._without_colour_table()
+        if (white := self._white()) is not None:
+            self.corpus.warnings.append(
+                f"The masks hold only 0 and {white}, which are read as classes 0 and 1."
+            )
+            return {0: 0, white: 1}
+        labels = sorted(v for v in self.values if v not in ignored and v >= 0)
+        if self.count is None and (doubt := self._doubt(labels)):
+            return self._refused(doubt)
+        self._note_lost_foreground()
+        count = self.count or max(2, max(labels, default=0) + 1)
+        return {label: label for label in range(count)} | ignored
+
+    def _refused(self, message: str) -> dict[int, int]:
+        """One message for the set, in place of one for each of its masks."""
+        self.corpus.errors.append(message)
+        return dict.fromkeys(self.values, IGNORE)
+
+    def _with(self, value: int) -> str:
+        return next(sample.mask_name for sample, found in self.masks if value in found.values)
+
+    def _without_colour_table(self) -> dict[int, int]:
+        rare = [v for v in self.values if v >= COLOURED and len(set(unpacked(v))) > 1]
+        first = min(rare, default=max(self.values))
+        colours = sorted({unpacked(value) for value in self.values})
+        listed = ",".join(f"[{r},{g},{b}]" for r, g, b in colours[:40])
+        return self._refused(
+            f"{self._with(first)} holds the colour {unpacked(first)}, and nothing says which class "
+            f"that is. The masks hold {len(colours)} colours; list those of the classes, in order: "
+            f"'data.colours=[{listed}]'"
+        )
+
+    def _white(self) -> int | None:
+        """The foreground of masks in black and white, whatever `data.ignore_index` says."""
+        others = self.values - {0}
+        white = max(others, default=0)
+        is_white = white in (255, 65535) and len(others) == 1
+        return white if is_white and self.count in (None, 2) else None
+
+    def _doubt(self, labels: list[int]) -> str | None:
+        """Why the highest value cannot be taken for the last class."""
+        highest = max(labels, default=0)
+        if self._numbers_instances():
+            name = max(self.masks, key=lambda mask: len(mask[1].values))[0].mask_name
+            return (
+                f"{name} gives each object a number of its own, as instance masks do. {_BINARY} If "
+                f"the numbers are classes, set data.num_classes={highest + 1}."
+            )
+        if highest >= MOST_CLASSES or (highest >= _FAR and len(labels) <= highest / 8):
+            listed = ",".join(map(str, sorted(self.values)[:40]))
+            return (
+                f"{self._with(highest)} holds the value {highest}, but the masks have only "
+                f"{len(labels)} other than ignored ones. If each is a class, set "
+                f"'data.class_values=[{listed}]'. If they are indices, set data.num_classes, and "
+                f"data.ignore_index for a void value. {_BINARY}"
+            )
+        if len(labels) > 100 and 255 in self.values and self._mostly_black_and_white():
+            return (
+                f"{self._with(labels[len(labels) // 2])} is black and white with soft edges. Set "
+                "data.binary_threshold=128."
+            )
+        return None
+
+    def _numbers_instances(self) -> bool:
+        objects = [found for _, found in self.masks if len(found.values) > 1]
+        numbered = [len(f.values) - 1 for f in objects if f.blobs]
+        if len(numbered) <= len(objects) / 2:
+            return False
+        in_turn = all(max(found.values) == len(found.values) - 1 for found in objects)
+        return max(numbered) >= 16 or (in_turn and len(set(numbered)) >= 4 and max(numbered) >= 5)
+
+    def _mostly_black_and_white(self) -> bool:
+        counts = [(v, n) for _, found in self.masks for v, n in found.values.items()]
+        return sum(n for v, n in counts if v in (0, 255)) > 0.8 * sum(n for _, n in counts)
+
+    def _note_lost_foreground(self) -> None:
+        white = [s.mask_name for s, found in self.masks if found.values.keys() == {0, 255}]
+        both = any({1, 255} <= found.values.keys() for _, found in self.masks)
+        if white and not both and self.values <= {0, 1, 255} and self.settings.ignore_index == 255:
+            doubtful = self.count is not None and 1 in self.values
+            (self.corpus.warnings if doubtful else self.corpus.errors).append(
+                f"{_listed(white)}: only 0 and 255, and 255 is ignored. If it is the foreground, "
+                "set data.binary_threshold=1, with two classes. If not, set data.num_classes."
+            )

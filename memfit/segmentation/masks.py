@@ -1,0 +1,101 @@
+"""Reads the values that a mask stores."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from memfit.data.rasters import Raster, read_raster
+from memfit.errors import UserError
+
+Colour = tuple[int, int, int]
+
+COLOURED = 1 << 24
+"""A colour is stored as this plus its three bytes. A grey is stored as its level."""
+
+
+def packed(colour: Colour) -> int:
+    red, green, blue = colour
+    return COLOURED + (red << 16) + (green << 8) + blue
+
+
+def unpacked(value: int) -> Colour:
+    if value < COLOURED:
+        return value, value, value
+    return value >> 16 & 255, value >> 8 & 255, value & 255
+
+
+class Mask(NamedTuple):
+    values: np.ndarray
+    """One integer a pixel."""
+    lossy: bool = False
+
+
+@dataclass(frozen=True)
+class MaskFormat:
+    colours: tuple[Colour, ...] = ()
+    """A palette that holds only these is read by its colours. Any other is read by its indices."""
+    threshold: int | None = None
+    """Values from this up become 1, and the rest 0."""
+
+    def read(self, path: Path) -> Mask:
+        return self.decode(read_raster(path), path)
+
+    def decode(self, raster: Raster, name: object) -> Mask:
+        pixels = _without_alpha(raster)
+        if pixels.shape[2] not in (1, 3):
+            raise UserError(f"{name} has {pixels.shape[2]} planes. Save one class index a pixel.")
+        if self.threshold is not None:
+            return Mask((pixels.max(axis=2) >= self.threshold).astype(np.uint8))
+        if raster.lossy:
+            return Mask(_two_levels(pixels, name), lossy=True)
+        if raster.palette is not None:
+            return Mask(self._through(raster.palette, pixels[..., 0]))
+        if pixels.dtype.kind not in "iu":
+            if not np.isfinite(pixels).all() or (pixels != np.round(pixels)).any():
+                raise UserError(f"{name} holds fractions. Export the masks as class indices.")
+            pixels = pixels.astype(np.int32)
+        if pixels.shape[2] == 1 or (pixels == pixels[..., :1]).all():
+            return Mask(pixels[..., 0])
+        if pixels.dtype == np.uint16:
+            pixels = pixels >> 8
+        red, green, blue = np.moveaxis(pixels, 2, 0).astype(np.int32)
+        return Mask(COLOURED + (red << 16) + (green << 8) + blue)
+
+    def _through(self, palette: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        used = np.flatnonzero(cv2.calcHist([indices], [0], None, [256], [0, 256])).tolist()
+        colours = {index: tuple(palette[index].tolist()) for index in used}
+        if not all(colour in self.colours for index, colour in colours.items() if index != 255):
+            return indices
+        table = np.arange(256, dtype=np.int32)
+        for index, colour in colours.items():
+            table[index] = packed(colour) if colour in self.colours else index
+        values: np.ndarray = table[indices]
+        return values
+
+
+def _without_alpha(raster: Raster) -> np.ndarray:
+    """What is transparent is background. A shape drawn in alpha alone is foreground."""
+    if not raster.has_alpha:
+        return raster.pixels
+    colour, visible = raster.pixels[..., :-1], raster.pixels[..., -1:] > 0
+    if visible.all() or not visible.any():
+        return colour
+    shown: np.ndarray = colour * visible if colour.any() else raster.pixels[..., -1:]
+    return shown
+
+
+def _two_levels(pixels: np.ndarray, name: object) -> np.ndarray:
+    """Compression blurs black and white only near their edges, and so they can be told apart."""
+    brightest, darkest = pixels.max(axis=2), pixels.min(axis=2)
+    between = ((brightest > 40) & (darkest < 200)).astype(np.uint8)
+    faint = 0 < brightest.max() < 200
+    if faint or cv2.erode(between, np.ones((5, 5), np.uint8)).any():
+        raise UserError(
+            f"{name} has lossy compression, as JPEG does, which mixes up any labels but black and "
+            "white. Export the masks as PNG from their source."
+        )
+    levels: np.ndarray = (pixels.mean(axis=2) >= 128).astype(np.uint8) * np.uint8(255)
+    return levels

@@ -1,0 +1,145 @@
+"""Segmentation as the commands see it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memfit.data.augmentation import AugmentSettings
+from memfit.data.geometry import Size, automatic_crop
+from memfit.data.preprocessing import as_rgb
+from memfit.data.sheets import sheet, spread_over
+from memfit.models.outputs import class_tensors
+from memfit.models.settings import ModelSettings
+from memfit.models.transfer import Pretrained, transfer
+from memfit.segmentation.check import Checked, check
+from memfit.segmentation.classes import Classes
+from memfit.segmentation.corpus import IGNORE
+from memfit.segmentation.datasets import TrainingSet
+from memfit.segmentation.facts import Facts
+from memfit.segmentation.losses import LossSettings
+from memfit.segmentation.networks import FullSize, OneOutput
+from memfit.segmentation.pictures import side_by_side
+from memfit.segmentation.prediction import MaskWriter, PredictSettings
+from memfit.segmentation.readers import find_corpus
+from memfit.segmentation.segmenter import Segmenter
+from memfit.segmentation.settings import DataSettings, ValidationSettings
+from memfit.segmentation.validation import Validation
+from memfit.task import Exportable, Model, Predictors, Record, Workload
+
+
+@dataclass(frozen=True)
+class SegmentationRecipe:
+    model: ModelSettings
+    data: DataSettings
+    augment: AugmentSettings
+    loss: LossSettings
+    inference: ValidationSettings
+    prediction: PredictSettings
+    seed: int
+
+    score_name = "miou"
+
+    def check(self, known: Record | None = None, foreign: bool = False) -> Checked:
+        corpus = find_corpus(self.data)
+        checked = check(
+            corpus, self.data, self.model.input_stride(), Facts.of(known) if known else None
+        )
+        if foreign and not corpus.splits["val"]:
+            checked.splits["val"] += checked.splits["train"]
+        return checked
+
+    def adopt(self, data: Checked, given: Pretrained) -> None:
+        """The data alone decides."""
+
+    def contact_sheet(self, data: Checked) -> np.ndarray:
+        crops, colours = self.training_set(data), data.facts.classes.colours
+        samples = (crops.augmented(*key) for key in spread_over(len(crops)))
+        return sheet((side_by_side(as_rgb(x), [labels], colours, 256) for x, labels in samples), 3)
+
+    def workload(self, facts: Record, download: bool = False) -> Workload:
+        known, stride = Facts.of(facts), self.model.input_stride()
+        classes, channels = len(known.classes.names), known.channels
+
+        def example(batch: int, size: Size) -> tuple[Tensor, Tensor]:
+            masks = torch.randint(classes + 1, (batch, *size), dtype=torch.int16)
+            return torch.randn(batch, channels, *size), masks.masked_fill_(masks == classes, IGNORE)
+
+        torch.manual_seed(self.seed)
+        network = self.model.build(classes, channels, download)
+        model, loss_fn = (
+            FullSize(network, classes, self.model.padded_size),
+            self.loss.build(known.class_pixels),
+        )
+        return Workload(model, network, loss_fn, example, known.crop, stride)
+
+    def assumed_facts(self) -> tuple[Record, list[str]] | None:
+        data = self.data
+        given = 2 if data.binary_threshold else data.class_count
+        if (data.root or data._target_ or data.generated) and not (given and data.crop_size):
+            return None
+        crop = data.crop_size or automatic_crop([], self.model.input_stride())
+        assumed = ["data.num_classes=2"] * (not given) + [f"data.crop={crop[0]}"] * (
+            not data.crop_size
+        )
+        count, channels = given or 2, len(data.channels or data.mean or ()) or 3
+        facts = Facts(Classes([""] * count, [], {}), [1] * count, channels, None, crop, "", None)
+        return facts.plain(), assumed
+
+    def start_from(self, given: Pretrained, model: Model) -> list[str]:
+        facts, network = Facts.of(model.facts), model.workload.network
+        names, build = facts.classes.names, partial(self.model.build, in_channels=facts.channels)
+        return transfer(
+            network, given, class_tensors(network, len(names), build), names, self.data.bgr
+        )
+
+    def training_set(self, data: Checked) -> TrainingSet:
+        return TrainingSet(data, self.data, self.augment, self.seed)
+
+    def describe(self, data: Checked) -> list[str]:
+        facts, stride = data.facts, self.model.input_stride()
+        kind = "generated scenes" if self.data.generated else "images"
+        counts = f"{data.count('train')} training and {data.count('val')} validation {kind}"
+        lines = [f"{counts}, {len(facts.classes.names)} classes"]
+        if facts.held_out:
+            lines.append("the validation images were set aside at random; data.json lists them")
+        if facts.window:
+            ranges = ", ".join(f"{low:g} to {high:g}" for low, high in facts.window[:8])
+            lines.append(f"intensities are read in a window of {ranges}")
+        if (padded := self.model.padded_size(facts.crop)) != facts.crop:
+            lines.append(
+                f"crops are padded to {padded[0]} × {padded[1]} to fit the model's stride of "
+                f"{stride}; a data.crop of that size costs no more"
+            )
+        return lines
+
+    def validation(
+        self, data: Checked, split: str, model: Model, predictors: Predictors
+    ) -> Validation:
+        return Validation(data, split, self._segmenter(model, predictors))
+
+    def predict(
+        self, model: Model, source: Path, output: Path, predictors: Predictors
+    ) -> Iterator[str]:
+        classes, segmenter = Facts.of(model.facts).classes, self._segmenter(model, predictors)
+        return MaskWriter(segmenter, classes, self.prediction).write_all(source, output)
+
+    def exportable(self, model: Model) -> Exportable:
+        facts, network = Facts.of(model.facts), model.workload.network
+        classes = facts.classes
+        metadata = {
+            "class_names": classes.names,
+            "colours": classes.colours,
+            "scale": self.data.scale,
+        }
+        module = OneOutput(network, len(classes.names))
+        return Exportable(module, facts.preprocessing(self.data), ["logits"], metadata)
+
+    def _segmenter(self, model: Model, predictors: Predictors) -> Segmenter:
+        module, preprocessing = model.workload.model, Facts.of(model.facts).preprocessing(self.data)
+        assert isinstance(module, FullSize)
+        return Segmenter(module, preprocessing, self.data.scale, self.inference, predictors)

@@ -1,0 +1,114 @@
+"""The `data.*` and `validation.*` keys of segmentation."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from memfit.data.geometry import Size, parse_size
+from memfit.errors import UserError, require, require_choice
+
+FORMATS = ("auto", "folders", "list", "coco", "cityscapes")
+MOST_CLASSES = 2000
+
+
+@dataclass
+class DataSettings:
+    root: str | None = None
+    format: str = "auto"
+    generated: bool = False
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    skip_unlabelled: bool = False
+
+    num_classes: int | None = None
+    class_names: list[str] | None = None
+    class_values: list[int] | None = None
+    colours: list[Any] | None = None
+    ignore_index: int | None = 255
+    binary_threshold: int | None = None
+
+    val_share: float = 0.15
+    split_seed: int = 0
+    group_by: str | None = None
+
+    crop: Any = "auto"
+    scale: float = 1.0
+    channels: list[int] | None = None
+    window: list[float] | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    bgr: bool = False
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("data.format", self.format, FORMATS)
+        self._require("args", self._target_, "empty unless data._target_ is set")
+        self._require("workers", (self.workers or 0) >= 0, "0 or more")
+        self._check_classes()
+        self._require("val_share", 0 < self.val_share < 1, "above 0 and below 1")
+        try:
+            re.compile(self.group_by or "")
+        except re.error as error:
+            raise UserError(f"data.group_by is not a regular expression ({error}).") from None
+        self._check_pixels()
+
+    def _require(self, key: str, condition: object, expected: str) -> None:
+        value = getattr(self, key)
+        require(value is None or value == {} or condition, f"data.{key}", value, expected)
+
+    def _check_classes(self) -> None:
+        counts = f"from 2 to {MOST_CLASSES}, the background included"
+        self._require("num_classes", 2 <= (self.num_classes or 0) <= MOST_CLASSES, counts)
+        for key in ("class_names", "class_values", "colours"):
+            items = [repr(item) for item in getattr(self, key) or ()]
+            self._require(key, len(set(items)) == len(items) >= 2, "two or more, all different")
+            self._require(key, len(items) == self.class_count, f"{self.class_count} entries long")
+        triples = all(
+            isinstance(c, list) and len(c) == 3 and all(v in range(256) for v in c)
+            for c in self.colours or ()
+        )
+        self._require("colours", triples, "a list of [red,green,blue], each from 0 to 255")
+        self._require("binary_threshold", (self.binary_threshold or 0) >= 1, "at least 1")
+        two = self.class_count in (None, 2) and not (self.class_values or self.colours)
+        self._require("binary_threshold", two, "unset with more classes, their values or colours")
+
+    def _check_pixels(self) -> None:
+        self._require("crop", self.crop == "auto" or self.crop_size, "")
+        self._require("scale", 0 < self.scale < math.inf, "above 0")
+        self._require("channels", min(self.channels or [-1]) >= 0, "a list of indices from 0")
+        bounds = self.window or []
+        ordered = len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf
+        self._require("window", ordered, "[low,high]")
+        self._require("std", min(self.std or [0]) > 0, "one positive number a channel")
+
+    @property
+    def class_count(self) -> int | None:
+        """If any key gives it."""
+        listed = self.class_names or self.class_values or self.colours
+        return self.num_classes or (len(listed) if listed else None)
+
+    @property
+    def crop_size(self) -> Size | None:
+        return None if self.crop == "auto" else parse_size("data.crop", self.crop, ", auto")
+
+
+@dataclass
+class ValidationSettings:
+    window: Any = None
+    overlap: float = 1 / 3
+    flip: bool = False
+    scales: list[float] = field(default_factory=lambda: [1.0])
+
+    def __post_init__(self) -> None:
+        require(self.window is None or self.window_size, "validation.window", self.window, "")
+        require(0 <= self.overlap < 1, "validation.overlap", self.overlap, "from 0 to below 1")
+        positive = self.scales and all(0 < scale < math.inf for scale in self.scales)
+        require(positive, "validation.scales", self.scales, "a list of factors above 0")
+
+    def unused(self) -> set[str]:
+        return set() if self.window else {"overlap"}
+
+    @property
+    def window_size(self) -> Size | None:
+        return None if self.window is None else parse_size("validation.window", self.window)
