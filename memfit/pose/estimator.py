@@ -1,0 +1,143 @@
+"""From a frame to its instances, inside the memory budget."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from memfit.autoscale import BudgetError, Plan
+from memfit.data.geometry import Size, resize_image, rounded_up, scaled
+from memfit.errors import UserError
+from memfit.pose.facts import Facts
+from memfit.pose.geometry import anchors, factors, rescaled
+from memfit.pose.grouping import grouped
+from memfit.pose.peaks import global_peaks, local_peaks
+from memfit.pose.settings import DecodeSettings, PoseSettings
+from memfit.task import Predictors
+
+_CROPS_AT_ONCE = 4
+
+
+class Stage:
+    """One network, with how frames are made ready for it."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        stride: int,
+        facts: Facts,
+        pose: PoseSettings,
+        scale: float,
+        predictors: Predictors,
+    ) -> None:
+        self.facts, self.pose, self.scale = facts, pose, scale
+        self.non_finite = 0
+        self._stride, self._predictor = stride, predictors(model)
+        self._dtype = next(model.parameters()).dtype
+
+    def prepare(self, size: Size) -> Plan:
+        shape = (1, self.facts.channels, *rounded_up(scaled(size, self.scale), self._stride))
+        if self.facts.stage == "instance":
+            shape = (_CROPS_AT_ONCE, self.facts.channels, *self.facts.crop)
+        try:
+            return self._predictor.prepare_predict(torch.empty(shape, dtype=self._dtype))
+        except BudgetError as error:
+            raise UserError(
+                f"memory.budget is too small for a frame of {size[1]}x{size[0]}. {error} Set "
+                f"memory.budget={math.ceil(error.minimum_bytes / 1e6)}MB, or lower data.scale."
+            ) from None
+
+    def view(self, image: np.ndarray, name: object) -> tuple[np.ndarray, np.ndarray]:
+        """The scaled frame, and the factors from the frame's x and y to its."""
+        levels = resize_image(self.facts.levels(image, name), scaled(image.shape, self.scale))
+        return levels, factors(image.shape, levels.shape)
+
+    def of_frame(self, levels: np.ndarray) -> list[np.ndarray]:
+        """Each head's maps, without the cells that show only padding."""
+        whole = _cut(levels, (0, 0), rounded_up(levels.shape[:2], self._stride))
+        return [
+            maps[0, :, : -(-len(levels) // stride), : -(-levels.shape[1] // stride)]
+            for maps in self._run([whole])
+            for stride in [len(whole) // maps.shape[2]]
+        ]
+
+    def of_crops(self, levels: np.ndarray, corners: np.ndarray) -> np.ndarray:
+        crops = [_cut(levels, corner, self.facts.crop) for corner in corners.tolist()]
+        batches = (crops[i : i + _CROPS_AT_ONCE] for i in range(0, len(crops), _CROPS_AT_ONCE))
+        return np.concatenate([self._run(batch)[0] for batch in batches])
+
+    def _run(self, views: list[np.ndarray]) -> list[np.ndarray]:
+        images = torch.stack([self.facts.preprocessing.tensor(view) for view in views])
+        outputs = [maps.to(self._dtype) for maps in self._predictor.predict(images.to(self._dtype))]
+        self.non_finite += not all(maps.isfinite().all() for maps in outputs)
+        return [maps.nan_to_num(0, 0, 0).numpy() for maps in outputs]
+
+
+def _cut(levels: np.ndarray, corner: Size, size: Size) -> np.ndarray:
+    """Black outside the frame. `corner` is x and y."""
+    left, top = corner
+    part = levels[max(top, 0) : max(top + size[0], 0), max(left, 0) : max(left + size[1], 0)]
+    crop = np.zeros((*size, levels.shape[2]), levels.dtype)
+    crop[max(-top, 0) :, max(-left, 0) :][: len(part), : part.shape[1]] = part
+    return crop
+
+
+@dataclass
+class Estimator:
+    """An instance is nodes by x, y and confidence, in the frame's pixels. A missing x is NaN."""
+
+    stages: dict[str, Stage]
+    settings: DecodeSettings
+
+    def prepare(self, size: Size) -> Plan:
+        return max(
+            (s.prepare(size) for s in self.stages.values()), key=lambda plan: plan.peak_bytes
+        )
+
+    def truth(self, points: np.ndarray) -> np.ndarray:
+        """What `instances` would ideally find. A centroid stage alone finds only anchors."""
+        alone = self.stages.get("centroid") if len(self.stages) == 1 else None
+        return anchors(points, alone.facts.anchor)[:, None] if alone else points
+
+    def instances(self, image: np.ndarray, name: object) -> np.ndarray:
+        """From the highest score down."""
+        first = next(stage for key, stage in self.stages.items() if key != "instance")
+        levels, factor = first.view(image, name)
+        found = self._decoded(first, first.of_frame(levels))
+        found[..., :2] = rescaled(found[..., :2], 1 / factor)
+        if "instance" in self.stages:
+            found = self._around(found[:, 0, :2], image, name)
+        found = found[np.isfinite(found[..., 0]).any(1)]
+        order = np.argsort(-scores_of(found), kind="stable")[: self.settings.max_instances]
+        return np.take(found, order, axis=0)
+
+    def _decoded(self, stage: Stage, maps: list[np.ndarray]) -> np.ndarray:
+        facts, pose, threshold = stage.facts, stage.pose, self.settings.threshold
+        if facts.stage == "single":
+            return global_peaks(maps[0], pose.output_stride, threshold)[None]
+        # An untrained network has peaks everywhere, and each would cost a crop or a row of pairs.
+        most = max(self.settings.max_instances or 0, 4 * facts.most_instances, 20)
+        peaks = local_peaks(maps[0], pose.output_stride, threshold, most)
+        if facts.stage == "centroid":
+            return peaks[0][:, None]
+        return grouped(peaks, maps[-1], pose.paf_stride, facts.limbs, facts.reach * stage.scale)
+
+    def _around(self, centres: np.ndarray, image: np.ndarray, name: object) -> np.ndarray:
+        stage = self.stages["instance"]
+        if not len(centres):
+            return np.empty((0, len(stage.facts.map_names), 3))
+        levels, factor = stage.view(image, name)
+        middle = (np.array(stage.facts.crop[::-1]) - 1) / 2
+        corners = np.rint(rescaled(centres, factor) - middle).astype(int)
+        maps = stage.of_crops(levels, corners)
+        found = global_peaks(maps, stage.pose.output_stride, self.settings.threshold)
+        found[..., :2] = rescaled(found[..., :2] + corners[:, None], 1 / factor)
+        return found
+
+
+def scores_of(instances: np.ndarray) -> np.ndarray:
+    """The mean confidence, in which a missing point counts as 0."""
+    scores: np.ndarray = np.where(np.isnan(instances[..., 0]), 0, instances[..., 2]).mean(-1)
+    return scores

@@ -1,0 +1,55 @@
+"""What is learnt from the labels, and is needed to resume a run or to use its weights."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import cv2
+import numpy as np
+
+from memfit.data.geometry import Size
+from memfit.data.preprocessing import Preprocessing
+from memfit.errors import UserError
+from memfit.pose.skeleton import Pair, Skeleton
+
+
+@dataclass(frozen=True)
+class Facts:
+    stage: str
+    """One of "single", "centroid", "instance" and "bottomup"."""
+    skeleton: Skeleton
+    limbs: list[Pair]
+    """The edges of the part affinity fields, from the root outwards."""
+    anchor: int | None
+    channels: int
+    window: list[list[float]] | None
+    crop: Size
+    most_instances: int
+    reach: float
+    """How far, in the frames' pixels, nearly every instance's points lie from its anchor."""
+    training_digest: str = ""
+    held_out: list[str] | None = None
+
+    @property
+    def map_names(self) -> list[str]:
+        return ["centroid"] if self.stage == "centroid" else self.skeleton.nodes
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        count = self.channels
+        return Preprocessing(count, None, self.window, [0.0] * count, [1.0] * count)
+
+    def levels(self, image: np.ndarray, name: object) -> np.ndarray:
+        """With the channels that the network takes, in 8 bits or from 0 to 1."""
+        if (image.shape[2], self.channels) == (3, 1):
+            image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
+        if fault := self.preprocessing.fault(name, image.shape[2], image.dtype.name):
+            raise UserError(fault)
+        return self.preprocessing.levels(image)
+
+    def plain(self) -> dict[str, Any]:
+        return asdict(self) | {"class_names": self.map_names}
+
+    @classmethod
+    def of(cls, plain: dict[str, Any]) -> "Facts":
+        own = {key: value for key, value in plain.items() if key != "class_names"}
+        return replace(cls(**own), skeleton=Skeleton(**own["skeleton"]), crop=tuple(own["crop"]))

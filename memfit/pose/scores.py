@@ -1,0 +1,158 @@
+"""COCO's keypoint mAP, and errors in pixels."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from memfit.pose.geometry import extents
+
+_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+_RECALLS = np.linspace(0, 1, 101)
+_PCK_PIXELS = np.arange(1, 11)
+_LEAST_GATE = 10.0
+
+
+def areas(truth: np.ndarray) -> np.ndarray:
+    """Of the box round each instance's labelled points, and at least one pixel."""
+    low, high = extents(truth)
+    result: np.ndarray = np.maximum((high - low).prod(-1), 1.0)
+    return result
+
+
+@dataclass
+class Scores:
+    """Arrays are instances, nodes, and x and y. An unlabelled point is NaN, and never counts."""
+
+    nodes: list[str]
+    sigma: float
+    one_animal: bool = False
+    """The prediction is then that animal's, however far off it is."""
+    area: float | None = None
+    """In place of each instance's own."""
+    frames: dict[int, "_Frame"] = field(default_factory=dict)
+
+    def add(
+        self, number: int, predicted: np.ndarray, scores: np.ndarray, truth: np.ndarray
+    ) -> None:
+        order = np.argsort(-scores, kind="stable")
+        distances = np.linalg.norm(predicted[order, None] - truth[None], axis=3)
+        labelled = np.isfinite(truth[..., 0])
+        spread = (
+            2 * (2 * self.sigma) ** 2 * (areas(truth)[:, None] if self.area is None else self.area)
+        )
+        oks = np.nan_to_num(np.exp(-(distances**2) / spread)).sum(2) / labelled.sum(1)
+        pairs = self._pairs(distances, truth)
+        errors = np.where(labelled, np.inf, np.nan)
+        errors[pairs[1]] = np.fmin(errors[pairs[1]], distances[pairs])
+        self.frames[number] = _Frame(
+            scores[order], _hits(oks), oks[pairs], errors.astype(np.float32)
+        )
+
+    def _pairs(self, distances: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """An animal is found if its points are off by less than half its size, on average."""
+        shared = np.isfinite(distances).sum(2)
+        means = np.where(shared > 0, np.nansum(distances, axis=2) / np.maximum(shared, 1), np.inf)
+        low, high = extents(truth)
+        sizes = (high - low).max(1) if self.area is None else np.sqrt(self.area)
+        near = means < (np.inf if self.one_animal else np.maximum(sizes / 2, _LEAST_GATE))
+        # Of two parts of one animal, the one with more of its points is the animal.
+        costs = np.where(near, means / np.maximum(shared, 1), 1e9)
+        rows, columns = linear_sum_assignment(costs)
+        return rows[near[rows, columns]], columns[near[rows, columns]]
+
+    def metrics(self) -> dict[str, Any]:
+        frames = [self.frames[number] for number in sorted(self.frames)]
+        errors = np.concatenate([frame.errors for frame in frames]).astype(float)
+        paired = np.concatenate([frame.paired for frame in frames])
+        scores, hits = (
+            np.concatenate([getattr(f, key) for f in frames]) for key in ("scores", "hits")
+        )
+        precision, recall = _average_precision(
+            hits[np.argsort(-scores, kind="stable")], len(errors)
+        )
+        labelled, found, false = (
+            errors[~np.isnan(errors)],
+            errors[np.isfinite(errors)],
+            len(scores) - len(paired),
+        )
+        return {
+            "oks_map": precision,
+            "oks_mar": recall,
+            "oks": float(paired.sum() / (len(errors) + false)),
+            "mean_error_px": _mean(found),
+            "median_error_px": float(np.median(found)) if found.size else None,
+            "points_found": found.size / labelled.size,
+            "pck": float((labelled[:, None] < _PCK_PIXELS).mean()),
+            "instances_found": len(paired) / len(errors),
+            "frames_complete": float(np.mean([len(f.paired) == len(f.errors) for f in frames])),
+            "false_instances": false,
+            "oks_sigma": self.sigma,
+            "error_px": {
+                n: _mean(e[np.isfinite(e)]) for n, e in zip(self.nodes, errors.T, strict=True)
+            },
+        }
+
+
+@dataclass
+class _Frame:
+    scores: np.ndarray
+    hits: np.ndarray
+    """For each prediction and threshold, whether it has a true instance of its own."""
+    paired: np.ndarray
+    """The OKS of each animal that was found."""
+    errors: np.ndarray
+    """For each true point. Infinite if it was not found."""
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if values.size else None
+
+
+def _hits(oks: np.ndarray) -> np.ndarray:
+    """At each threshold anew, predictions take the best free instance, the surest first."""
+    hits = np.zeros((len(oks), len(_THRESHOLDS)), bool)
+    for column, threshold in enumerate(_THRESHOLDS):
+        free = np.ones(oks.shape[1], bool)
+        for row in np.flatnonzero(oks.max(1, initial=0) >= threshold):
+            best = np.where(free, oks[row], -1).argmax()
+            if free[best] and oks[row, best] >= threshold:
+                hits[row, column], free[best] = True, False
+    return hits
+
+
+def _average_precision(hits: np.ndarray, instances: int) -> tuple[float, float]:
+    """And the average recall."""
+    found = hits.cumsum(0)
+    precision = found / np.arange(1, len(hits) + 1)[:, None]
+    envelope = np.vstack([np.maximum.accumulate(precision[::-1])[::-1], np.zeros(hits.shape[1])])
+    sampled = [
+        envelope[np.searchsorted(found[:, column] / instances, _RECALLS), column]
+        for column in range(hits.shape[1])
+    ]
+    return float(np.mean(sampled)), float(hits.sum(0).mean() / instances)
+
+
+def table(metrics: dict[str, Any]) -> str:
+    def pixels(error: float | None) -> str:
+        return "not found" if error is None else f"{error:.2f} px"
+
+    rows = [
+        *((node, pixels(error)) for node, error in metrics["error_px"].items()),
+        (
+            "mean error",
+            f"{pixels(metrics['mean_error_px'])}, of {metrics['points_found']:.1%} of the points",
+        ),
+        ("PCK, 1 to 10 px", f"{metrics['pck']:.3f}"),
+        (
+            "animals found",
+            f"{metrics['instances_found']:.1%}, and {metrics['false_instances']} false ones",
+        ),
+        (
+            "OKS mAP",
+            f"{metrics['oks_map']:.3f} (sigma {metrics['oks_sigma']}, area of the points' box)",
+        ),
+    ]
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(f"  {name:<{width}}  {text}" for name, text in rows)

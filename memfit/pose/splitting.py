@@ -1,0 +1,39 @@
+"""Sets frames aside for validation, without parting near twins."""
+
+from collections.abc import Sequence
+
+from memfit.data.splitting import held_out
+from memfit.pose.labels import Frame
+
+_NEAR = 3
+"""Frames of one video that are no further apart than this are nearly the same picture."""
+
+
+def held_out_frames(
+    frames: Sequence[Frame], digests: Sequence[str], share: float, seed: int
+) -> set[str]:
+    """A long run of consecutive frames gives its end. A short one goes to one side whole."""
+    runs: list[list[tuple[Frame, str]]] = []
+    pairs = sorted(
+        zip(frames, digests, strict=True), key=lambda p: (p[0].sequence, p[0].index, p[0].name)
+    )
+    for frame, digest in pairs:
+        last = runs[-1][-1][0] if runs else None
+        if not (
+            last and last.sequence == frame.sequence and 0 <= last.index >= frame.index - _NEAR
+        ):
+            runs.append([])
+        runs[-1].append((frame, digest))
+
+    chosen: set[str] = set()
+    short: dict[str, tuple[str, str]] = {}
+    for run in runs:
+        if len(run) * share >= 1 or len(runs) == 1:
+            count = min(max(1, round(len(run) * share)), len(run) - 1)
+            chosen.update(frame.name for frame, _ in run[len(run) - count :])
+        else:
+            short |= {frame.name: (run[0][0].name, digest) for frame, digest in run}
+    if len(short) * share >= 1 or not chosen:
+        groups, own_digests = ([entry[i] for entry in short.values()] for i in (0, 1))
+        chosen |= held_out(list(short), groups, own_digests, share, seed)
+    return chosen
