@@ -1,0 +1,1 @@
+"""Page segmentation: the baselines and regions of manuscripts and prints."""

@@ -1,0 +1,72 @@
+"""What is learnt from the pages, and how one is brought to the network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from memfit.data.geometry import Size
+from memfit.data.preprocessing import as_rgb
+
+
+@dataclass(frozen=True)
+class Facts:
+    class_names: list[str]
+    """The two separators, and then names such as `line:default` and `region:text`."""
+    spec: str | None
+    """Of a VGSL network."""
+    channels: int
+    height: int
+    """Before `data.scale`."""
+    padding: list[int]
+    line_position: str
+    aspect: float
+    """The widest training page's width over its height."""
+    training_digest: str = ""
+    held_out: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class View:
+    """A page at the network's height, with white round it."""
+
+    facts: Facts
+    scale: float
+
+    def size(self, original: Size, padded: bool = True) -> Size:
+        height, (sideways, vertical) = (
+            max(16, round(self.facts.height * self.scale)),
+            self.facts.padding,
+        )
+        width = max(16, int(original[1] * height / original[0]))
+        return height + 2 * vertical * padded, width + 2 * sideways * padded
+
+    def pixels(self, image: np.ndarray) -> np.ndarray:
+        if image.dtype != np.uint8:
+            image = np.nan_to_num(image / max(float(np.nanmax(image)), 1e-9)).clip(0, 1)
+        page = Image.fromarray(as_rgb(image)).convert("RGB" if self.facts.channels == 3 else "L")
+        small = page.resize(
+            self.size(image.shape[:2], padded=False)[::-1], Image.Resampling.LANCZOS
+        )
+        sideways, vertical = self.facts.padding
+        margins = (vertical, vertical), (sideways, sideways), (0, 0)
+        return np.pad(np.atleast_3d(np.asarray(small)), margins, constant_values=255)
+
+    def inward(self, points: np.ndarray, original: Size) -> np.ndarray:
+        moved: np.ndarray = (points + 0.5) * self._factors(original) - 0.5 + self.facts.padding
+        return moved
+
+    def outward(self, points: np.ndarray, original: Size) -> np.ndarray:
+        moved: np.ndarray = (points - self.facts.padding + 0.5) / self._factors(original) - 0.5
+        return moved.clip(0, np.array(original[::-1]) - 1)
+
+    def _factors(self, original: Size) -> np.ndarray:
+        return np.divide(self.size(original, padded=False), original)[::-1]
+
+
+def inverted(pixels: np.ndarray) -> Tensor:
+    """Channels first, with the paper at 0."""
+    planes = torch.tensor(pixels).permute(2, 0, 1).contiguous() / 255
+    return planes.max() - planes

@@ -1,0 +1,45 @@
+"""Writes the layouts of unlabelled pages."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from lxml import etree
+from PIL import Image
+
+from memfit.data.destinations import for_each_image
+from memfit.data.images import read_image
+from memfit.files import replacing
+from memfit.pages.arrangement import arranged
+from memfit.pages.pictures import drawn
+from memfit.pages.segmenter import Segmenter
+from memfit.pages.settings import PagePredictSettings
+from memfit.pages.writers import WRITERS
+
+_OVERLAY_HEIGHT = 1400
+
+
+def predict(
+    segmenter: Segmenter, settings: PagePredictSettings, source: Path, output: Path
+) -> Iterator[str]:
+    def write(file: Path, target: Path) -> Iterator[str]:
+        image, view = read_image(file), segmenter.rendering.view
+        size, pixels = image.shape[:2], view.pixels(image)
+        segmenter.prepare(size)
+        maps = segmenter.maps(pixels)
+        if np.isnan(maps).any():
+            yield f"{file}: some of its maps were not finite."
+        found = segmenter.layout(maps, pixels.shape[:2])
+        layout = found.moved(partial(view.outward, original=size))
+        blocks = arranged(layout, size, view.facts.line_position, settings.right_to_left)
+        tree = WRITERS[settings.format](blocks, file.name, size)
+        with replacing(target, "output") as out:
+            out.write(
+                etree.tostring(tree, encoding="UTF-8", xml_declaration=True, pretty_print=True)
+            )
+        if settings.overlays:
+            with replacing(target.parent / "overlays" / f"{target.stem}.jpg", "output") as out:
+                Image.fromarray(drawn(pixels, found, _OVERLAY_HEIGHT)).save(out, "JPEG", quality=90)
+
+    return for_each_image(source, output, ".xml", b"memfit, format", write)

@@ -1,0 +1,97 @@
+"""What the two XML formats share."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lxml import etree
+
+from memfit.data.text import read_text
+from memfit.errors import UserError
+from memfit.pages.layout import Layout, Shape
+
+LARGEST_BYTES = 64 * 10**6
+_NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(eq=False)
+class Document:
+    file: Path
+    image_name: str
+    size: tuple[float, float] | None
+    """The height and width that it states, in the units of its coordinates."""
+    layout: Layout = field(default_factory=Layout)
+    name: str = ""
+    image: Path | None = None
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        shown = ", ".join(self.skipped[:5]) + ", ..." * (len(self.skipped) > 5)
+        text = f"{self.file}: {len(self.skipped)} without a baseline or outline skipped: {shown}"
+        return [text] * bool(self.skipped)
+
+    def add(self, kind: str, identifier: object, type_name: str, points: str | None) -> None:
+        """`kind` is "line" or "region"."""
+        numbers = np.array(_NUMBER.findall((points or "").replace("\u2212", "-")), float)
+        pairs = numbers[: len(numbers) // 2 * 2].reshape(-1, 2)
+        pairs = pairs[np.concatenate([[True], np.diff(pairs, axis=0).any(axis=1)])[: len(pairs)]]
+        usable = len(numbers) % 2 == 0 and np.isfinite(numbers).all()
+        if usable and len(np.unique(pairs, axis=0)) >= (2 if kind == "line" else 3):
+            getattr(self.layout, f"{kind}s").append(Shape(type_name.strip(), pairs))
+        else:
+            self.skipped.append(f"{kind} {identifier}")
+
+
+def parsed(file: Path) -> Any:
+    """With entities, DTDs and the network off."""
+    parser = etree.XMLParser(
+        resolve_entities=False, no_network=True, load_dtd=False, huge_tree=False
+    )
+    try:
+        if file.stat().st_size > LARGEST_BYTES:
+            raise UserError(
+                f"{file} is past the limit of {LARGEST_BYTES:,} bytes. Give each page a file."
+            )
+        try:
+            return etree.fromstring(file.read_bytes(), parser)
+        except etree.XMLSyntaxError:  # An editor may have changed the encoding, or added a line.
+            return etree.fromstring(
+                re.sub(r"^\s*<\?xml.*?\?>", "", read_text(file)).strip(), parser
+            )
+    except OSError as error:
+        raise UserError(f"{file} cannot be read ({error.strerror}). Check the path.") from None
+    except (etree.XMLSyntaxError, ValueError) as error:
+        raise UserError(f"{file} is not well-formed XML ({error}). Export it again.") from None
+
+
+def local_name(element: Any) -> str:
+    """In lower case, and whatever the namespace."""
+    return element.tag.rpartition("}")[2].lower() if isinstance(element.tag, str) else ""
+
+
+def named(parent: Any, name: str, deep: bool = True) -> Iterator[Any]:
+    return (child for child in (parent.iter() if deep else parent) if local_name(child) == name)
+
+
+def only_page(file: Path, root: Any) -> Any:
+    pages = list(named(root, "page"))
+    if len(pages) != 1:
+        raise UserError(f"{file} has {len(pages)} pages. Give each page a file of its own.")
+    return pages[0]
+
+
+def numbers_of(element: Any, *attributes: str) -> list[float] | None:
+    try:
+        numbers = [float(element.get(name, "").replace(",", ".")) for name in attributes]
+    except ValueError:
+        return None
+    return numbers if np.isfinite(numbers).all() else None
+
+
+def size_of(page: Any, height: str, width: str) -> tuple[float, float] | None:
+    numbers = numbers_of(page, height, width)
+    return (numbers[0], numbers[1]) if numbers and min(numbers) > 0 else None
