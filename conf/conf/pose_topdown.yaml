@@ -1,0 +1,27 @@
+# @package _global_
+# SLEAP's top-down pair: one model finds the animals, and one their parts. Give data.root.
+defaults:
+  - override /task: pose
+  - override /model: sleap_unet
+
+optim:
+  name: adam
+  lr: 1e-3
+  amsgrad: true
+  eps: 1e-7
+  warmup_steps: 50
+  schedule: cosine
+train:
+  batch_size: 4
+  steps: 10000
+  val_every: 200
+pose:
+  method: topdown
+centroid:
+  data:
+    scale: 0.5
+instance:
+  model:
+    width: 24
+  pose:
+    output_stride: 4

@@ -1,0 +1,4 @@
+defaults:
+  - hardnet
+
+xavier: true

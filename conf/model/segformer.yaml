@@ -1,0 +1,5 @@
+defaults:
+  - smp
+
+arch: segformer
+encoder: mit_b0

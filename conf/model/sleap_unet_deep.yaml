@@ -1,0 +1,4 @@
+defaults:
+  - sleap_unet
+
+max_stride: 32

@@ -1,0 +1,5 @@
+defaults:
+  - unet
+
+width: 12
+depth: 3

@@ -1,0 +1,1 @@
+"""Each command takes the checked configuration and the run's folder."""

@@ -1,0 +1,57 @@
+"""The `plan` command."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memfit.autoscale.budget import Budget
+from memfit.cli.commands.check import workload_without_data
+from memfit.cli.schema import Config
+from memfit.training.cards import ASSUMED_SIZE, cards_table, on_card, survey_cards
+from memfit.training.devices import describe_device, parse_device
+from memfit.training.planning import Planning
+from memfit.training.processes import Processes
+from memfit.training.reporting import say
+from memfit.training.run_folder import RunFolder
+
+
+def plan(config: Config, run_dir: Path) -> dict[str, Any]:
+    plans = {}
+    for name in config.stages():
+        if name:
+            say(f"Stage {name}")
+        plans[name] = _plan_stage(config.stage(name))
+    largest = max(plans.values(), key=lambda plan: plan["peak_bytes"])
+    return RunFolder(run_dir).write_json(
+        "plan.json", largest | ({} if "" in plans else {"stages": plans})
+    )
+
+
+def _plan_stage(config: Config) -> dict[str, Any]:
+    workload, assumed = workload_without_data(config.recipe())
+    device = parse_device(config.device)
+    is_estimate = device.type == "cuda" and device.index >= torch.cuda.device_count()
+
+    def planning_on(place: torch.device) -> Planning:
+        for module in (workload.model, workload.loss_fn):
+            module.to(place, config.train.dtype).train()
+        optimizer = config.optim.build(workload.model)
+        return Planning(workload, optimizer, config.train, config.memory, Processes())
+
+    if is_estimate:
+        sized = Budget.parse(config.memory.budget).unit in ("auto", "%")
+        say(f"Device: cuda{f' of {ASSUMED_SIZE} GB' * sized}. An estimate, with no GPU here.")
+    else:
+        say(f"Device: {describe_device(device)}")
+    (height, width), train = workload.crop, config.train
+    say(f"Recipe: batch {train.batch_size}, crop {height} × {width}, {train.precision}")
+    if assumed:
+        say(f"Without data, this assumes {' and '.join(assumed)}.")
+    planning = on_card(planning_on(torch.device("cpu"))) if is_estimate else planning_on(device)
+    chosen = planning.plan(planning.autoscaler())
+    say(chosen)
+    cards = survey_cards(planning_on(torch.device("cpu")))
+    say(cards_table(cards))
+    about = {"device": device.type, "estimate": is_estimate, "cards": cards}
+    return chosen.as_dict() | about

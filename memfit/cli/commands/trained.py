@@ -1,0 +1,88 @@
+"""The commands that use a trained run: `eval`, `predict` and `export`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from memfit.autoscale import Autoscaler
+from memfit.cli.commands.check import require_sound
+from memfit.cli.schema import Config
+from memfit.cli.stored import checkpoint_of, restored
+from memfit.data.feeding import Feeder
+from memfit.errors import UserError, require
+from memfit.task import Model, Predictors
+from memfit.training.devices import choose_device, default_workers
+from memfit.training.export import SUFFIXES, write_model
+from memfit.training.passes import SharedPass
+from memfit.training.processes import Processes
+from memfit.training.reporting import say, warn
+from memfit.training.run_folder import RunFolder, read_checkpoint
+
+
+def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model, int]:
+    """And the step that it is from."""
+    path = checkpoint_of(run_dir, config.checkpoint)
+    checkpoint = read_checkpoint(path)
+    step = checkpoint["progress"]["step"]
+    say(f"Weights: step {step:,}, from {path}")
+    return restored(checkpoint, device, config.train.dtype, config), step
+
+
+def _predictors(config: Config, model: Model) -> Predictors:
+    options = config.memory.options(config.train)
+    return lambda module: Autoscaler(module, model.workload.loss_fn, **options)
+
+
+def _path(given: str | None, default: Path) -> Path:
+    return Path(given).expanduser().absolute() if given else default
+
+
+def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
+    device, split = choose_device(config.device), config.eval.split or "val"
+    if config.input:
+        config.read_from(config.input)
+    model, step = _trained(config, run_dir, device)
+    data = model.recipe.check(model.facts, foreign=bool(config.input) and not config.eval.split)
+    require_sound(data, set())
+    if not data.count(split):
+        raise UserError(f"eval.split={split}: the set has no such split with labels. Try another.")
+
+    validation = model.recipe.validation(data, split, model, _predictors(config, model))
+    validation.prepare()
+    workers = default_workers(device) if config.data.workers is None else config.data.workers
+    evaluation = validation.run(SharedPass(Feeder(workers, False, warn), Processes()))
+    say(f"{data.count(split)} samples\n{evaluation.table}")
+    if evaluation.non_finite:
+        warn(evaluation.non_finite)
+    path = _path(config.output, run_dir)
+    path = path if path.suffix.lower() == ".json" else path / "eval.json"
+    say(f"The scores are in {path}")
+    result = {"step": step, "samples": data.count(split), "metrics": evaluation.metrics}
+    return RunFolder(path.parent).write_json(path.name, result)
+
+
+def predict(config: Config, run_dir: Path) -> None:
+    if not config.input:
+        raise UserError("input is not set. Add input=FILE or input=FOLDER.")
+    source, output = _path(config.input, run_dir), _path(config.output, run_dir / "predictions")
+    if not source.exists():
+        raise UserError(f"input: {source} does not exist. Check the path.")
+    model, _ = _trained(config, run_dir, choose_device(config.device))
+    for notice in model.recipe.predict(model, source, output, _predictors(config, model)):
+        say(notice)
+
+
+def export(config: Config, run_dir: Path) -> None:
+    output = _path(config.output, run_dir)
+    main, _ = _trained(config, run_dir, torch.device("cpu"))
+    own = list(main.recipe.exportable(main).own_formats)
+    paths = [output]
+    if output.is_dir() or not output.suffix:
+        paths = [output / f"model{suffix}" for suffix in (".safetensors", *(own or [".onnx"]))]
+    suffixes = [*SUFFIXES, *own]
+    expected = f"a folder, or a file ending in one of {', '.join(suffixes)}"
+    require(paths[0].suffix.lower() in suffixes, "output", config.output, expected)
+    for name, model in {"": main, **main.companions}.items():
+        for path in (path.with_stem(f"{path.stem}.{name}") if name else path for path in paths):
+            say(f"Wrote {path}: {write_model(path, model)}")

@@ -1,0 +1,68 @@
+"""From a composed configuration to a command's result."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from memfit.cli.checking import validated
+from memfit.cli.commands import check, plan, train, trained, verify
+from memfit.cli.keys import is_under
+from memfit.cli.schema import STAGES, USE_KEYS, Config
+from memfit.cli.stored import checkpoint_of, over_stored
+from memfit.errors import UserError
+from memfit.training.run_folder import RunFolder
+
+_TRAINED = ("run_dir", "checkpoint", "output")
+_RUNNING = (*_TRAINED, "input", "device", "memory", "validation", "train.precision", "data.scale")
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Config, Path], Any]
+    keys: tuple[str, ...] = ()
+    """For a command that takes its recipe from a run, the only keys that it accepts."""
+
+    def require_effective(self, name: str, key: str) -> None:
+        if self.keys and not is_under(key, self.keys):
+            raise UserError(
+                f"{name} takes its recipe from run_dir, so {key} cannot be set. It accepts "
+                f"{', '.join(self.keys)}."
+            )
+        if not self.keys and is_under(key, USE_KEYS):
+            raise UserError(
+                f"{key} has no effect on {name}. It is for eval, predict or export. The data is "
+                "given as data.root, and the place for the results as run_dir."
+            )
+
+
+JOBS = {
+    "train": Command(train.train),
+    "check": Command(check.check),
+    "plan": Command(plan.plan),
+    "verify": Command(verify.verify),
+    "eval": Command(trained.evaluate, (*_RUNNING, "eval", "data.root", "data.workers")),
+    "predict": Command(trained.predict, (*_RUNNING, "predict", "data.workers")),
+    "export": Command(trained.export, (*_TRAINED, "device")),
+}
+
+
+def _any_checkpoint(run_dir: Path) -> Path | None:
+    return RunFolder(run_dir).checkpoint() or RunFolder(run_dir / STAGES[0]).checkpoint()
+
+
+def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir: Path) -> Any:
+    """`keys` are those that the command line has set."""
+    command = JOBS[name]
+    run_dir = Path(composed.run_dir or default_dir).expanduser().absolute()
+    if command.keys:
+        if not composed.run_dir:
+            raise UserError(f"run_dir is not set. {name} needs the folder that train wrote.")
+        config = over_stored(checkpoint_of(run_dir, composed.checkpoint), composed, keys)
+    elif composed.resume and "conf" not in keys and (path := _any_checkpoint(run_dir)):
+        config = over_stored(path, composed, keys)
+    else:
+        config = validated(composed, keys)
+    return command.run(config, run_dir)

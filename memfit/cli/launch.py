@@ -1,0 +1,96 @@
+"""Runs a command under Hydra, once or as a sweep."""
+
+import os
+import sys
+import traceback
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from memfit.autoscale import BudgetError
+from memfit.cli.arguments import for_hydra
+from memfit.cli.jobs import JOBS, run_job
+from memfit.cli.overrides import explained, key_of
+from memfit.cli.schema import conf_folder, register
+from memfit.cli.sweep import Ranking, record_job
+from memfit.errors import UserError
+from memfit.files import WriteError
+from memfit.training import stopping
+from memfit.training.peak import release_memory
+from memfit.training.processes import is_first
+
+_GOOD_ENDINGS = (stopping.FINISHED, stopping.STOPPED_EARLY)
+_WORST_SCORE = 0.0
+
+
+def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
+    sweep, endings = uuid.uuid4().hex, []
+
+    def job(composed: DictConfig) -> float:
+        """Returns the best score, for a sweeper that searches."""
+        state = HydraConfig.get()
+        in_sweep, folder = state.mode is RunMode.MULTIRUN, Path(state.runtime.output_dir)
+        overrides = [o for o in state.overrides.task if not key_of(o).startswith("hydra")]
+        if in_sweep and JOBS[command].keys:
+            composed.output = composed.output or str(folder)
+        elif in_sweep:
+            composed.run_dir = str(folder)
+        result, error = _attempt(command, composed, overrides, folder, in_sweep)
+        result = result if command == "train" else None
+        endings.append(stopping.FAILED if error else (result or {}).get("ended", stopping.FINISHED))
+        if in_sweep:
+            with suppress(WriteError):
+                record_job(folder, sweep, overrides, result, error)
+            release_memory()
+        if endings[-1] == stopping.INTERRUPTED:
+            raise KeyboardInterrupt
+        return float(result["best"]["score"]) if result and result["best"] else _WORST_SCORE
+
+    register()
+    Ranking.records = []
+    try:
+        argv = [f"memfit {command}", *for_hydra(command, summary, arguments, sweep)]
+        # With this variable set, Hydra raises its errors in place of printing them.
+        with (
+            mock.patch.object(sys, "argv", argv),
+            mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        ):
+            hydra.main(str(conf_folder()), "config", version_base="1.3")(job)()
+    except UserError as error:
+        return _complain(str(error))
+    except (HydraException, OmegaConfBaseException) as error:
+        return _complain(explained(error))
+    endings += [record["ended"] for record in Ranking.records]
+    return int(any(ending not in _GOOD_ENDINGS for ending in endings))
+
+
+def _attempt(
+    command: str, composed: DictConfig, overrides: list[str], folder: Path, in_sweep: bool
+) -> tuple[Any, str | None]:
+    """Only the message leaves the handler: the error would keep the job's model alive."""
+    try:
+        return run_job(command, composed, [key_of(o) for o in overrides], folder), None
+    except (UserError, BudgetError) as error:
+        _complain(str(error))
+        return None, str(error)
+    except Exception as error:
+        if not in_sweep:
+            raise
+        traceback.print_exc()
+        return None, f"{type(error).__name__}: {error}"
+
+
+def _complain(message: str) -> int:
+    whose = "" if is_first() else f" in process {os.environ['RANK']}"
+    print(f"Error{whose}: {message}", file=sys.stderr)
+    return 1

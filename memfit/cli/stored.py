@@ -1,0 +1,85 @@
+"""The configuration that a run has stored, and what may be changed when it is used again."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+
+from memfit.cli.checking import validated
+from memfit.cli.keys import is_under, without_stage
+from memfit.cli.schema import Config
+from memfit.errors import UserError
+from memfit.task import Model
+from memfit.training.reporting import flattened
+from memfit.training.run_folder import RunFolder, read_checkpoint
+
+_PLAN_KEYS = ("memory", "device", "data.workers", "train.save_minutes", "about")
+_LENGTHS = ("train.steps", "train.epochs")
+
+
+def checkpoint_of(run_dir: Path, prefer: str) -> Path:
+    path = RunFolder(run_dir).checkpoint(prefer)
+    if path is None:
+        raise UserError(
+            f"run_dir: {run_dir} holds no checkpoint. Give the folder that train wrote."
+        )
+    return path
+
+
+def stage_record(path: Path, stage: str) -> dict[str, Any]:
+    """One stage of a pipeline, from a run's folder or one of its checkpoints."""
+    checkpoint = read_checkpoint(path if path.is_file() else checkpoint_of(path, "best"))
+    record = checkpoint["companions"].get(stage, checkpoint)
+    if record["data"].get("stage") != stage:
+        raise UserError(f"{stage}.reuse: {path} has no {stage} stage. Give a pose_topdown run.")
+    return {key: record[key] for key in ("config", "data", "model")}
+
+
+def restored(
+    record: dict[str, Any], device: torch.device, dtype: torch.dtype, config: Config | None = None
+) -> Model:
+    """From a checkpoint or a stage's record, under its own configuration unless one is given."""
+    facts = record["data"]
+    recipe = (config or validated(record["config"])).stage(facts.get("stage", "")).recipe()
+    workload = recipe.workload(facts)
+    workload.model.to(device, dtype)
+    workload.load_weights(record["model"])
+    others = record.get("companions", {})
+    return Model(
+        recipe, facts, workload, {n: restored(r, device, dtype) for n, r in others.items()}
+    )
+
+
+def over_stored(path: Path, composed: DictConfig, overridden: Collection[str]) -> Config:
+    """A checkpoint's configuration, with the keys that the command line has set."""
+    # The device that trained a run is not likely to be the one that uses it.
+    stored = read_checkpoint(path)["config"]
+    tree = OmegaConf.create(stored | {"device": stored["device"] if composed.resume else "auto"})
+    for key in sorted(overridden):
+        if not key.startswith("hydra"):
+            OmegaConf.update(
+                tree, key, OmegaConf.select(composed, key), merge=False, force_add=True
+            )
+    config = validated(tree, overridden)
+    if "data.scale" in overridden and len(config.stages()) > 1 and not composed.resume:
+        raise UserError("data.scale cannot be set, as each stage has its own. Resize the input.")
+    return config
+
+
+def require_same_recipe(config: Config, stored: dict[str, Any], path: Path) -> None:
+    """A stored recipe lacks the keys that later versions add. It takes their defaults."""
+    then, now = (dict(flattened(each.stored())) for each in (validated(stored), config))
+    changes = []
+    for key in dict.fromkeys([*then, *now]):
+        old, new = then.get(key), now.get(key)
+        longer = without_stage(key) in _LENGTHS and old and new and new > old
+        if old != new and not longer and not is_under(without_stage(key), _PLAN_KEYS):
+            changes.append(f"{key} was {old} and is now {new}")
+    if changes:
+        raise UserError(
+            f"resume=true, but the recipe differs from that in {path}: {'; '.join(changes)}. Only "
+            "a longer train.steps or train.epochs, memory.*, device and data.workers may change. "
+            "Set the old values, or start a new run from this one with weights=RUN_DIR."
+        )

@@ -1,0 +1,77 @@
+"""The record that each job of a sweep leaves, and the ranking that is made of them."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from memfit.training.processes import is_first
+from memfit.training.reporting import say
+from memfit.training.run_folder import RunFolder
+
+_COLUMNS = ("score", "ended", "steps", "folder", "reason")
+
+
+def record_job(
+    folder: Path, sweep: str, overrides: Iterable[str], summary: Any, error: str | None
+) -> None:
+    """Through a file, because a launcher may run the job on another machine."""
+    summary = summary or {}
+    settings = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in overrides)}
+    record = {
+        "sweep": sweep,
+        "overrides": settings,
+        "score": (summary.get("best") or {}).get("score"),
+        "ended": "failed" if error else summary.get("ended", "finished"),
+        "steps": summary.get("steps"),
+        "folder": str(folder),
+        "reason": " ".join((error or summary.get("reason", "")).split()),
+    }
+    RunFolder(folder, is_first()).write_json("job.json", record)
+
+
+class Ranking(Callback):
+    """Hydra makes it from the configuration, and so it reports back through its class."""
+
+    records: list[dict[str, Any]] = []  # noqa: RUF012
+
+    def __init__(self, sweep: str) -> None:
+        self._sweep = sweep
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.sweep.dir).expanduser().absolute()
+        found = (json.loads(path.read_text()) for path in folder.rglob("job.json"))
+        records = [record for record in found if record.get("sweep") == self._sweep]
+        records.sort(key=lambda r: (r["score"] is None, -(r["score"] or 0), r["folder"]))
+        Ranking.records = records
+        if not records:
+            return
+        keys = dict.fromkeys(key for record in records for key in record["overrides"])
+        varied = [k for k in keys if len({r["overrides"].get(k) for r in records}) > 1]
+        rows: list[list[Any]] = [
+            [rank, *(r["overrides"].get(key, "") for key in varied), *(r[key] for key in _COLUMNS)]
+            for rank, r in enumerate(records, 1)
+        ]
+        header = ["rank", *varied, *_COLUMNS]
+        text = io.StringIO()
+        csv.writer(text).writerows(
+            [[*header, "format"], *([*row, records[0]["format"]] for row in rows)]
+        )
+        RunFolder(folder, is_first()).write_bytes("sweep.csv", text.getvalue().encode())
+        say(_table([header[:-1], *([*row[:-2], Path(row[-2]).name] for row in rows)]))
+        say(f"The ranking is in {folder / 'sweep.csv'}")
+
+
+def _table(rows: list[list[Any]]) -> str:
+    def cell(value: Any) -> str:
+        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+    cells = [[re.sub(r"^'(.*)'$", r"\1", cell(value)) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,23 @@
+"""The error for a fault that the user can mend."""
+
+from collections.abc import Collection
+
+
+class UserError(ValueError):
+    """Names the file or key, the cause and the remedy. The command line shows no traceback."""
+
+
+def require(condition: object, key: str, value: object, expected: str) -> None:
+    if not condition:
+        raise UserError(f"{key}={value} is not valid. It must be {expected}.")
+
+
+def require_choice(key: str, value: object, choices: Collection[str]) -> None:
+    require(value in choices, key, value, f"one of {', '.join(choices)}")
+
+
+def listed(subject: str, problems: list[str], most: int = 20) -> str:
+    if len(problems) == 1:
+        return problems[0]
+    more = [f"and {len(problems) - most} more"] * (len(problems) > most)
+    return "\n  ".join([f"{subject} {len(problems)} problems:", *problems[:most], *more])

@@ -1,0 +1,37 @@
+"""Writes files so that each appears under its name only once it is whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from memfit.errors import UserError
+
+FORMAT = 1
+"""Of everything that memfit stores."""
+
+
+class WriteError(UserError):
+    """What the file held before is untouched."""
+
+
+@contextmanager
+def replacing(path: Path, key: str) -> Iterator[IO[bytes]]:
+    """`key` is the setting that chose the place."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps a failed write in the latter.
+        cause = getattr(error, "strerror", None) or getattr(error.__context__, "strerror", error)
+        raise WriteError(
+            f"{path} cannot be written ({cause}). Free some space or change {key}."
+        ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()

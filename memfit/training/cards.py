@@ -1,0 +1,55 @@
+"""What a recipe would need on CUDA cards of common sizes, worked out without one."""
+
+from dataclasses import replace
+from typing import Any
+
+from memfit.autoscale import BudgetError, Plan
+from memfit.autoscale.budget import SHARE_OF_FREE, Budget
+from memfit.autoscale.estimate import CudaEstimator
+from memfit.autoscale.plan import format_bytes
+from memfit.training.planning import Planning
+
+_GIB = 2**30
+_SIZES = (2, 4, 6, 8, 12, 16, 24)
+ASSUMED_SIZE = 8
+
+
+def on_card(planning: Planning, gib: int = ASSUMED_SIZE) -> Planning:
+    """A budget in bytes stays as it is. `auto` and shares are taken of the card."""
+    budget, train = Budget.parse(planning.memory.budget), planning.train
+    share = {"auto": SHARE_OF_FREE, "%": budget.amount / 100}.get(budget.unit)
+    memory = replace(planning.memory, budget=int(share * gib * _GIB)) if share else planning.memory
+    train = replace(train, precision="bf16") if train.precision == "auto" else train
+    return replace(planning, memory=memory, train=train, kind=CudaEstimator)
+
+
+def survey_cards(planning: Planning) -> list[dict[str, Any]]:
+    """From the smallest card up to the first that has room to spare."""
+    free = replace(planning.memory, budget="auto", micro_batch=None, accumulation_steps=None)
+    rows: list[dict[str, Any]] = []
+    for gib in _SIZES:
+        card = on_card(replace(planning, memory=free), gib)
+        try:
+            plan = card.prepare(card.autoscaler())
+        except BudgetError as error:
+            rows.append({"gib": gib, "plan": None, "minimum_bytes": error.minimum_bytes})
+            continue
+        rows.append({"gib": gib, "plan": plan.as_dict()})
+        if plan.plain_peak_bytes <= plan.budget_bytes:
+            break
+    return rows
+
+
+def cards_table(rows: list[dict[str, Any]]) -> str:
+    lines = ["On CUDA cards (estimates):", f"  {'card':>6}  {'peak':>8}  {'time':>6}  plan"]
+    for row in rows:
+        if row["plan"] is None:
+            cells = f"{format_bytes(row['minimum_bytes']):>8}  {'':>6}  none fits"
+        else:
+            plan = Plan(**row["plan"])
+            time = (
+                f"{plan.relative_time or 1:.2f} ×" if not plan.notes or plan.relative_time else ""
+            )
+            cells = f"{format_bytes(plan.peak_bytes):>8}  {time:>6}  {plan.means}"
+        lines.append(f"  {row['gib']:>3} GB  {cells}")
+    return "\n".join(lines)

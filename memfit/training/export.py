@@ -1,0 +1,128 @@
+"""A trained model in the forms that other programs load."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memfit.autoscale.step import tensors_in
+from memfit.data.preprocessing import Preprocessing
+from memfit.errors import UserError
+from memfit.files import FORMAT, replacing
+from memfit.importing import import_extra
+from memfit.task import Model
+
+SUFFIXES = (".onnx", ".safetensors")
+_LARGEST_ERROR = 1e-3
+
+
+def _metadata(model: Model) -> dict[str, str]:
+    exportable = model.recipe.exportable(model)
+    preprocessing = exportable.preprocessing
+    items = exportable.metadata | {
+        "memfit_format": FORMAT,
+        "stride": model.workload.stride,
+        "channels": preprocessing.chosen,
+        "window": preprocessing.window,
+        "mean": preprocessing.mean,
+        "std": preprocessing.std,
+        "bgr": preprocessing.bgr,
+    }
+    return {key: json.dumps(value) for key, value in items.items()}
+
+
+def _write_safetensors(path: Path, model: Model) -> str:
+    library = import_extra("safetensors.torch", "export", "Exporting weights")
+    state = model.workload.network.state_dict()
+    tensors = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
+    with replacing(path, "output") as file:
+        file.write(library.save(tensors, _metadata(model) | {"format": "pt"}))
+    return f"{len(tensors)} tensors"
+
+
+class _Deployed(nn.Module):
+    """Takes pixels from 0 to 1, in the file's channel order."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.model, self.bgr = model, preprocessing.bgr
+        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Any:
+        images = (images - self.mean) / self.std
+        return self.model(images.flip(1) if self.bgr else images)
+
+
+def _write_onnx(path: Path, model: Model) -> str:
+    """Only once onnxruntime has given torch's outputs, at another size than the traced one."""
+    import_extra("onnxscript", "export", "ONNX export")
+    runtime = import_extra("onnxruntime", "export", "ONNX export")
+    exportable, stride = model.recipe.exportable(model), model.workload.stride
+    deployed = _Deployed(exportable.module, exportable.preprocessing).float().eval()
+    channels = exportable.preprocessing.channels
+    cells = max(2, 128 // stride)
+    traced, other = (
+        torch.rand(batch, channels, (cells + more) * stride, (cells + 2 + more) * stride)
+        for batch, more in ((2, 0), (1, 1))
+    )
+    try:
+        proto = _exported(deployed, traced, exportable.outputs)
+        for key, value in _metadata(model).items():
+            proto.metadata_props.add(key=key, value=value)
+        content = proto.SerializeToString()
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        actual = session.run(None, {"images": other.numpy()})
+    except Exception as error:  # The exporter and the runtime raise types of their own.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"This model cannot be exported to ONNX for any size ({cause}). Export its weights "
+            "with output=FILE.safetensors."
+        ) from None
+    with torch.no_grad():
+        expected = [output.numpy() for output in tensors_in(deployed(other))]
+    pairs = zip(actual, expected, strict=True)
+    difference = np.max([np.abs(a - b).max() / max(1, np.abs(b).max()) for a, b in pairs])
+    if not difference <= _LARGEST_ERROR:
+        raise UserError(
+            f"onnxruntime's outputs differ from torch's by {difference:.1e}, so {path} was not "
+            "written. Export the weights with output=FILE.safetensors."
+        )
+    with replacing(path, "output") as file:
+        file.write(content)
+    return f"onnxruntime agrees with torch to {difference:.0e}"
+
+
+def _exported(deployed: _Deployed, example: Tensor, outputs: list[str]) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            deployed,
+            (example,),
+            input_names=["images"],
+            output_names=outputs,
+            dynamic_shapes=(free,),
+            verbose=False,
+        )
+    assert program is not None
+    return program.model_proto
+
+
+def write_model(path: Path, model: Model) -> str:
+    """In the format of the path's suffix. Returns a remark on the result."""
+    suffix = path.suffix.lower()
+    if suffix in SUFFIXES:
+        return _write_onnx(path, model) if suffix == ".onnx" else _write_safetensors(path, model)
+    content = model.recipe.exportable(model).own_formats[suffix]()
+    with replacing(path, "output") as file:
+        file.write(content)
+    return f"{len(content):,} bytes"

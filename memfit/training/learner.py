@@ -1,0 +1,89 @@
+"""A model with its optimiser, and the step that changes them."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from memfit.autoscale import Autoscaler, Plan
+from memfit.autoscale.resident import Resident
+from memfit.task import Predictor, Workload
+from memfit.training.optimisation import OptimSettings
+from memfit.training.passes import MeasuredPredictor
+from memfit.training.peak import PeakMemory
+from memfit.training.planning import Planning, as_dtype
+from memfit.training.processes import Processes
+from memfit.training.settings import MemorySettings, TrainSettings
+
+_MEASURED_STEPS = 2
+
+
+class Learner:
+    def __init__(
+        self,
+        workload: Workload,
+        device: torch.device,
+        train: TrainSettings,
+        optim: OptimSettings,
+        memory: MemorySettings,
+        processes: Processes,
+    ) -> None:
+        self.peak = PeakMemory(device)
+        self._workload, self._device, self._train = workload, device, train
+        self._options, self._clip_norm = memory.options(train), optim.clip_norm
+        for module in (workload.model, workload.loss_fn):
+            module.to(device, train.dtype).train()
+        self._optimizer = optim.build(workload.model)
+        self._planning = Planning(workload, self._optimizer, train, memory, processes)
+        self._auto = self._planning.autoscaler()
+        self._steps = 0
+
+    def prepare(self) -> Plan:
+        return self._planning.plan(self._auto)
+
+    @property
+    def plan(self) -> Plan:
+        assert self._auto.plan is not None
+        return self._auto.plan
+
+    def step(self, batch: Any, rate: float) -> tuple[float, bool]:
+        """Returns the loss, and whether the step was skipped as non-finite."""
+        batch = as_dtype(batch, self._train.dtype)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        with self._measured() if self._steps < _MEASURED_STEPS else nullcontext():
+            loss = self._auto.backward(*batch)
+            if not self._auto.skipped:
+                if self._clip_norm:
+                    nn.utils.clip_grad_norm_(self._workload.model.parameters(), self._clip_norm)
+                self._optimizer.step()
+            self._optimizer.zero_grad()
+        self._steps += 1
+        return float(loss), self._auto.skipped
+
+    def predictor_for(self, module: nn.Module) -> Predictor:
+        auto = Autoscaler(
+            module, self._workload.loss_fn, optimizer=self._optimizer, **self._options
+        )
+        return MeasuredPredictor(auto, self._measured)
+
+    def is_finite(self) -> bool:
+        return all(weight.isfinite().all() for weight in self._workload.model.parameters())
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self._workload.network.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "autoscaler": self._auto.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._workload.load_weights(state["model"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._auto.load_state_dict(state["autoscaler"])
+
+    def _measured(self) -> AbstractContextManager[None]:
+        model, resident = self._workload.model, Resident(self._optimizer)
+        held = resident.bytes([*model.parameters()], [*model.buffers()], self._device, False)
+        return self.peak.measured(held)

@@ -1,0 +1,209 @@
+"""The training loop."""
+
+import time
+from collections.abc import Iterator, Sized
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from memfit.autoscale.plan import format_bytes
+from memfit.data.feeding import Batches, Feeder
+from memfit.data.order import Steps, seed_step
+from memfit.files import WriteError
+from memfit.task import Data, Model
+from memfit.training import stopping
+from memfit.training.devices import describe_device
+from memfit.training.learner import Learner
+from memfit.training.optimisation import OptimSettings
+from memfit.training.passes import SharedPass
+from memfit.training.processes import Processes
+from memfit.training.progress import Progress
+from memfit.training.reporting import Reporter, conclusion, say, warn
+from memfit.training.run_folder import RunFolder
+from memfit.training.settings import MemorySettings, TrainSettings
+from memfit.training.stopping import Ending, Watch
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    device: torch.device
+    processes: Processes
+    seed: int
+    workers: int
+    train: TrainSettings
+    optim: OptimSettings
+    memory: MemorySettings
+    config: dict[str, Any]
+    """Everything that was set, in plain types. It is stored with the weights."""
+    companions: dict[str, dict[str, Any]]
+    """The `config`, `data` and `model` of a pipeline's other stages, which are stored too."""
+
+
+class Trainer:
+    def __init__(
+        self, model: Model, data: Data, run: Run, checkpoint: dict[str, Any] | None
+    ) -> None:
+        self._model, self._data, self._run = model, data, run
+        self._score_name = model.recipe.score_name
+        self._learner = Learner(
+            model.workload, run.device, run.train, run.optim, run.memory, run.processes
+        )
+        self._progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
+        if checkpoint:
+            self._learner.load_state_dict(checkpoint)
+        self._training_set = model.recipe.training_set(data)
+        assert isinstance(self._training_set, Sized)
+        self._samples = len(self._training_set)
+        self._last_step = run.train.total_steps(self._samples)
+        self._validation = model.recipe.validation(data, "val", model, self._learner.predictor_for)
+        self._feeder = Feeder(run.workers, run.device.type == "cuda", warn)
+        self._watch = Watch(self._feeder)
+        self._outputs_are_finite = True
+
+    def announce(self) -> None:
+        """Also makes both plans, so that whatever does not fit is known before step 1."""
+        run, work = self._run, self._model.workload
+        weights = sum(weight.numel() for weight in work.network.parameters())
+        say(f"Device: {describe_device(run.device)}")
+        say("Data: " + "\n  ".join(self._model.recipe.describe(self._data)))
+        say(f"Model: {type(work.network).__name__}, {weights:,} parameters")
+        say(
+            f"Recipe: {self._last_step:,} steps, batch {run.train.batch_size}, "
+            f"crop {work.crop[0]} × {work.crop[1]}, {run.train.precision}"
+        )
+        say(self._learner.prepare())
+        peak = self._validation.prepare().peak_bytes
+        say(f"Validation: {format_bytes(peak)} predicted for the largest image")
+
+    def fit(self) -> dict[str, Any]:
+        """Returns what `summary.json` holds."""
+        run, progress = self._run, self._progress
+        run.folder.begin(run.config, self._model.facts)
+        self._saved_at = time.monotonic()
+        self._began_at = self._saved_at - progress.seconds
+        size = run.train.batch_size
+        order = Steps(self._samples, size, run.seed, run.processes.share_of(size))
+        load = Batches(self._training_set, order.keys)
+        with (
+            self._watch,
+            closing(Reporter(run.folder, progress.step, self._last_step)) as self._reporter,
+            closing(self._feeder.feed(load, range(progress.step, self._last_step))) as batches,
+        ):
+            try:
+                while not (ending := self._between_steps()):
+                    self._step(batches)
+                if ending.kind != stopping.DIVERGED:
+                    self._save("last.pt")
+            except Exception as error:
+                if progress.step:
+                    with suppress(WriteError):
+                        self._conclude(Ending(stopping.FAILED, str(error)))
+                raise
+            return self._conclude(ending)
+
+    def _step(self, batches: Iterator[Any]) -> None:
+        run, progress = self._run, self._progress
+        try:
+            batch = next(batches)
+        except Exception:
+            self._try_to_save("last.pt")  # Say, because a file has gone.
+            raise
+        rate = run.optim.rate(progress.step, self._last_step, progress.plateaus)
+        seed_step(run.seed, progress.step, run.device)
+        progress.stepped(*self._learner.step(batch, rate))
+        self._reporter.step(progress.step, progress.loss, rate, self._learner.peak.bytes)
+
+    def _between_steps(self) -> Ending | None:
+        train, progress = self._run.train, self._progress
+        step, in_a_row = progress.step, progress.skipped_in_a_row
+        if in_a_row >= train.max_non_finite:
+            return self._diverged(f"{in_a_row} steps in a row were not finite")
+        due = step == self._last_step or train.validates_after(step, self._samples)
+        if due and progress.validated_step < step:
+            self._validate()
+        if time.monotonic() - self._saved_at >= 60 * train.save_minutes:
+            self._try_to_save("last.pt")
+        if progress.validated_step == step > 0 and (ending := self._ending_after_validation()):
+            return ending
+        endings = self._run.processes.exchange("a reason to stop", self._watch.ending())
+        return next(filter(None, endings), None)
+
+    def _ending_after_validation(self) -> Ending | None:
+        train, progress = self._run.train, self._progress
+        if progress.step >= self._last_step:
+            if not self._is_sound():
+                return self._diverged("its last weights or outputs are not finite")
+            return Ending(stopping.FINISHED, f"it took all {self._last_step:,} steps")
+        waited = progress.validations_without_gain
+        if train.patience and waited >= train.patience and progress.step >= train.min_steps:
+            cause = f"{self._score_name} did not improve in {waited} validations"
+            return (
+                Ending(stopping.STOPPED_EARLY, cause) if self._is_sound() else self._diverged(cause)
+            )
+        return None
+
+    def _diverged(self, cause: str) -> Ending:
+        return Ending(stopping.DIVERGED, f"{cause}; try a lower optim.lr, or optim.clip_norm=1")
+
+    def _validate(self) -> None:
+        run, progress = self._run, self._progress
+        over = SharedPass(self._feeder, run.processes, self._watch.ending)
+        try:
+            evaluation = self._validation.run(over)
+        except Exception:
+            self._try_to_save("last.pt")
+            raise
+        if over.cut_short:  # A resumed run finds it still due.
+            return
+        self._outputs_are_finite = not evaluation.non_finite
+        progress.validated(evaluation, run.train.min_delta, run.optim.patience)
+        is_best = progress.best_step == progress.step
+        self._reporter.evaluation(progress.step, evaluation, self._score_name, is_best)
+        self._try_to_save(*["best.pt"] * is_best, "last.pt")
+
+    def _is_sound(self) -> bool:
+        """One skipped step may be one bad batch. More, and the weights are in doubt."""
+        few_skipped = self._progress.skipped_in_a_row < min(2, max(1, self._progress.step))
+        return few_skipped and self._outputs_are_finite and self._learner.is_finite()
+
+    def _save(self, *names: str) -> None:
+        """Never over a good checkpoint with a doubtful one."""
+        self._saved_at = time.monotonic()
+        self._progress.seconds = self._saved_at - self._began_at
+        if self._is_sound():
+            state = {"progress": asdict(self._progress), **self._learner.state_dict()}
+            state |= {"config": self._run.config, "data": self._model.facts}
+            state |= {"companions": self._run.companions}
+            for name in names:
+                self._run.folder.write_checkpoint(name, state)
+
+    def _try_to_save(self, *names: str) -> None:
+        try:
+            self._save(*names)
+        except WriteError as error:
+            warn(f"{error} The earlier checkpoint is intact, and training goes on.")
+
+    def _conclude(self, ending: Ending) -> dict[str, Any]:
+        run, progress = self._run, self._progress
+        best = {"step": progress.best_step, "score": progress.best_score}
+        summary = {
+            "ended": ending.kind,
+            "reason": ending.reason,
+            "steps": progress.step,
+            "skipped_steps": progress.skipped_steps,
+            "loss": progress.loss,
+            "metrics": progress.metrics or {self._score_name: None},
+            "best": best if progress.best_step else None,
+            "plan": self._learner.plan.as_dict(),
+            "peak_bytes": self._learner.peak.bytes,
+            "device": str(run.device),
+            "seconds": round(time.monotonic() - self._began_at, 1),
+            "run_dir": str(run.folder.path),
+        }
+        self._reporter.hyperparameters(run.config, self._score_name, progress.best_score)
+        self._reporter.close()
+        say("\n".join(filter(None, [progress.table, *conclusion(summary)])))
+        return run.folder.write_json("summary.json", summary)

@@ -1,0 +1,107 @@
+"""Measures the memory that a budget covers, from the system's figures and not from the plan's."""
+
+import ctypes
+import gc
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from memfit.autoscale.host import read_counter
+
+_STATUS = "/proc/self/status"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class PeakMemory:
+    """On a GPU, the allocator's peak over the run. On a CPU, that of the `measured` blocks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._peak = 0
+        if device.type == "cuda":
+            torch.cuda.init()
+            torch.cuda.reset_peak_memory_stats(device)
+
+    @property
+    def bytes(self) -> int:
+        return (
+            torch.cuda.max_memory_reserved(self._device)
+            if self._device.type == "cuda"
+            else self._peak
+        )
+
+    @contextmanager
+    def measured(self, resident: int) -> Iterator[None]:
+        """`resident` is what the budget covers and is in memory already."""
+        if self._device.type == "cuda":
+            yield
+            return
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:
+            watch = _polled
+        else:
+            watch = _high_water_mark
+        with _freed_memory_returned(), watch() as growth:
+            yield
+        self._peak = max(self._peak, resident + growth[0])
+
+
+def release_memory() -> None:
+    """Give back what a finished job has left in the allocators."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def _high_water_mark() -> Iterator[list[int]]:
+    def mapped() -> int:  # Library code, and a batch that a loader worker has shared.
+        return read_counter(_STATUS, "RssFile") + read_counter(_STATUS, "RssShmem")
+
+    Path("/proc/self/clear_refs").write_text("5")
+    growth, before = [0], read_counter(_STATUS, "VmRSS") - mapped()
+    yield growth
+    growth[0] = read_counter(_STATUS, "VmHWM") - mapped() - before
+
+
+@contextmanager
+def _polled() -> Iterator[list[int]]:
+    process, done = psutil.Process(), threading.Event()
+    growth, before = [0], process.memory_info().rss
+
+    def poll() -> None:
+        while not done.wait(0.002):
+            growth[0] = max(growth[0], process.memory_info().rss - before)
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        yield growth
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
+def _freed_memory_returned() -> Iterator[None]:
+    """Else glibc keeps freed tensors for reuse, and the process's size says little."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 16)
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 17)
+    libc.malloc_trim(0)
+    try:
+        yield
+    finally:  # The values that glibc settles on by itself once it has seen large blocks.
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 26)

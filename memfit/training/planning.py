@@ -1,0 +1,132 @@
+"""Plans a workload, and says which recipe changes would fit where it does not."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale import Autoscaler, BudgetError, Plan
+from memfit.autoscale.errors import UnsplittableError
+from memfit.autoscale.torch_private import tree_map_only
+from memfit.errors import UserError
+from memfit.task import Workload
+from memfit.training.processes import Processes
+from memfit.training.settings import MemorySettings, TrainSettings
+
+
+def as_dtype(batch: Any, dtype: torch.dtype) -> Any:
+    return tree_map_only(Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch)
+
+
+@dataclass(frozen=True)
+class Planning:
+    workload: Workload
+    optimizer: torch.optim.Optimizer
+    train: TrainSettings
+    memory: MemorySettings
+    processes: Processes
+    kind: type[Autoscaler] = Autoscaler
+
+    def autoscaler(self) -> Autoscaler:
+        model, options = (
+            self.processes.replicated(self.workload.model),
+            self.memory.options(self.train),
+        )
+        return self.kind(model, self.workload.loss_fn, optimizer=self.optimizer, **options)
+
+    def prepare(self, auto: Autoscaler) -> Plan:
+        count = len(self.processes.share_of(self.train.batch_size))
+        with torch.random.fork_rng(devices=[]):
+            batch = self.workload.example(count, self.workload.crop)
+        try:
+            return auto.prepare(*as_dtype(batch, self.train.dtype))
+        except UnsplittableError as error:
+            keys = str(error).replace("micro_batch", "memory.micro_batch")
+            raise UserError(keys.replace("exact=False", "memory.exact=false")) from None
+
+    def plan(self, auto: Autoscaler) -> Plan:
+        """Raises a `UserError` with overrides to paste if nothing fits."""
+        try:
+            return self.prepare(auto)
+        except BudgetError as error:
+            budget = f"memory.budget={math.ceil(error.minimum_bytes / 1e6)}MB"
+            changes = list(self._changes(error))
+            caution = " All but the first change the recipe, and so the result." * bool(changes)
+            raise UserError(
+                f"memory.budget={self.memory.budget}: {error}\nEach of these would fit.{caution}"
+                + "".join(f"\n  {override}" for override in (budget, *changes))
+            ) from None
+
+    def _changes(self, error: BudgetError) -> Iterator[str]:
+        share = _share(error)
+        if not share:
+            return
+        halved = replace(self.train, precision="bf16")
+        if self.train.precision == "fp32" and share > 0.45 and not self._error(train=halved):
+            yield "train.precision=bf16"
+
+        stride, longest = self.workload.stride, max(self.workload.crop)
+
+        def crop(cells: int) -> tuple[int, int]:
+            sides = (max(1, side * cells // longest) * stride for side in self.workload.crop)
+            height, width = sides
+            return height, width
+
+        def with_crop(cells: int) -> BudgetError | None:
+            return self._error(workload=replace(self.workload, crop=crop(cells)))
+
+        if cells := _largest(with_crop, error, 2, -(-longest // stride), power=2):
+            height, width = crop(cells)
+            if self.workload.scale:
+                factor = self.workload.scale * height / self.workload.crop[0]
+                yield f"data.scale={math.floor(100 * factor) / 100}"
+            else:
+                yield (
+                    f"data.crop={height}" if height == width else f"'data.crop=[{height},{width}]'"
+                )
+
+        def with_batch(size: int) -> BudgetError | None:
+            return self._error(train=replace(self.train, batch_size=size))
+
+        least = max(2, self.processes.count)
+        if size := _largest(with_batch, error, least, self.train.batch_size, power=1):
+            yield f"train.batch_size={size}"
+
+    def _error(self, **changes: Any) -> BudgetError | None:
+        changed = replace(self, **changes)
+        try:
+            changed.prepare(changed.autoscaler())
+        except BudgetError as error:
+            return error
+        return None
+
+
+def _largest(
+    attempt: Callable[[int], BudgetError | None],
+    error: BudgetError,
+    least: int,
+    failing: int,
+    power: int,
+) -> int | None:
+    """The largest size that fits, by a bisection that starts from memory going with its `power`."""
+    fitting, near = least - 1, 0
+    while failing - fitting > 1:
+        guess = int(failing * _share(error) ** (1 / power))
+        if near > 1:  # The guesses keep missing, so offload has loosened the tie to the size.
+            guess = (fitting + failing) // 2
+        size = min(max(guess, fitting + 1), failing - 1)
+        if again := attempt(size):
+            failing, error = size, again
+        else:
+            fitting = size
+        near += 1
+    return fitting if fitting >= least else None
+
+
+def _share(error: BudgetError) -> float:
+    """Of the activations of the smallest plan, the share that the budget has room for."""
+    fixed = error.fixed_bytes
+    return max(0.0, (error.budget_bytes - fixed) / max(1, error.minimum_bytes - fixed))

@@ -1,0 +1,77 @@
+"""This process's place among those that torchrun has started, if it has."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
+
+import torch
+from torch import distributed as dist
+from torch import nn
+
+from memfit.autoscale.processes.team import Replicated, Team
+from memfit.errors import UserError, require
+
+T = TypeVar("T")
+
+
+def is_first() -> bool:
+    """The one that prints and writes."""
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK", "0") == "0"
+
+
+@dataclass(frozen=True)
+class Processes:
+    team: Team | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.team.rank if self.team else 0
+
+    @property
+    def count(self) -> int:
+        return self.team.size if self.team else 1
+
+    def exchange(self, topic: str, item: T) -> list[T]:
+        return self.team.exchange(topic, item) if self.team else [item]
+
+    def replicated(self, model: nn.Module) -> nn.Module:
+        return Replicated(model, self.team) if self.team else model
+
+    def share_of(self, batch_size: int) -> range:
+        """The places in each batch that this process takes."""
+        least = f"at least the number of processes, {self.count}"
+        require(batch_size >= self.count, "train.batch_size", batch_size, least)
+        start, stop = (-(-rank * batch_size // self.count) for rank in (self.rank, self.rank + 1))
+        return range(start, stop)
+
+    @contextmanager
+    def stopping_together(self) -> Iterator[None]:
+        try:
+            yield
+            self.exchange("the end of the job", None)
+        except Exception as error:
+            if self.team is None:
+                raise
+            reports = self.team.failures(error, str(error))
+            if self.rank in reports:
+                raise
+            rank = min(reports)
+            raise UserError(f"Process {rank} stopped: {reports[rank]}") from None
+
+
+def join(device: torch.device) -> Processes:
+    several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
+    return Processes(_team(device.type) if several else None)
+
+
+@cache
+def _team(kind: str) -> Team:
+    """Once for all the jobs of a sweep: a group that is made a second time may fail to connect."""
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo")
+        atexit.register(dist.destroy_process_group)
+    return Team()

@@ -1,0 +1,47 @@
+"""How far a run has come. With the weights and the optimiser, it is all that resuming needs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from memfit.task import Evaluation
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    loss: float = math.nan
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+
+    validated_step: int = 0
+    metrics: dict[str, Any] | None = None
+    table: str = ""
+    best_step: int | None = None
+    best_score: float | None = None
+
+    score_to_beat: float | None = None
+    """The score of the last gain of more than `train.min_delta`."""
+    validations_without_gain: int = 0
+    plateaus: int = 0
+
+    def stepped(self, loss: float, skipped: bool) -> None:
+        self.step, self.loss = self.step + 1, loss
+        self.skipped_steps += skipped
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+
+    def validated(self, evaluation: Evaluation, min_delta: float, plateau: int) -> None:
+        """Every `plateau` validations without a gain count as one plateau."""
+        score = None if evaluation.non_finite else evaluation.score
+        self.validated_step, self.metrics = self.step, evaluation.metrics
+        self.table = evaluation.table
+        if score is not None and (self.best_score is None or score > self.best_score):
+            self.best_step, self.best_score = self.step, score
+        if score is not None and (
+            self.score_to_beat is None or score > self.score_to_beat + min_delta
+        ):
+            self.score_to_beat, self.validations_without_gain = score, 0
+        else:
+            self.validations_without_gain += 1
+            self.plateaus += self.validations_without_gain % plateau == 0

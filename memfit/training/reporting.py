@@ -1,0 +1,113 @@
+"""What a run shows: on the screen, and in TensorBoard."""
+
+import math
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from memfit.autoscale.plan import format_bytes
+from memfit.task import Evaluation
+from memfit.training import stopping
+from memfit.training.processes import is_first
+from memfit.training.run_folder import RunFolder
+
+
+def say(text: object) -> None:
+    """Prints above the progress bar, also on a console that lacks some characters."""
+    if is_first():
+        encoding = sys.stdout.encoding or "utf-8"
+        with suppress(OSError):  # A closed terminal or a full log is no reason to lose a run.
+            tqdm.write(str(text).encode(encoding, "replace").decode(encoding), file=sys.stdout)
+            sys.stdout.flush()
+
+
+def warn(text: object) -> None:
+    say(f"Warning: {text}")
+
+
+def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def conclusion(summary: dict[str, Any]) -> Iterator[str]:
+    plain, planned = (summary["plan"][key] for key in ("plain_peak_bytes", "peak_bytes"))
+    saved = (
+        f" The plan saved about {format_bytes(plain - planned)} of the plain step's "
+        f"{format_bytes(plain)}."
+    )
+    if summary["peak_bytes"]:
+        yield f"Memory: {format_bytes(summary['peak_bytes'])} measured.{saved * (plain > planned)}"
+    if summary["skipped_steps"]:
+        yield f"Warning: {summary['skipped_steps']} non-finite steps were skipped."
+    reason = summary["reason"].partition("\n")[0].rstrip(".")
+    when = f"at step {summary['steps']:,}, after {summary['seconds']:.0f} s"
+    yield f"Ended {when}: {summary['ended']} ({reason})."
+    yield f"The run is in {summary['run_dir']}"
+    if summary["ended"] in (stopping.INTERRUPTED, stopping.OUT_OF_HOST_MEMORY, stopping.FAILED):
+        yield "To go on, run the same command with resume=true and the same run_dir."
+
+
+class Reporter:
+    def __init__(self, folder: RunFolder, done: int, steps: int) -> None:
+        self._board: SummaryWriter | None = None
+        if folder.writes:  # Events past a resumed run's checkpoint are of steps that it lost.
+            self._board = SummaryWriter(str(folder.path), purge_step=done + 1 if done else None)
+        self._bar = tqdm(
+            desc="Training",
+            total=steps,
+            initial=done,
+            unit="step",
+            mininterval=0.2 if sys.stderr.isatty() else 15,  # A log file gets a line now and then.
+            dynamic_ncols=True,
+            disable=not folder.writes,
+        )
+
+    def step(self, step: int, loss: float, rate: float, peak: int) -> None:
+        for name, value in (("loss", loss), ("lr", rate), ("peak_bytes", peak)):
+            if math.isfinite(value):
+                self._log("add_scalar", f"train/{name}", value, step)
+        shown = f"{loss:.3f}" if math.isfinite(loss) else "skipped"
+        self._bar.set_postfix_str(f"loss {shown}, memory {format_bytes(peak)}", refresh=False)
+        self._bar.update()
+
+    def evaluation(self, step: int, evaluation: Evaluation, name: str, best: bool) -> None:
+        for key, value in flattened(evaluation.metrics):
+            if value is not None:
+                tag = f"val_{key.replace('.', '/', 1)}" if "." in key else f"val/{key}"
+                self._log("add_scalar", tag, value, step)
+        for number, picture in enumerate(evaluation.pictures):
+            self._log("add_image", f"val/overlay_{number}", picture, step, dataformats="HWC")
+        self._log("flush")
+        score = "none" if evaluation.score is None else f"{evaluation.score:.4f}"
+        say(f"Step {step}: {name} {score}{' (best so far)' * best}")
+        if evaluation.non_finite:
+            warn(evaluation.non_finite)
+
+    def hyperparameters(self, config: dict[str, Any], name: str, score: float | None) -> None:
+        settings = {
+            key: value if isinstance(value, int | float | str) else str(value)
+            for key, value in flattened(config)
+        }
+        scores = {} if score is None else {f"best/{name}": score}
+        self._log("add_hparams", settings, scores, run_name=".")
+
+    def close(self) -> None:
+        self._bar.close()
+        self._log("close")
+        self._board = None
+
+    def _log(self, method: str, *args: Any, **kwargs: Any) -> None:
+        if self._board:
+            try:
+                getattr(self._board, method)(*args, **kwargs)
+            except OSError as error:
+                self._board = None
+                warn(f"TensorBoard's events cannot be written ({error.strerror}), and end here.")

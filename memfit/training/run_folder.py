@@ -1,0 +1,86 @@
+"""The files of a run."""
+
+import json
+import math
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from memfit.errors import UserError
+from memfit.files import FORMAT, replacing
+
+_CHECKPOINTS = ("last.pt", "best.pt")
+
+
+class RunFolder:
+    def __init__(self, path: Path, writes: bool = True) -> None:
+        """Of several processes, only the first `writes`."""
+        self.path, self.writes = path, writes
+
+    def require_unused(self) -> None:
+        if self.checkpoint() or (self.path / "summary.json").exists():
+            raise UserError(
+                f"run_dir: {self.path} already holds a training run. Add resume=true to go on with "
+                "it, or choose another folder."
+            )
+
+    def checkpoint(self, prefer: str = "last") -> Path | None:
+        names = sorted(_CHECKPOINTS, key=lambda name: name != f"{prefer}.pt")
+        return next((self.path / name for name in names if (self.path / name).exists()), None)
+
+    def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> None:
+        self.write_bytes("config.yaml", yaml.safe_dump(config, sort_keys=False).encode())
+        self.write_json("data.json", facts)
+        if self.writes:
+            (self.path / "summary.json").unlink(missing_ok=True)
+
+    def write_bytes(self, name: str, content: bytes) -> None:
+        if self.writes:
+            with replacing(self.path / name, "run_dir") as file:
+                file.write(content)
+
+    def write_json(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
+        """Returns what the file holds."""
+        strict: dict[str, Any] = _without_nan({"format": FORMAT} | content)
+        self.write_bytes(name, (json.dumps(strict, indent=2, allow_nan=False) + "\n").encode())
+        return strict
+
+    def write_checkpoint(self, name: str, content: dict[str, Any]) -> None:
+        if self.writes:
+            with replacing(self.path / name, "run_dir") as file:
+                torch.save({"format": FORMAT} | content, file)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:  # Torch itself does not look at the checksums.
+            if archive.testzip():
+                raise zipfile.BadZipFile("a checksum is wrong")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # A damaged archive raises almost any type.
+        cause = str(error).strip().partition("\n")[0][:120]
+        raise UserError(
+            f"{path} is cut off or damaged ({cause}). Restore it from a copy, or move it away so "
+            "that the run's other checkpoint is used."
+        ) from None
+    if not isinstance(content, dict) or not {"format", "model", "config"} <= content.keys():
+        raise UserError(f"{path} is not a checkpoint of memfit's. To start from it, give weights=.")
+    if content["format"] != FORMAT:
+        raise UserError(
+            f"{path} has format {content['format']}, and this memfit reads format {FORMAT}. "
+            "Upgrade memfit."
+        )
+    return content
+
+
+def _without_nan(content: Any) -> Any:
+    if isinstance(content, dict):
+        return {key: _without_nan(value) for key, value in content.items()}
+    if isinstance(content, list | tuple):
+        return [_without_nan(value) for value in content]
+    return None if isinstance(content, float) and not math.isfinite(content) else content

@@ -1,0 +1,48 @@
+import re
+
+import pytest
+
+from memfit.autoscale.splitting.pools import Sum
+from memfit.training import cards
+from tests.own_code import NET
+from tests.runs import memfit, read_json
+
+
+@pytest.mark.parametrize(
+    ("device", "budget", "offload"), [("cuda:7", 4e9, "false"), ("cuda:7", 2e9, "true")]
+)
+def test_cityscapes_fits_small_cards(device, budget, offload, monkeypatch):
+    monkeypatch.setattr(cards, "_SIZES", ())
+    plan = f"device={device}", f"memory.budget={budget:.0f}", f"memory.offload={offload}"
+    text = memfit("plan", "conf=seg_cityscapes", *plan, "run_dir=.").succeeded().text
+    plan = read_json("plan.json")
+    assert plan["peak_bytes"] <= plan["budget_bytes"] == budget < 12e9 < plan["plain_peak_bytes"]
+    assert (plan["exact"], plan["estimate"], plan["batch_size"]) == (True, True, 16)
+    assert "An estimate" in text
+
+
+def test_the_table_trades_time_for_memory_and_says_what_it_assumed():
+    recipe = "conf=seg_folder", "model.depth=2", "train.batch_size=32", "device=cpu"
+    text = memfit("plan", *recipe, "run_dir=.").succeeded().text
+    assert "assumes data.num_classes=2 and data.crop=256" in text
+    rows = read_json("plan.json")["cards"]
+    times = [row["plan"]["relative_time"] or 1 for row in rows]
+    assert times[0] > times[-1] == 1
+    assert all(row["plan"]["peak_bytes"] < row["gib"] * 2**30 for row in rows)
+    assert re.search(r"2 GB .* gradient accumulation", text)
+
+
+def test_a_budget_of_a_kilobyte_is_refused_with_both_figures():
+    memfit("plan", "memory.budget=1kB").refused("(1000 bytes)", "the smallest needs")
+
+
+def test_verify_shows_equality_where_accumulation_is_far_off():
+    text = memfit("verify", *NET, "data.crop=16").succeeded().text
+    rows = [list(map(float, row.split())) for row in re.findall(r"(?m)^ +\d( .*)$", text)]
+    assert len(rows) == 3
+    assert all(max(row[:3]) < 1e-12 < 1e-2 < row[3] for row in rows)
+
+
+def test_verify_can_fail(monkeypatch):
+    monkeypatch.setattr(Sum, "result", lambda self: (self._total * 1.0001).to(self._value.dtype))
+    memfit("verify", *NET, "data.crop=16").refused("differ by more than 1e-09")

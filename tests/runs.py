@@ -1,0 +1,130 @@
+"""Small labelled sets, and the commands as a user calls them."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from memfit.cli.api import composed_from
+from memfit.cli.checking import validated
+from memfit.cli.main import main
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+TINY = ("model.width=4", "model.depth=2", "data.crop=16", "train.batch_size=4", "device=cpu")
+
+
+@dataclass
+class Result:
+    code: int
+    text: str
+
+    def refused(self, *words):
+        assert self.code != 0, self.text
+        assert "Traceback" not in self.text
+        for word in words:
+            assert str(word) in self.text
+        return self
+
+    def succeeded(self):
+        assert self.code == 0, self.text
+        return self
+
+
+def memfit(*arguments):
+    text = io.StringIO()
+    with redirect_stdout(text), redirect_stderr(text):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code or 0
+    return Result(code, text.getvalue())
+
+
+def start(*arguments, launcher=()):
+    """In a process of its own, which can import the tests' modules."""
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    return subprocess.Popen(
+        [sys.executable, *launcher, "-m", "memfit", *map(str, arguments)],
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process):
+    try:
+        text = process.communicate(timeout=180)[0]
+    finally:
+        process.kill()
+    return Result(process.returncode, text)
+
+
+def train(root, run_dir, *overrides):
+    place = f"data.root={root}", f"run_dir={run_dir}"
+    return memfit("train", "conf=seg_folder", *place, *TINY, "train.steps=2", *overrides)
+
+
+def check(root, *overrides, conf="seg_folder"):
+    """What `check.json` holds."""
+    result = memfit("check", f"conf={conf}", f"data.root={root}", "run_dir=checked", *overrides)
+    report = read_json("checked/check.json")
+    assert bool(result.code) == bool(report["errors"]), result.text
+    return report
+
+
+def config(*overrides, conf="seg_folder"):
+    return validated(*composed_from(conf, overrides))
+
+
+def read_json(path):
+    def refuse(constant):
+        raise AssertionError(f"{path} holds {constant}")
+
+    return json.loads(Path(path).read_text(), parse_constant=refuse)
+
+
+def weights(run_dir, name="last.pt"):
+    return torch.load(Path(run_dir) / name, weights_only=True)["model"]
+
+
+def save(path, pixels, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return path
+
+
+def scene(number, size=(24, 32), classes=3):
+    """An image whose brightness gives its mask away."""
+    rng = np.random.default_rng(number)
+    cells = rng.integers(classes, size=(size[0] // 4 + 1, size[1] // 4 + 1))
+    mask = cells.repeat(4, 0).repeat(4, 1)[: size[0], : size[1]].astype(np.uint8)
+    image = mask[..., None] * (200 // classes) + rng.integers(40, size=(*size, 3))
+    return image.astype(np.uint8), mask
+
+
+def make_set(
+    root="data", train=6, val=2, image="images/{s}/{n}.png", mask="masks/{s}/{n}.png", **how
+):
+    root = Path(root).absolute()
+    for number in range(train + val):
+        names = dict(s="train" if number < train else "val", n=number)
+        for pattern, pixels in zip((image, mask), scene(number, **how), strict=True):
+            save(root / pattern.format(**names), pixels)
+    return root
+
+
+def class_pixels(count=8, classes=3):
+    return np.bincount(np.ravel([scene(n, classes=classes)[1] for n in range(count)])).tolist()

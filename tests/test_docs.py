@@ -1,0 +1,62 @@
+"""The manual matches the product."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from memfit.cli.jobs import JOBS
+from memfit.cli.keys import all_keys
+from memfit.cli.overrides import key_of, prepared, recipes
+from tests.runs import REPOSITORY, config
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return [
+        code for page in PAGES for code in re.findall(f"(?s)```{language}\n(.*?)```", text(page))
+    ]
+
+
+def test_every_key_and_recipe_is_described():
+    described = set(re.findall(r"`([\w.]+)", text(REPOSITORY / "docs" / "configuration.md")))
+    keys = all_keys()
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert (leaves | set(recipes())) - described == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", text(target).lower())
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_python_examples_run(capsys):
+    for code in blocks("python"):
+        exec(code, {})
+    assert "gradient accumulation" in capsys.readouterr().out
+
+
+def test_the_recipes_load():
+    for code in blocks("yaml"):
+        Path("mine.yaml").write_text(code)
+        assert config(conf="mine.yaml").data.root
+
+
+def test_the_commands_use_keys_that_they_accept():
+    lines = re.findall(r"memfit (\w+) (.*)", "\n".join(blocks("bash")))
+    assert len(lines) > 10
+    for command, rest in lines:
+        overrides = [word for word in shlex.split(rest) if not word.startswith(("-", "hydra"))]
+        for override in prepared(overrides, sweep=True):
+            JOBS[command].require_effective(command, key_of(override))
