@@ -1,0 +1,1 @@
+"""Run from the repository's root, one at a time: `python -m benchmarks.step`."""

@@ -1,0 +1,125 @@
+"""The models and the ways of taking a step that the benchmarks compare."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from memfit import Autoscaler
+from memfit.models import FCHarDNet70, UNet
+
+CLASSES = 19
+
+
+def _smp(architecture: str, encoder: str) -> nn.Module:
+    import segmentation_models_pytorch as smp
+
+    return smp.create_model(architecture, encoder, encoder_weights=None, classes=CLASSES)
+
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "hardnet": partial(FCHarDNet70, CLASSES),
+    "unet": partial(UNet, CLASSES, width=16),
+    "unet-groupnorm": partial(UNet, CLASSES, width=16, norm="group"),
+    "unet-resnet34": partial(_smp, "unet", "resnet34"),
+    "deeplabv3plus-resnet50": partial(_smp, "deeplabv3plus", "resnet50"),
+    "segformer-b0": partial(_smp, "segformer", "mit_b0"),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    model: str
+    batch: int
+    size: int
+    device: str
+    precision: str | None = None
+
+    def build(self) -> nn.Module:
+        torch.manual_seed(0)
+        return MODELS[self.model]().to(self.device)
+
+    def data(self) -> tuple[Tensor, Tensor]:
+        """On the host, as a loader gives it."""
+        torch.manual_seed(1)
+        images = torch.randn(self.batch, 3, self.size, self.size)
+        return images, torch.randint(CLASSES, (self.batch, self.size, self.size))
+
+    def loss(self, logits: Tensor, masks: Tensor) -> Tensor:
+        return F.cross_entropy(logits, masks)
+
+
+@dataclass(frozen=True)
+class Variant:
+    method: str
+    """One of "plain", "channels-last", "accumulation", "checkpointing", "compile" and "memfit"."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+class Stepper:
+    """Takes a variant's step, and leaves the gradients in place."""
+
+    def __init__(self, problem: Problem, variant: Variant, model: nn.Module) -> None:
+        self._problem, self._variant, self._model = problem, variant, model
+        self._loss = lambda images, masks: problem.loss(model(images), masks)
+        self.auto = None
+        if variant.method == "memfit":
+            self.auto = Autoscaler(
+                model, problem.loss, precision=problem.precision, **variant.options
+            )
+        elif variant.method == "channels-last":
+            model.to(memory_format=torch.channels_last)
+        elif variant.method == "compile":
+            self._loss = _compiled(self._loss, **variant.options)
+        elif variant.method == "checkpointing":
+            for block in _checkpointed(model, **variant.options):
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+    def prepare(self, images: Tensor, masks: Tensor) -> None:
+        """Plan or compile."""
+        if self.auto:
+            self.auto.prepare(images, masks)
+        elif self._variant.method == "compile":
+            self(images, masks)
+            self._model.zero_grad()
+
+    def __call__(self, images: Tensor, masks: Tensor) -> None:
+        if self.auto:
+            self.auto.backward(images, masks)
+            return
+        device, precision = self._problem.device, self._problem.precision
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "")
+        micro = self._variant.options.get("micro_batch", len(images))
+        for x, y in zip(images.split(micro), masks.split(micro), strict=True):
+            with torch.autocast(device, dtype, enabled=dtype is not None):
+                loss = self._loss(x.to(device), y.to(device))
+            (loss * len(x) / len(images)).backward()
+
+
+def _compiled(function: Callable[..., Tensor], share: float, backend: str = "inductor") -> Any:
+    def with_its_own_budget(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+        with torch._functorch.config.patch(activation_memory_budget=share):
+            return torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+    return torch.compile(function, backend=with_its_own_budget, dynamic=False)
+
+
+def _checkpointed(model: nn.Module, outer_only: bool = False) -> list[nn.Module]:
+    """What a user would wrap in torch's `checkpoint`. The outer blocks have the largest maps."""
+    if isinstance(model, FCHarDNet70):
+        blocks = [model.stem, *model.encoder, *model.transitions, *model.decoder]
+    elif isinstance(model, UNet):
+        blocks = [*model.encoder, *model.decoder]
+    else:
+        kinds = ("BasicBlock", "Bottleneck", "UnetDecoderBlock", "DeepLabV3PlusDecoder", "Block")
+        blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+    if not outer_only:
+        return blocks
+    count = len(blocks) // 4
+    decoder = [block for block in blocks[-count:] if type(block).__name__ != "Bottleneck"]
+    return blocks[:count] + decoder

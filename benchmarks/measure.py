@@ -1,0 +1,167 @@
+"""Memory and time of a step, each in a fresh process. docs/benchmarks.md gives the method."""
+
+import gc
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.cases import Problem, Stepper, Variant
+from memfit.autoscale import Plan
+from memfit.autoscale import torch_private as private
+from memfit.autoscale.graph import Node, Value, name_of
+from memfit.autoscale.hardware import GPU, flops
+from memfit.autoscale.host import read_counter
+from memfit.autoscale.step import tensors_in
+
+# glibc returns each freed tensor to the system, so that the resident size is what is live.
+FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+# glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
+_FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+
+
+@dataclass(frozen=True)
+class Memory:
+    peak: int
+    plan: Plan | None
+    planning: float
+
+
+@dataclass(frozen=True)
+class Time:
+    step: float
+    planning: float
+    flops: int
+    calls: int
+
+
+class _Work(private.TorchDispatchMode):
+    """Counts the operators that launch work, and the arithmetic of the heavy ones."""
+
+    flops = calls = 0
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        return True  # Else compiled code would run uncompiled.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view and "empty" not in name_of(op):
+            named = private.named_arguments(op, args, kwargs or {})
+            values = {k: Value.of(v) if torch.is_tensor(v) else v for k, v in named.items()}
+            self.flops += flops(Node(name_of(op), op, values, [*map(Value.of, tensors_in(result))]))
+            self.calls += 1
+        return result
+
+
+def memory(problem: Problem, variant: Variant) -> Memory:
+    return in_fresh_process(FOR_MEMORY, _memory, problem, variant)
+
+
+def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Time]:
+    return in_fresh_process(_FOR_TIME, _times, problem, variants, rounds)
+
+
+def predicted_plain_peak(problem: Problem) -> int:
+    step = Stepper(problem, Variant("memfit", {"budget": "1TB"}), problem.build())
+    return step.auto.prepare(*problem.data()).plain_peak_bytes
+
+
+def context_bytes(problem: Problem) -> int:
+    """What a budget covers and a GPU's reserved bytes leave out."""
+    return GPU.context_bytes if problem.device == "cuda" else 0
+
+
+def gradient_error(problem: Problem, variant: Variant) -> float:
+    """Relative to the plain step's gradient, in float64 and on small images."""
+    small = replace(problem, size=64, precision=None)
+    images, masks = small.data()
+    if "budget" in variant.options:
+        variant = Variant(variant.method, variant.options | {"budget": "min"})
+    if variant.method == "compile":  # The same choice of what to recompute, without C++.
+        variant = Variant(variant.method, variant.options | {"backend": "aot_eager"})
+    gradients = []
+    for each in (Variant("plain"), variant):
+        model = small.build().double()
+        Stepper(small, each, model)(images.double(), masks)
+        gradients.append(
+            torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        )
+    return float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
+
+
+def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, spawn) as pool:
+        return pool.submit(function, *args).result()
+
+
+def _warm_up(problem: Problem, variant: Variant) -> None:
+    tiny = replace(problem, batch=2, size=64)
+    if variant.method == "memfit":
+        variant = Variant("memfit", {"micro_batch": 1})
+    elif variant.method == "compile":
+        variant = Variant("plain")
+    Stepper(tiny, variant, tiny.build())(*tiny.data())
+    gc.collect()
+
+
+def _memory(problem: Problem, variant: Variant) -> Memory:
+    _warm_up(problem, variant)
+    model, batch = problem.build(), problem.data()
+    step = Stepper(problem, variant, model)
+    if variant.method == "compile":  # The compiler's own memory is not held against it.
+        step.prepare(*batch)
+        gc.collect()
+    if problem.device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+        before = read_counter("/proc/self/status", "VmRSS")
+    start = time.perf_counter()
+    if step.auto:
+        step.auto.prepare(*batch)
+    planning = time.perf_counter() - start
+    for _ in range(2):
+        step(*batch)
+    if problem.device == "cuda":
+        peak = torch.cuda.max_memory_reserved()
+    else:
+        weights = sum(tensor.nbytes for tensor in model.state_dict().values())
+        peak = read_counter("/proc/self/status", "VmHWM") - before + weights
+    return Memory(peak, step.auto and step.auto.plan, planning)
+
+
+def _times(problem: Problem, variants: list[Variant], rounds: int) -> list[Time]:
+    def timed(call: Callable[..., Any]) -> float:
+        start = time.perf_counter()
+        call(*batch)
+        if problem.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    _warm_up(problem, Variant("memfit"))
+    batch = problem.data()
+    models = [problem.build() for _ in variants]
+    seconds: list[list[float]] = [[] for _ in variants]
+    steps, planning, counts = [], [], []
+    for variant, model in zip(variants, models, strict=True):
+        steps.append(Stepper(problem, variant, model))
+        planning.append(timed(steps[-1].prepare))
+        with _Work() as work:  # This is also the warm-up.
+            steps[-1](*batch)
+        model.zero_grad()
+        counts.append((work.flops, work.calls))
+    for _ in range(rounds):
+        for step, model, record in zip(steps, models, seconds, strict=True):
+            record.append(timed(step))
+            model.zero_grad()
+    return [Time(min(s), p, *c) for s, p, c in zip(seconds, planning, counts, strict=True)]
