@@ -53,8 +53,12 @@ def _outlines(inside: np.ndarray, width: float) -> Iterator[np.ndarray]:
 
 def _centre_lines(band: np.ndarray, width: float) -> Iterator[np.ndarray]:
     """The longest path through each piece of the skeleton, and then through its long branches."""
+    if not band.any():
+        return
     skeleton, shortest = skeletonize(band).astype(np.uint8), 2.0
     for _ in range(4):
+        if np.count_nonzero(skeleton) < shortest:
+            return
         count, labels, boxes, _ = cv2.connectedComponentsWithStats(skeleton)
         pieces = sorted(range(1, count), key=lambda label: -boxes[label, 4])[:_MOST_SHAPES]
         skeleton = np.zeros_like(skeleton)

@@ -83,7 +83,8 @@ def test_coco_is_drawn_as_pycocotools_draws_it(shared_data, root, file, classes)
 def test_from_a_folder_to_masks(shared_data):
     root = shared_data / "formats" / "rgb-colour"
     recipe = "conf=seg_folder", f"data.root={root}", "model=unet_small", "data.scale=0.0625"
-    memfit("train", *recipe, "train.steps=60", "optim.lr=0.01", "run_dir=run").succeeded()
+    recipe += "train.steps=60", "train.batch_size=4", "optim.lr=0.01"
+    memfit("train", *recipe, "run_dir=run").succeeded()
     assert read_json("run/summary.json")["metrics"]["miou"] > 0.6
     memfit("predict", "run_dir=run", f"input={root / 'images'}", "output=masks").succeeded()
     labels = np.array(Image.open("masks/10A_11_recto.png"))

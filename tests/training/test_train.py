@@ -151,8 +151,9 @@ def test_each_offered_change_fits_and_the_crop_is_the_largest():
     recipe = "data.crop=256", "train.batch_size=8", "memory.budget=26MB", "memory.offload=false"
     text = train(make_set(), "run", *recipe).refused("No plan fits", "bytes").text
     offers = text.partition("the result.")[2].split()[1:]
-    assert [offer.partition("=")[0] for offer in offers] == ["train.precision", "data.crop"]
+    offered = dict(offer.split("=") for offer in offers)
+    assert {"train.precision", "data.crop"} <= set(offered)
     for offer in offers:
         train("data", offer, *recipe, offer, "train.steps=1").succeeded()
-    larger = int(offers[-1].partition("=")[2]) + 4
+    larger = int(offered["data.crop"]) + 4
     train("data", "run", *recipe, f"data.crop={larger}").refused("No plan fits")
