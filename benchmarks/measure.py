@@ -25,6 +25,8 @@ from memfit.autoscale.step import tensors_in
 FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
 _FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+# Triton's compile workers can die without a GPU, and a second compile then fails on their pool.
+_FOR_TIME["TORCH_WARM_POOL"] = "0"
 
 
 @dataclass(frozen=True)
