@@ -83,16 +83,20 @@ def context_bytes(problem: Problem) -> int:
 
 def gradient_error(problem: Problem, variant: Variant) -> float:
     """Relative to the plain step's gradient, in float64 and on small images."""
-    small = replace(problem, size=64, precision=None)
-    images, masks = small.data()
+    problem, dtype = replace(problem, precision=None), torch.float64
+    if variant.method == "accumulation":  # Small maps would exaggerate its error.
+        dtype = torch.float32
+    else:
+        problem = replace(problem, size=64)
+    images, masks = problem.data()
     if "budget" in variant.options:
         variant = Variant(variant.method, variant.options | {"budget": "min"})
     if variant.method == "compile":  # The same choice of what to recompute, without C++.
         variant = Variant(variant.method, variant.options | {"backend": "aot_eager"})
     gradients = []
     for each in (Variant("plain"), variant):
-        model = small.build().double()
-        Stepper(small, each, model)(images.double(), masks)
+        model = problem.build().to(dtype)
+        Stepper(problem, each, model)(images.to(dtype), masks)
         gradients.append(
             torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
         )

@@ -38,7 +38,7 @@ def _panel(axes: Axes, problem: dict, rows: list[dict]) -> None:
             continue
         points = sorted((row["peak"] / 2**20, row["time"]["step"] / plain) for row in own)
         error = max(row["gradient_error"] for row in own)
-        label = name if method == "plain" else f"{name} (gradient error {error:.1g})"
+        label = name if method == "plain" else f"{name} (gradient error {error:.2g})"
         axes.plot(*zip(*points, strict=True), marks, color=colour, label=label)
     size = problem["size"]
     axes.set_title(f"{problem['model']}, {problem['batch']} × {size} × {size}", size=10)

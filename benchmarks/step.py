@@ -61,7 +61,7 @@ def _print_table(rows: list[Row]) -> None:
         print(
             f"| {row.name} | {row.peak / MIB:,.0f} | {plain.peak / row.peak:.2f} "
             f"| {row.time.step / plain.time.step:.2f} | {row.time.flops / plain.time.flops:.2f} "
-            f"| {calls} | {row.time.planning:.1f} | {row.gradient_error:.0e} |"
+            f"| {calls} | {row.time.planning:.1f} | {row.gradient_error:.2g} |"
         )
 
 
