@@ -10,6 +10,7 @@ from benchmarks.cases import MODELS
 
 _STYLES = {
     "memfit": ("memfit", "o-", "#0072b2"),
+    "offload": ("memfit with offload", "*", "#0072b2"),
     "plain": ("Plain step", "s", "black"),
     "channels-last": ("Plain, channels-last", "s", "grey"),
     "checkpointing": ("Checkpointing", "^-", "#e69f00"),
@@ -30,10 +31,14 @@ def draw(folder: Path) -> None:
     figure.savefig(folder / "memory-and-time.png", dpi=110)
 
 
+def _kind(row: dict) -> str:
+    return "offload" if row["name"].endswith("offload") else row["method"]
+
+
 def _panel(axes: Axes, problem: dict, rows: list[dict]) -> None:
     plain = rows[0]["time"]["step"]
     for method, (name, marks, colour) in _STYLES.items():
-        own = [row for row in rows if row["method"] == method]
+        own = [row for row in rows if _kind(row) == method]
         if not own:
             continue
         points = sorted((row["peak"] / 2**20, row["time"]["step"] / plain) for row in own)
