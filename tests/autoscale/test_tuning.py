@@ -18,9 +18,12 @@ class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names, self.channels_last, self.strided_channels_last = set(), [], False
+        self.masked_widths = set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.names.add(op.overloadpacket.__name__)
+        if op is torch.ops.aten.threshold_backward.default:
+            self.masked_widths.add(args[1].shape[-1])
         if op is torch.ops.aten.convolution.default:
             self.channels_last.append(args[0].stride(1) == 1)
             self.strided_channels_last |= self.channels_last[-1] and max(args[3]) > 1
@@ -103,3 +106,26 @@ def test_an_activation_is_fused_unless_its_input_is_read_again():
     model[2].forward = lambda x: x.relu() + x
     apart = assert_parity(model, cross_entropy, *batch(), micro_batch=2)
     assert "relu" in calls_of(apart, *batch()).names
+
+
+def pooled_and_read_again(x):
+    return F.max_pool2d(x, 2) + F.avg_pool2d(x, 2)
+
+
+POOLS = {
+    "plain": lambda x: F.max_pool2d(x.relu(), 2),
+    "overlapping": lambda x: F.max_pool2d(x.relu_(), 3, 2, 1, ceil_mode=True),
+    "dilated": lambda x: F.max_pool2d(x.relu(), 2, 1, dilation=3),
+    "changed in place": lambda x: F.max_pool2d(x.relu(), 2).sub_(1),
+    "3-D": lambda x: F.max_pool3d(x[:, None].relu(), (1, 2, 2))[:, 0],
+    "read again": lambda x: pooled_and_read_again(x.relu()),
+    "shifted between": lambda x: F.max_pool2d(x.relu() - 1, 2),
+}
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_maxima_stand_in_for_a_relu_that_only_a_max_pool_reads(name):
+    model = between_convolutions(Apply(lambda x, m: POOLS[name](x)), up())
+    auto = assert_parity(model, cross_entropy, *batch(), budget="min")
+    masked_when_pooled = min(calls_of(auto, *batch()).masked_widths) < 8
+    assert masked_when_pooled == (name not in ("read again", "shifted between"))
