@@ -12,7 +12,9 @@ from benchmarks.data import write_cityscapes
 
 def _run(command: str, folder: Path, *overrides: str) -> dict:
     arguments = [sys.executable, "-m", "memfit", command, f"run_dir={folder}", *overrides]
-    subprocess.run(arguments, check=True, capture_output=True)
+    result = subprocess.run(arguments, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stderr)
     return json.loads(
         (folder / ("summary.json" if command == "train" else "eval.json")).read_text()
     )
@@ -54,10 +56,15 @@ def cityscapes_validation(folder: Path, data: Path) -> None:
 def large_pose_step(folder: Path, data: Path) -> None:
     recipe = "conf=pose_single", f"data.root={data / 'sleap-single-fly'}", "data.val_share=0.01"
     recipe += "model.width=64", "model.rate=1.5", "model.max_stride=64", "pose.output_stride=4"
-    recipe += "train.batch_size=2", "train.steps=1", "memory.offload=false"
+    recipe += "train.batch_size=2", "train.steps=2"  # The first has no optimiser state yet.
     plain = _run("train", folder / "plain", *recipe)["peak_bytes"]
-    summary = _run("train", folder / "half", *recipe, f"memory.budget={plain // 2}")
-    _row("pose_single, 64 filters, 2 x 1024 x 1024", summary, plain)
+    plans = {
+        "with offload": [f"memory.budget={plain // 2}"],
+        "the smallest plan without offload": ["memory.budget=min", "memory.offload=false"],
+    }
+    for number, (remark, keys) in enumerate(plans.items()):
+        summary = _run("train", folder / str(number), *recipe, *keys)
+        _row("pose_single, 64 filters, 2 x 1024 x 1024", summary, plain, remark)
 
 
 def main() -> None:
