@@ -4,6 +4,8 @@ from collections import Counter
 
 from memfit.autoscale.graph import Graph, Node, Value
 
+_UNPOOLING = "max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward"
+
 
 def fuse_activations(graph: Graph) -> None:
     readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
@@ -49,7 +51,7 @@ def _unpooling_into(mask: Node) -> Node | None:
     if mask.name != "threshold_backward":
         return None
     unpool: Node | None = mask.args["grad_output"].node
-    if not unpool or not unpool.name.startswith("max_pool") or "indices" not in unpool.args:
+    if not unpool or unpool.name not in _UNPOOLING:
         return None
     pool, rectified = unpool.args["indices"].node, mask.args["self"]
     follows = pool and pool.args.get("self") is rectified and f"{pool.name}_backward" == unpool.name
