@@ -82,7 +82,7 @@ def context_bytes(problem: Problem) -> int:
 
 
 def gradient_error(problem: Problem, variant: Variant) -> float:
-    """Relative to the plain step's gradient, in float64 and on small images."""
+    """Relative to the plain step's gradient. For the exact ways, in float64 on small images."""
     problem, dtype = replace(problem, precision=None), torch.float64
     if variant.method == "accumulation":  # Small maps would exaggerate its error.
         dtype = torch.float32
