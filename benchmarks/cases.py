@@ -12,8 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from memfit import Autoscaler
 from memfit.models import FCHarDNet70, UNet
+from memfit.segmentation.losses import BootstrappedCrossEntropy
 
 CLASSES = 19
+_BOOTSTRAPPED = BootstrappedCrossEntropy(top_k=4096, threshold=0.3)
 
 
 def _smp(architecture: str, encoder: str) -> nn.Module:
@@ -39,6 +41,12 @@ class Problem:
     size: int
     device: str
     precision: str | None = None
+    bootstrapped: bool = False
+    """With the loss of `seg_cityscapes`, in place of cross-entropy."""
+
+    def __str__(self) -> str:
+        shape = f"{self.batch} × {self.size} × {self.size}"
+        return ", ".join(filter(None, (self.model, shape, self.precision)))
 
     def build(self) -> nn.Module:
         torch.manual_seed(0)
@@ -51,7 +59,10 @@ class Problem:
         return images, torch.randint(CLASSES, (self.batch, self.size, self.size))
 
     def loss(self, logits: Tensor, masks: Tensor) -> Tensor:
-        return F.cross_entropy(logits, masks)
+        return (_BOOTSTRAPPED if self.bootstrapped else F.cross_entropy)(logits, masks)
+
+
+CITYSCAPES = Problem("hardnet", 16, 1024, "cpu", bootstrapped=True)
 
 
 @dataclass(frozen=True)
@@ -96,7 +107,7 @@ class Stepper:
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "")
         micro = self._variant.options.get("micro_batch", len(images))
         for x, y in zip(images.split(micro), masks.split(micro), strict=True):
-            with torch.autocast(device, dtype, enabled=dtype is not None):
+            with torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None):
                 loss = self._loss(x.to(device), y.to(device))
             (loss * len(x) / len(images)).backward()
 

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from benchmarks import measure
+from benchmarks.gauge import FOR_MEMORY
 from memfit.autoscale.host import read_counter
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
@@ -109,7 +110,7 @@ def main() -> None:
         print("| Images | Check, s | Cached, s | Process's peak, MiB |\n|---|---|---|---|")
         for count in (100, 1000):
             write_cityscapes(root := Path(folder) / str(count), count)
-            first, cached, peak = measure.in_fresh_process(measure.FOR_MEMORY, _check, root)
+            first, cached, peak = measure.in_fresh_process(FOR_MEMORY, _check, root)
             print(f"| {count} | {first:.1f} | {cached:.2f} | {peak / 2**20:.0f} |", flush=True)
         times = measure.in_fresh_process({}, _loading, Path(folder) / "100")
     print("\n| One worker | ms a sample | Speed |\n|---|---|---|")

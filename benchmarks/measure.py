@@ -7,22 +7,20 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
 from benchmarks.cases import Problem, Stepper, Variant
+from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from memfit.autoscale import Plan
 from memfit.autoscale import torch_private as private
-from memfit.autoscale.graph import Node, Value, name_of
+from memfit.autoscale.calibration import synchronize
+from memfit.autoscale.graph import name_of, node_of_call
 from memfit.autoscale.hardware import GPU, flops
-from memfit.autoscale.host import read_counter
 from memfit.autoscale.step import tensors_in
 
-# glibc returns each freed tensor to the system, so that the resident size is what is live.
-FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
 _FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 # Triton's compile workers can die without a GPU, and a second compile then fails on their pool.
@@ -56,9 +54,7 @@ class _Work(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if not op.is_view and "empty" not in name_of(op):
-            named = private.named_arguments(op, args, kwargs or {})
-            values = {k: Value.of(v) if torch.is_tensor(v) else v for k, v in named.items()}
-            self.flops += flops(Node(name_of(op), op, values, [*map(Value.of, tensors_in(result))]))
+            self.flops += flops(node_of_call(op, args, kwargs or {}, tensors_in(result)))
             self.calls += 1
         return result
 
@@ -68,7 +64,13 @@ def memory(problem: Problem, variant: Variant) -> Memory:
 
 
 def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Time]:
-    return in_fresh_process(_FOR_TIME, _times, problem, variants, rounds)
+    """Interleaved on a CPU. On a card each is alone, or the others would count against its cap."""
+    groups = [variants] if problem.device == "cpu" else [[variant] for variant in variants]
+    return [
+        time
+        for group in groups
+        for time in in_fresh_process(_FOR_TIME, _times, problem, group, rounds)
+    ]
 
 
 def predicted_plain_peak(problem: Problem) -> int:
@@ -78,7 +80,7 @@ def predicted_plain_peak(problem: Problem) -> int:
 
 def context_bytes(problem: Problem) -> int:
     """What a budget covers and a GPU's reserved bytes leave out."""
-    return GPU.context_bytes if problem.device == "cuda" else 0
+    return GPU.context_bytes if problem.device != "cpu" else 0
 
 
 def gradient_error(problem: Problem, variant: Variant) -> float:
@@ -109,7 +111,7 @@ def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], 
         return pool.submit(function, *args).result()
 
 
-def _warm_up(problem: Problem, variant: Variant) -> None:
+def warm_up(problem: Problem, variant: Variant) -> None:
     tiny = replace(problem, batch=2, size=64)
     if variant.method == "memfit":
         variant = Variant("memfit", {"micro_batch": 1})
@@ -120,41 +122,30 @@ def _warm_up(problem: Problem, variant: Variant) -> None:
 
 
 def _memory(problem: Problem, variant: Variant) -> Memory:
-    _warm_up(problem, variant)
+    warm_up(problem, variant)
     model, batch = problem.build(), problem.data()
     step = Stepper(problem, variant, model)
     if variant.method == "compile":  # The compiler's own memory is not held against it.
         step.prepare(*batch)
-        gc.collect()
-    if problem.device == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    else:
-        Path("/proc/self/clear_refs").write_text("5")
-        before = read_counter("/proc/self/status", "VmRSS")
+    gauge = gauge_for(problem.device)
+    gauge.start(held=bytes_of(model))
     start = time.perf_counter()
     if step.auto:
         step.auto.prepare(*batch)
     planning = time.perf_counter() - start
     for _ in range(2):
         step(*batch)
-    if problem.device == "cuda":
-        peak = torch.cuda.max_memory_reserved()
-    else:
-        weights = sum(tensor.nbytes for tensor in model.state_dict().values())
-        peak = read_counter("/proc/self/status", "VmHWM") - before + weights
-    return Memory(peak, step.auto and step.auto.plan, planning)
+    return Memory(gauge.peak(), step.auto and step.auto.plan, planning)
 
 
 def _times(problem: Problem, variants: list[Variant], rounds: int) -> list[Time]:
     def timed(call: Callable[..., Any]) -> float:
         start = time.perf_counter()
         call(*batch)
-        if problem.device == "cuda":
-            torch.cuda.synchronize()
+        synchronize(torch.device(problem.device))
         return time.perf_counter() - start
 
-    _warm_up(problem, Variant("memfit"))
+    warm_up(problem, Variant("memfit"))
     batch = problem.data()
     models = [problem.build() for _ in variants]
     seconds: list[list[float]] = [[] for _ in variants]

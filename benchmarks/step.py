@@ -94,7 +94,8 @@ def main() -> None:
     args = _arguments()
     for model in args.models:
         problem = Problem(model, args.batch, args.size, args.device, args.precision)
-        print(f"\n{problem}, torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+        threads = torch.get_num_threads()
+        print(f"\n{problem} on {args.device}, torch {torch.__version__}, {threads} threads\n")
         rows = _measured(problem, args)
         _print_table(rows)
         plain, cost = rows[0].time.step, _cost_when_it_fits(problem)

@@ -46,6 +46,8 @@ def plain_step(model, loss_fn, inputs, targets):
 
 def state_of(loss, *modules):
     state = {"loss": loss, "generator": torch.get_rng_state()}
+    if torch.cuda.is_available():
+        state["CUDA's generator"] = torch.cuda.get_rng_state()
     for index, module in enumerate(m for m in modules if isinstance(m, nn.Module)):
         state |= {f"{index}.{name}.grad": p.grad for name, p in module.named_parameters()}
         state |= {f"{index}.{name}": buffer for name, buffer in module.named_buffers()}

@@ -1,6 +1,7 @@
 """The library's front: the whole batch's step, inside a memory budget."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -75,6 +76,8 @@ class Autoscaler:
         self.predict_plan: Plan | None = None
         self.extras: dict[str, Any] = {}
         self.skipped = False
+        self.loss_value = math.nan
+        """The latest loss as a number, which `float(loss)` would wait for the card to get."""
         self._model, self._team = _unwrapped(model)
         self._loss_fn, self._precision = loss_fn, precision
         limit, options = Budget.parse(budget), Options(micro_batch, checkpointing, offload, exact)
@@ -99,7 +102,7 @@ class Autoscaler:
             if not self.skipped:
                 commit(outcome, upstream)
         loss: Tensor = outcome.result[0]
-        self.extras = outcome.result[1]
+        self.extras, self.loss_value = outcome.result[1], outcome.loss_value
         return loss
 
     def predict(self, inputs: Any) -> Any:

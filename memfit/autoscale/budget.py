@@ -1,14 +1,10 @@
-"""Budgets as people write them, and what a device has."""
+"""Budgets as people write them."""
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-import torch
-
-from memfit.autoscale.hardware import hardware_of
+from memfit.autoscale.card import Card
 from memfit.autoscale.host import host_memory
 
 _UNITS = {"": 1, "b": 1} | {
@@ -42,35 +38,16 @@ class Budget:
             "'7.5GiB', a share of the device such as '80%', 'auto' or 'min'."
         )
 
-    def in_bytes(self, device: torch.device, held: int) -> int | None:
-        """None for "min". `held` is what the budget covers and is on a CPU already."""
+    def in_bytes(self, card: Card | None, held: int) -> int | None:
+        """Of the card, or else of the host, where `held` is what it covers and is there already.
+
+        None for "min".
+        """
         if self.unit in ("bytes", "min"):
             return int(self.amount) or None
-        free, total = _device_memory(device, held)
-        return int(total * self.amount / 100 if self.unit == "%" else free * SHARE_OF_FREE)
-
-
-def _device_memory(device: torch.device, held: int) -> tuple[int, int]:
-    """What this process could have in all, and what the device has."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        ours = torch.cuda.memory_reserved(device) + hardware_of(device).context_bytes
-        return min(free + ours, total), total
-    free, total = host_memory()
-    return free + held, total
-
-
-@contextmanager
-def allocator_capped(device: torch.device, budget: int | None) -> Iterator[None]:
-    """Make CUDA fail past the budget. On Windows it would spill to host memory and crawl."""
-    if device.type != "cuda" or budget is None:
-        yield
-        return
-    before = torch.cuda.get_per_process_memory_fraction(device)
-    allowed = max(budget - hardware_of(device).context_bytes, 0)
-    total = torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(before, allowed / total), device)
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(before, device)
+        if card:
+            available, total = card.available, card.total
+        else:
+            free, total = host_memory()
+            available = free + held
+        return int(total * self.amount / 100 if self.unit == "%" else available * SHARE_OF_FREE)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from memfit.autoscale.torch_private import OpOverload
+from memfit.autoscale.torch_private import OpOverload, named_arguments
 
 if TYPE_CHECKING:
     from memfit.autoscale.splitting.rules import Split
@@ -45,6 +45,17 @@ class Value:
         shape = self.shape if shape is None else tuple(shape)
         return Value(shape, dtype or self.dtype, self.device, order, dense=dense)
 
+    def as_made(self, piece: Tensor, axis: int) -> Value:
+        """The value as its kernel really makes it, judging by a piece that is cut along `axis`.
+
+        Torch's shape functions are wrong about some results that only a backward pass reads.
+        """
+        shape = (*piece.shape[:axis], self.shape[axis], *piece.shape[axis + 1 :])
+        if (shape, piece.dtype) == (self.shape, self.dtype):
+            return self
+        order = self.order if len(shape) == self.ndim else memory_order(piece)
+        return replace(self, shape=shape, dtype=piece.dtype, order=order)
+
     def empty(self, shape: Sequence[int] | None = None) -> Tensor:
         """Uninitialised memory in the traced layout, which some kernels count on."""
         shape = self.shape if shape is None else shape
@@ -58,6 +69,10 @@ class Value:
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.ndim > 3 and self.order == (0, *range(2, self.ndim), 1)
 
     @property
     def numel(self) -> int:
@@ -88,6 +103,8 @@ class Node:
     pointwise: bool = False
     random: bool = False
     """It runs once, on the whole batch and in its turn, even if nothing reads it."""
+    scratch: int = 0
+    """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
     split: Split | None = None
 
     @property
@@ -128,6 +145,21 @@ def make_node(
     for value in node.results:
         value.node = node
     return node
+
+
+def node_of_call(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Iterable[Tensor]
+) -> Node:
+    """A call that a dispatch mode has seen, for the cost model."""
+    named = named_arguments(op, args, kwargs)
+    values = {key: Value.of(arg) if is_strided(arg) else arg for key, arg in named.items()}
+    node = Node(name_of(op), op, values, [Value.of(tensor) for tensor in results], op.is_view)
+    node.pointwise = torch.Tag.pointwise in op.tags
+    return node
+
+
+def is_strided(arg: Any) -> bool:
+    return isinstance(arg, Tensor) and arg.layout == torch.strided
 
 
 @dataclass

@@ -1,15 +1,13 @@
 """What an operator costs on a kind of device: time, and memory that no tensor shows."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from memfit.autoscale.graph import CHANNELS_LAST, Node, Value
+from memfit.autoscale import workspace
+from memfit.autoscale.graph import Node
 
 MB = 10**6
-_LSTM_CHUNK_BYTES = 64 * MB
 _X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 _MATRIX_PRODUCTS = {"mm": "self", "bmm": "self", "addmm": "mat1", "baddbmm": "batch1"}
 # How many times slower than a plain copy an operator moves its bytes on a CPU.
@@ -51,19 +49,31 @@ def flops(node: Node) -> int:
     return 0
 
 
-def lstm_bytes_per_row(x: Sequence[int], states: Sequence[int], dtype: torch.dtype) -> int:
-    """What an LSTM keeps for its backward pass, as measured on a CPU."""
-    steps = x[0] * x[1] // states[1]
-    return steps * states[0] * (7 * states[2] + 2 * x[2]) * dtype.itemsize
+@dataclass(frozen=True, kw_only=True)
+class Allocator:
+    """How far its reserve exceeds the live tensors."""
+
+    factor: float
+    gaps: float = 0.0
+    """Between the tensors, as a share of them, up to `most_gap_bytes`."""
+    most_gap_bytes: int = 0
+
+    def reserved(self, live: float) -> float:
+        return live * self.factor + min(live * self.gaps, self.most_gap_bytes)
+
+    def live(self, reserved: float) -> float:
+        past_the_gaps = (reserved - self.most_gap_bytes) / self.factor
+        return max(reserved / (self.factor + self.gaps), past_the_gaps)
 
 
-def lstm_chunk(bytes_per_row: int) -> int:
-    return max(1, _LSTM_CHUNK_BYTES // bytes_per_row)
+# Torch's two ways on CUDA. The figures are from benchmarks/allocator.py.
+EXPANDABLE_SEGMENTS = Allocator(factor=1.03, gaps=0.7, most_gap_bytes=400 * MB)
+FIXED_SEGMENTS = Allocator(factor=1.05, gaps=0.85, most_gap_bytes=1000 * MB)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Only ratios of times matter to the planner, so one set of rates serves a kind of device."""
+    """Only ratios of times matter to the planner, so one set of rates serves all processors."""
 
     kind: str
     flops_per_second: float
@@ -76,10 +86,13 @@ class Hardware:
     """The driver's context, and library state."""
     convolution_bytes: int
     """The kernels that are generated and cached for each distinct convolution."""
-    slack: float
-    """The factor by which the allocator's reserve exceeds the live tensors."""
-    prefers_channels_last: bool
+    allocator: Allocator
+    prefers_channels_last: bool = False
     """Only where it has been measured to be faster, and checked to be right."""
+    overlaps_offload: bool = False
+    """Whether a piece is copied to the store while the work goes on."""
+    convolution_workspace: float = 1.0
+    """cuDNN's, in units of a convolution's input and output."""
 
     def seconds(self, node: Node) -> float:
         """For the whole batch, without the cost of the call itself."""
@@ -102,52 +115,13 @@ class Hardware:
 
     def workspace(self, node: Node) -> tuple[int, int]:
         """Bytes that exist only inside a call: those that scale with the batch, and the rest."""
-        args = node.args
-        if node.name in ("convolution", "convolution_backward"):
-            return self._convolution_workspace(node)
-        if node.name == "bn_moments" and self.kind == "cpu":
-            x = args["x"]
-            if x.order == CHANNELS_LAST and x.dense and x.dtype.itemsize >= 4:
-                return 0, 8 * x.nbytes // (x.shape[0] * x.shape[2])
-            return x.numel * max(4, x.dtype.itemsize), 0
-        if node.name.startswith("lstm_rows"):
-            row = lstm_bytes_per_row(args["x"].shape, args["h"].shape, args["x"].dtype)
-            return 0, 5 * row * min(lstm_chunk(row), args["h"].shape[1]) // 2
-        if node.name == "gathered_loss":
-            return 0, args["workspace"]
-        if node.name == "target_weight":
-            return args["target"].numel * (17 if args["weight"] else 9), 0
-        if node.name in ("sort", "topk"):
-            x = args["self"]
-            return 3 * x.nbytes * (self.kind != "cpu"), 16 * x.shape[-1]
-        if node.name in ("native_layer_norm", "native_layer_norm_backward", "native_group_norm"):
-            return _reordered(args["input"]), 0
-        if "softmax" in node.name:
-            return sum(map(_reordered, node.inputs)), 0
-        if "upsample" in node.name or "pool" in node.name:
-            return sum(value.nbytes for value in node.inputs if not value.dense), 0
-        return 0, 0
-
-    def _convolution_workspace(self, node: Node) -> tuple[int, int]:
-        args = node.args
-        backward = node.name.endswith("backward")
-        x, weight = args["input"], args["weight"]
-        y = args["grad_output"] if backward else node.output
-        if self.kind == "cpu" and x.dtype == torch.float64:  # Unfolds its input into columns.
-            positions = x if args["transposed"] else y
-            columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
-            return columns * 8 + y.nbytes * backward, weight.nbytes
-        if self.kind == "cpu" and any(_is_channels_last(value) for value in (x, weight)):
-            copied = (value for value in (x, y) if not (_is_channels_last(value) and value.dense))
-            weights = 1 + 2 * backward + (not _is_channels_last(weight))
-            return sum(value.nbytes for value in copied), weights * weight.nbytes
-        # Otherwise oneDNN and cuDNN both work on copies in a layout of their own.
-        copies = [_blocked(value) if self.kind == "cpu" else value.nbytes for value in (x, y)]
-        if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
-            return copies[0] + max(copies), 3 * weight.nbytes
-        if backward or self.kind != "cpu":
-            return sum(copies), 3 * weight.nbytes
-        return max(copies[0] + copies[1] - y.nbytes, copies[1]), weight.nbytes
+        if node.name in workspace.ANYWHERE:
+            scaling, fixed = workspace.ANYWHERE[node.name](node)
+        elif self.kind == "cpu":
+            scaling, fixed = workspace.on_cpu(node)
+        else:
+            scaling, fixed = workspace.on_cuda(node, self.convolution_workspace)
+        return scaling + node.scratch, fixed
 
 
 def is_dilated_in_groups(node: Node) -> bool:
@@ -158,30 +132,31 @@ def is_dilated_in_groups(node: Node) -> bool:
 def _slowness_on_cpu(node: Node) -> int:
     if node.name not in ("convolution", "convolution_backward"):
         return _SLOW_ON_CPU.get(node.name, 1)
-    return 20 if is_dilated_in_groups(node) else 1 if _is_channels_last(node.args["input"]) else 3
+    return 20 if is_dilated_in_groups(node) else 1 if node.args["input"].is_channels_last else 3
 
 
-def _blocked(value: Value) -> int:
-    """Its size with the channels padded to whole vector registers."""
-    channels = value.shape[1]
-    block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-    return (
-        value.nbytes if channels < 4 else value.nbytes // channels * -(-channels // block) * block
-    )
-
-
-def _is_channels_last(value: Value) -> bool:
-    return value.ndim > 3 and value.order == (0, *range(2, value.ndim), 1)
-
-
-def _reordered(value: Value) -> int:
-    return 0 if value.dense and value.order == tuple(range(value.ndim)) else value.nbytes
-
-
-CPU = Hardware("cpu", 2.4e11, 3e10, 1.5e9, 15e-6, 120e-6, 2 * MB, 300_000, 1.01, _X86)
-# An entry-level 8 GB card. These figures come from data sheets and reports, not from measurement.
-GPU = Hardware("cuda", 8e12, 2.5e11, 6e9, 15e-6, 60e-6, 500 * MB, 0, 1.1, False)
-
-
-def hardware_of(device: torch.device) -> Hardware:
-    return CPU if device.type == "cpu" else GPU
+CPU = Hardware(
+    kind="cpu",
+    flops_per_second=2.4e11,
+    bytes_per_second=3e10,
+    offload_bytes_per_second=1.5e9,
+    call_seconds=15e-6,
+    heavy_call_seconds=120e-6,
+    context_bytes=2 * MB,
+    convolution_bytes=300_000,
+    allocator=Allocator(factor=1.01),
+    prefers_channels_last=_X86,
+)
+GPU = Hardware(
+    kind="cuda",
+    flops_per_second=8e12,
+    bytes_per_second=2.5e11,
+    offload_bytes_per_second=6e9,
+    call_seconds=15e-6,
+    heavy_call_seconds=60e-6,
+    context_bytes=500 * MB,
+    convolution_bytes=0,
+    allocator=EXPANDABLE_SEGMENTS,
+    overlaps_offload=True,
+)
+"""An entry-level card, from data sheets and reports, for estimates. A real card is measured."""

@@ -12,6 +12,9 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
+MASK_ALIGNMENT = 8
+"""In elements, for the rows of the memory-efficient attention kernel's mask."""
+
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
@@ -174,3 +177,29 @@ def on_contiguous(op: Callable[..., Any]) -> Callable[..., Any]:
         return op(**{k: v.contiguous() if isinstance(v, Tensor) else v for k, v in args.items()})
 
     return call
+
+
+def on_attention_layouts(op: Callable[..., Any], efficient: bool) -> Callable[..., Any]:
+    """CUDA's attention counts on strides that are lost when pieces are joined or offloaded."""
+
+    def call(**args: Any) -> Any:
+        if "logsumexp" in args:
+            args["logsumexp"] = args["logsumexp"].contiguous()
+        if efficient and "out" in args:
+            args["out"] = args["out"].transpose(1, 2).contiguous().transpose(1, 2)
+        if efficient and args["attn_bias"] is not None:
+            args["attn_bias"] = _with_aligned_rows(args["attn_bias"])
+        return op(**args)
+
+    return call
+
+
+def _with_aligned_rows(mask: Tensor) -> Tensor:
+    *outer, inner = mask.stride()
+    if inner == 1 and not any(n % MASK_ALIGNMENT for n in (*outer, mask.storage_offset())):
+        return mask
+    # What is only repeated, over heads for instance, is not copied.
+    distinct = mask[tuple(slice(None if stride else 1) for stride in outer)]
+    columns = mask.shape[-1]
+    padded = mask.new_zeros(*distinct.shape[:-1], columns + -columns % MASK_ALIGNMENT)
+    return padded[..., :columns].copy_(distinct).expand(mask.shape)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memfit.autoscale import torch_private as private
-from memfit.autoscale.graph import Node, Value, name_of
+from memfit.autoscale.graph import is_strided, name_of, node_of_call
 from memfit.autoscale.hardware import Hardware
 from memfit.autoscale.step import tensors_in
 from memfit.autoscale.tracing.reads import unobserved
@@ -56,7 +56,7 @@ class Meter(private.TorchDispatchMode):
         return result
 
     def _observe(self, op: Any, args: Sequence[Any], kwargs: Any, results: list[Tensor]) -> None:
-        results = [tensor for tensor in results if _dense(tensor)]
+        results = [tensor for tensor in results if is_strided(tensor)]
         if not results:
             return
         if not private.written_arguments(op) and name_of(op) != "_unsafe_view":
@@ -65,14 +65,12 @@ class Meter(private.TorchDispatchMode):
                     self._weight_shapes or ()
                 ):
                     self._count(tensor.untyped_storage())
-        named = private.named_arguments(op, args, kwargs)
-        values = {key: Value.of(arg) if _dense(arg) else arg for key, arg in named.items()}
-        node = Node(name_of(op), op, values, [Value.of(tensor) for tensor in results])
+        node = node_of_call(op, args, kwargs, results)
         workspace, fixed = self._hardware.workspace(node)
         self.fixed_workspace = max(self.fixed_workspace, fixed)
         self.peak = max(self.peak, self.live + workspace + fixed * (self._weight_shapes is None))
         if node.name in ("convolution", "convolution_backward"):
-            self.convolutions.add((node.name, values["input"].shape, values["weight"].shape))
+            self.convolutions.add((node.name, node.args["input"].shape, node.args["weight"].shape))
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._allocations:
@@ -84,7 +82,3 @@ class Meter(private.TorchDispatchMode):
 
     def _release(self, size: int) -> None:
         self.live -= size
-
-
-def _dense(arg: Any) -> bool:
-    return isinstance(arg, Tensor) and arg.layout == torch.strided

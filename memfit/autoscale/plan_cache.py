@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +33,10 @@ class Entry:
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
     ceiling: int | None = None
     """A lower budget, learnt from running out of memory."""
+    cap: int = 0
+    """On a card, the most that the allocator may take: the budget, or else what was free."""
+    overdrawn: bool = False
+    """Planning ran out of the budget, and may take what is free to learn what the step needs."""
     changes: int = 0
     smallest: bool = False
     """Its plan is the smallest there is, and exceeds the ceiling."""
@@ -42,11 +47,16 @@ class Entry:
         return 50 + (len(trace.graph.nodes) if trace else 0)
 
 
+def capped(step: Step, entry: Entry) -> AbstractContextManager[None]:
+    return step.card.capped(entry.cap) if step.card else nullcontext()
+
+
 class PlanCache:
     def __init__(self, budget: Budget, options: Options) -> None:
         self.options = options
         self._budget = budget
         self._offload_failure: str | None = None
+        self._card_is_short = False
         self._entries: OrderedDict[tuple[Hashable, tuple[Any, ...]], Entry] = OrderedDict()
 
     def entry(self, step: Step, inputs: Any, trainable: Hashable) -> Entry:
@@ -95,9 +105,10 @@ class PlanCache:
 
     def shrink(self, entry: Entry) -> None:
         """After running out of memory."""
+        entry.overdrawn = entry.choice is None
         if entry.choice:
-            plan, resident = entry.choice.plan, entry.choice.resident
-            entry.ceiling = resident + int((plan.peak_bytes - resident) * _SHRINK)
+            fixed = entry.choice.resident + entry.choice.context
+            entry.ceiling = fixed + int((entry.choice.plan.peak_bytes - fixed) * _SHRINK)
             entry.choice = None
 
     def forbid_offload(self, reason: str) -> None:
@@ -139,17 +150,36 @@ class PlanCache:
         return not change
 
     def _plan(self, entry: Entry, step: Step, inputs: Any, targets: Any, resident: int) -> Choice:
-        budget = self._budget.in_bytes(step.device, resident)
+        budget = self._budget_bytes(step, resident)
         budget = budget and agreed(step.share, "the budget", budget, min)
         limit = budget and min(budget, entry.ceiling or budget)
-        room = Room(limit, resident, step.hardware)
-        choice = choose(Request(step, inputs, targets, self.options, room), entry.fallbacks)
+        # Each card measures a little differently, and all the processes need one plan.
+        hardware = agreed(step.share, "the hardware", step.hardware, lambda each: each[0])
+        room = Room(limit, resident, hardware)
+        if step.card:
+            entry.cap = budget if budget and not entry.overdrawn else step.card.available
+        with capped(step, entry):
+            choice = choose(Request(step, inputs, targets, self.options, room), entry.fallbacks)
+        entry.cap = budget or entry.cap
         peak = agreed(step.share, "the peak", choice.plan.peak_bytes, max)
         if budget is not None and peak > budget:
             raise BudgetError(self._refusal(choice, budget), peak, budget, room.peak(0, 0))
         entry.smallest = not room.fits(peak)
         choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
         return choice
+
+    def _budget_bytes(self, step: Step, resident: int) -> int | None:
+        """Never more than a card has free, or its cap would limit nothing."""
+        budget = self._budget.in_bytes(step.card, resident)
+        if not (step.card and budget) or budget <= (available := step.card.available):
+            return budget
+        if not self._card_is_short:
+            log.warning(
+                "The budget of %s is more than %s has free. Keeping to its %s.",
+                *(format_bytes(budget), step.device, format_bytes(available)),
+            )
+        self._card_is_short = True
+        return available
 
     def _refusal(self, choice: Choice, budget: int) -> str:
         plan, options = choice.plan, self.options
@@ -167,6 +197,8 @@ class PlanCache:
             lines.append(
                 f"It is held back by {' and '.join(k for k, v in held_back.items() if v)}."
             )
+        if self._card_is_short:
+            lines.append("That budget is all that the card has free.")
         if self._offload_failure:
             lines.append(f"Offload is off because {self._offload_failure}.")
         return " ".join([*lines, *(f"Note that {note}." for note in plan.notes)])

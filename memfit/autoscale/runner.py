@@ -2,15 +2,16 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from memfit.autoscale.budget import Budget, allocator_capped
+from memfit.autoscale.budget import SHARE_OF_FREE, Budget
 from memfit.autoscale.commit import make_ready
 from memfit.autoscale.errors import (
     BudgetError,
@@ -19,8 +20,8 @@ from memfit.autoscale.errors import (
     UntraceableError,
     is_out_of_memory,
 )
-from memfit.autoscale.plan import Plan
-from memfit.autoscale.plan_cache import Entry, PlanCache
+from memfit.autoscale.plan import Plan, format_bytes
+from memfit.autoscale.plan_cache import Entry, PlanCache, capped
 from memfit.autoscale.planning.choice import Choice
 from memfit.autoscale.planning.options import Options
 from memfit.autoscale.processes.agreement import agreed, shared_error
@@ -31,7 +32,11 @@ from memfit.autoscale.step import Outcome, Step
 
 log = logging.getLogger("memfit")
 
+T = TypeVar("T")
+
 _TRIES_OF_THE_SMALLEST_PLAN = 3
+_RAISE = 1.25
+"""By how much to raise a budget that proved too small for a plan that should have fitted."""
 
 
 class Attempt:
@@ -64,21 +69,25 @@ class Attempt:
 class Runner:
     def __init__(self, budget: Budget, options: Options, resident: Resident) -> None:
         self._plans = PlanCache(budget, options)
-        self._capped = budget.unit != "min"
         self._resident = resident
 
     def plan(self, attempt: Attempt) -> Plan:
-        with _failing_together(attempt.step):
-            plan = self._choice(attempt, self._entry(attempt), training=True).plan
+        def plan_once(entry: Entry) -> Plan:
+            plan = self._choice(attempt, entry, training=True).plan
             return agreed(attempt.step.share, "the plan", plan, lambda plans: plans[0])
 
+        return self._persevere(attempt, plan_once)
+
     def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
+        return self._persevere(attempt, lambda entry: self._run_once(attempt, entry, scale))
+
+    def _persevere(self, attempt: Attempt, work: Callable[[Entry], T]) -> T:
         last_tries = 0
         while True:
             entry = self._entry(attempt)
             try:
                 with _failing_together(attempt.step):
-                    return self._run_once(attempt, entry, scale)
+                    return work(entry)
             except OutputsUsedChangedError as error:
                 entry.choice, entry.fallbacks.unused_outputs = None, error.args[0]
             except UntraceableError as error:
@@ -94,7 +103,7 @@ class Runner:
                 cause = str(error).strip().partition("\n")[0]
                 if last_tries == _TRIES_OF_THE_SMALLEST_PLAN:
                     attempt.undo()
-                    raise _exhausted(entry, cause) from error
+                    raise _exhausted(attempt.step, entry, cause) from error
                 log.warning("Out of memory; repeating the step under a smaller plan. (%s)", cause)
                 self._plans.shrink(entry)
             # Only here, outside the handler, has the traceback let go of the step's tensors.
@@ -103,9 +112,7 @@ class Runner:
 
     def _run_once(self, attempt: Attempt, entry: Entry, scale: float) -> tuple[Outcome, Plan]:
         choice = self._choice(attempt, entry, training=attempt.step.loss_fn is not None)
-        with allocator_capped(
-            attempt.step.device, choice.plan.budget_bytes if self._capped else None
-        ):
+        with capped(attempt.step, entry):
             outcome = choice.route.run(attempt.inputs, attempt.targets, scale)
             if attempt.step.loss_fn is not None:
                 make_ready(outcome, scale, attempt.buffers.then_and_now())
@@ -141,10 +148,20 @@ def _free_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def _exhausted(entry: Entry, cause: str) -> BudgetError:
-    needed = entry.choice.plan.peak_bytes if entry.choice else 0
+def _exhausted(step: Step, entry: Entry, cause: str) -> BudgetError:
+    available = step.card.available if step.card else 0
+    if 0 < entry.cap < SHARE_OF_FREE * available:  # Then our own cap was the cause.
+        megabytes = math.floor(min(_RAISE * entry.cap, available) / 1e6)
+        return BudgetError(
+            f"The step ran out of its budget of {format_bytes(entry.cap)} even under the smallest "
+            f"plan ({cause}). The card has {format_bytes(available)} for it, so raise the budget: "
+            f"memory.budget={megabytes}MB, or in your own loop budget='{megabytes}MB'.",
+            megabytes * 10**6,
+            entry.cap,
+            entry.cap,
+        )
     return BudgetError(
         f"The device ran out of memory even under the smallest plan ({cause}). Close other "
         "programs that use it, or make the batch, the crop or the precision smaller.",
-        needed,
+        entry.choice.plan.peak_bytes if entry.choice else 0,
     )

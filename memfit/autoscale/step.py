@@ -1,13 +1,16 @@
 """The user's step, as every route runs it, and what running it yields."""
 
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale.hardware import Hardware, hardware_of
+from memfit.autoscale.card import Card, card_of
+from memfit.autoscale.hardware import CPU, GPU, Hardware
 from memfit.autoscale.processes.share import Share
 from memfit.autoscale.torch_private import tree_leaves, tree_map_only
 
@@ -27,11 +30,22 @@ class Step:
     """Set if other processes hold the rest of the batch."""
 
     @property
+    def card(self) -> Card | None:
+        return card_of(self.device) if self.device.type == "cuda" else None
+
+    @property
     def hardware(self) -> Hardware:
-        return hardware_of(self.device)
+        if not self.card:
+            return CPU if self.device.type == "cpu" else GPU
+        weights = (p.dtype for p in self.model.parameters() if p.is_floating_point())
+        return self.card.hardware(self.autocast or next(weights, torch.float32))
+
+    def for_tracing(self) -> AbstractContextManager["Step"]:
+        """Itself, unless it stands for a step on another device."""
+        return nullcontext(self)
 
     def forward(self, inputs: Any) -> Any:
-        inputs = _moved(inputs, self.device)
+        inputs = self._fetched(inputs)
         with self._autocast(self.autocast):
             if isinstance(inputs, tuple):
                 return self.model(*inputs)
@@ -47,7 +61,7 @@ class Step:
         if self.float32_loss:
             output = tree_map_only(Tensor, widened, output)
         with self._autocast(None if self.float32_loss else self.autocast):
-            result = self.loss_fn(output, _moved(targets, self.device))
+            result = self.loss_fn(output, self._fetched(targets))
         loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and isinstance(extras, dict)):
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -55,6 +69,12 @@ class Step:
                 f"loss_fn must return a one-element tensor, alone or with a dict (got {got})"
             )
         return loss, tree_map_only(Tensor, Tensor.detach, extras)
+
+    def _fetched(self, batch: Any) -> Any:
+        # A training step ends by waiting for the card, so the caller cannot reuse the batch's
+        # memory too early. A copy to the host must block, or its result would be read too early.
+        non_blocking = self.loss_fn is not None and self.device.type == "cuda"
+        return _moved(batch, self.device, non_blocking)
 
     def _autocast(self, dtype: torch.dtype | None) -> torch.autocast:
         # The cache of cast weights would outlive a trace, or a weight update inside the caller's
@@ -74,16 +94,17 @@ class Outcome:
     """Buffers and their new contents."""
     hooks_ran: bool = False
     """Whether the gradients have already passed through the leaves' hooks."""
+    loss_value: float = math.nan
     forward_is_finite: bool = True
     is_finite: bool = True
     fresh_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Zeros for the leaves that have no `.grad` yet, so that committing allocates nothing."""
 
 
-def _moved(tree: Any, device: torch.device) -> Any:
+def _moved(tree: Any, device: torch.device, non_blocking: bool = False) -> Any:
     if all(tensor.device == device for tensor in tensors_in(tree)):
         return tree
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), tree)
+    return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=non_blocking), tree)
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Every private part of torch that memfit relies on, so that an upgrade has one file to check."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -112,10 +113,74 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def unscale_and_check(tensors: list[Tensor], scale: float) -> bool:
-    """Divide dense real tensors of one device by `scale`, in place, and say if all are finite."""
+def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order))
+
+
+def unscale_and_check(tensors: list[Tensor], scale: float) -> Tensor:
+    """Divide dense real tensors of one device by `scale`, in place. Non-zero unless all finite."""
     device = tensors[0].device
     found = torch.zeros((), dtype=torch.float32, device=device)
     factor = torch.full((), 1 / scale, dtype=torch.float32, device=device)
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, factor)
-    return not found.item()
+    return found
+
+
+def configure_allocator(settings: str) -> None:
+    """As `PYTORCH_CUDA_ALLOC_CONF` does at start-up."""
+    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    (newer or torch.cuda.memory._set_allocator_settings)(settings)
+
+
+# The rest is for estimates alone.
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def creation_order(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def expected_gradients(node: Any) -> list[tuple[list[int], torch.dtype, torch.device]]:
+    """What an autograd node takes, for each result of its forward call."""
+    return [(meta.shape, meta.dtype, meta.device) for meta in node._input_metadata]
+
+
+def composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own definition of an operator in terms of others, whatever overrides it."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@contextmanager
+def kernels_overridden(key: str, **kernels: Callable[..., Any]) -> Iterator[None]:
+    """In the dispatcher, so that calls from inside torch's own functions are caught too."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, key)
+        yield
+
+
+@contextmanager
+def answering(owner: Any, name: str, answer: Any) -> Iterator[None]:
+    """With one of torch's functions replaced by a constant."""
+    function = getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: answer)
+    try:
+        yield
+    finally:
+        setattr(owner, name, function)
+
+
+@contextmanager
+def cuda_taken_as_started() -> Iterator[None]:
+    """Also has `torch.tensor` make its tensor on the host, and move it where a mode can see it."""
+    before = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        with answering(torch.cuda, "_lazy_init", None):
+            yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from memfit.segmentation import IGNORE
 from memfit.segmentation.classes import Classes, distinct_colours
-from memfit.segmentation.corpus import IGNORE, Corpus, Legend, Sample
+from memfit.segmentation.corpus import Corpus, Legend, Sample
 from memfit.segmentation.masks import COLOURED, Colour, MaskFormat, packed, unpacked
 from memfit.segmentation.settings import MOST_CLASSES, DataSettings
 from memfit.segmentation.survey import Findings

@@ -7,7 +7,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from memfit.segmentation.corpus import IGNORE
+from memfit.segmentation import IGNORE
 from memfit.segmentation.masks import Colour
 
 

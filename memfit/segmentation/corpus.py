@@ -11,8 +11,6 @@ from memfit.data.images import read_image
 from memfit.errors import UserError
 from memfit.segmentation.masks import Colour, Mask, MaskFormat
 
-IGNORE = -100
-"""The label of ignored pixels once a mask is decoded, whatever it is in the files."""
 SPLITS = ("train", "val", "test")
 
 

@@ -8,8 +8,8 @@ from torch.utils.data import Dataset
 from memfit.data.augmentation import Augmentation, AugmentSettings
 from memfit.data.geometry import Size, Window
 from memfit.data.order import sample_generator
+from memfit.segmentation import IGNORE
 from memfit.segmentation.check import Checked
-from memfit.segmentation.corpus import IGNORE
 from memfit.segmentation.settings import DataSettings
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from memfit.errors import require
-from memfit.segmentation.corpus import IGNORE
+from memfit.segmentation import IGNORE
 
 _TERMS = ("cross_entropy", "focal", "bootstrapped", "dice")
 _TINY = 1e-12

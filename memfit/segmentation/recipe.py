@@ -16,9 +16,9 @@ from memfit.data.sheets import sheet, spread_over
 from memfit.models.outputs import class_tensors
 from memfit.models.settings import ModelSettings
 from memfit.models.transfer import Pretrained, transfer
+from memfit.segmentation import IGNORE
 from memfit.segmentation.check import Checked, check
 from memfit.segmentation.classes import Classes
-from memfit.segmentation.corpus import IGNORE
 from memfit.segmentation.datasets import TrainingSet
 from memfit.segmentation.facts import Facts
 from memfit.segmentation.losses import LossSettings

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memfit.segmentation.corpus import IGNORE
+from memfit.segmentation import IGNORE
 from memfit.segmentation.metrics import IoU, mean_of_present
 
 _PIXELS_AT_ONCE = 1 << 18

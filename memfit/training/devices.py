@@ -1,6 +1,7 @@
 """The `device` key."""
 
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -32,9 +33,7 @@ def choose_device(name: str) -> torch.device:
         )
         raise UserError(
             f"This machine has an NVIDIA card ({card}), but torch {torch.__version__} cannot use "
-            f"it: {cause} run\n  pip install --force-reinstall torch --index-url "
-            "https://download.pytorch.org/whl/cu126\n(pytorch.org lists the builds for newer "
-            "cards). To go on without the card, set device=cpu."
+            f"it: {cause} {_reinstall('cu126')}"
         )
     if device.type == "cuda":
         if device.index >= torch.cuda.device_count():
@@ -42,8 +41,34 @@ def choose_device(name: str) -> torch.device:
                 f"device={name} needs card number {device.index}, but torch sees "
                 f"{torch.cuda.device_count()}. Check the driver, or set device=cpu."
             )
+        _require_kernels(device)
         torch.cuda.set_device(device)
     return device
+
+
+def _require_kernels(device: torch.device) -> None:
+    """Torch calls a card available even if it has no kernel that runs there."""
+    card = torch.cuda.get_device_capability(device)
+    listed = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    built = [(kind, (int(major), int(minor))) for kind, major, minor in listed]
+    # Machine code runs on later cards of its own generation, and PTX on any later card.
+    if not built or any(v <= card and (v[0] == card[0] or kind == "compute") for kind, v in built):
+        return
+    oldest, newest = min(v for _, v in built), max(v for _, v in built)
+    raise UserError(
+        f"device={device} is a {torch.cuda.get_device_name(device)}, of compute capability "
+        f"{card[0]}.{card[1]}, but torch {torch.__version__} has kernels only for {oldest[0]}."
+        f"{oldest[1]} to {newest[0]}.{newest[1]}. To use the card, "
+        + _reinstall("cu130" if card > newest else "cu126")
+    )
+
+
+def _reinstall(build: str) -> str:
+    return (
+        "run\n  pip install --force-reinstall torch --index-url "
+        f"https://download.pytorch.org/whl/{build}\n(pytorch.org lists the builds for other "
+        "cards). To go on without the card, set device=cpu."
+    )
 
 
 def _nvidia_card() -> str | None:

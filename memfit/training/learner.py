@@ -53,14 +53,14 @@ class Learner:
         for group in self._optimizer.param_groups:
             group["lr"] = rate
         with self._measured() if self._steps < _MEASURED_STEPS else nullcontext():
-            loss = self._auto.backward(*batch)
+            self._auto.backward(*batch)
             if not self._auto.skipped:
                 if self._clip_norm:
                     nn.utils.clip_grad_norm_(self._workload.model.parameters(), self._clip_norm)
                 self._optimizer.step()
             self._optimizer.zero_grad()
         self._steps += 1
-        return float(loss), self._auto.skipped
+        return self._auto.loss_value, self._auto.skipped
 
     def predictor_for(self, module: nn.Module) -> Predictor:
         auto = Autoscaler(

@@ -1,6 +1,7 @@
 """What only a GPU can show."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from memfit.autoscale.hardware import GPU
 from memfit.autoscale.planning.self_check import staging_fault
 from memfit.models import FCHarDNet70, UNet
 from tests.autoscale.small import batch, net
-from tests.autoscale.test_operators import LAYERS
+from tests.autoscale.test_operators import LAYERS, skip_without_shapes
 from tests.autoscale.test_recovery import untraceable
 from tests.parity import (
     assert_fully_split,
@@ -37,8 +38,10 @@ def test_the_trial_at_start_up_passes():
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers(name):
+    skip_without_shapes(name)
     model = net(*LAYERS[name]()).cuda()
-    assert assert_parity(model, cross_entropy, *on_gpu(batch()), steps=2, micro_batch=2).plan.exact
+    auto = assert_parity(model, cross_entropy, *on_gpu(batch()), steps=2, micro_batch=2)
+    assert_fully_split(auto.plan, 2)
 
 
 @pytest.mark.parametrize("layer", [lambda: nn.Dropout(0.3), untraceable])
@@ -64,10 +67,18 @@ def test_autocast_is_close_to_float32(precision):
     assert_same(state_of(auto.backward(inputs.float(), targets), model), expected, tolerance=0.05)
 
 
+def test_a_bf16_model():
+    model, (inputs, targets) = net().bfloat16().cuda(), batch()
+    auto = Autoscaler(model, cross_entropy, micro_batch=2)
+    assert auto.backward(inputs.bfloat16(), targets).isfinite()
+    assert not auto.skipped
+
+
 @pytest.mark.parametrize("budget", [10**9, 2 * 10**9])
 def test_the_reserved_peak_stays_inside_the_budget(budget):
     model = FCHarDNet70(19).cuda()
     auto = Autoscaler(model, cross_entropy, budget=budget)
+    gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):

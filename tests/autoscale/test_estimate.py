@@ -1,16 +1,23 @@
-"""Plans for a card that is not there, and the cap on one that is."""
-
-from types import SimpleNamespace
+"""Plans for a card that is not there."""
 
 import pytest
 import torch
 from torch import nn
 
 from memfit import Autoscaler
-from memfit.autoscale.budget import allocator_capped
-from memfit.autoscale.estimate import CudaEstimator
+from memfit.autoscale.estimate import CudaEstimator, fake_card
 from memfit.autoscale.hardware import GPU
+from tests.autoscale.small import Apply, batch, net
+from tests.autoscale.test_recovery import untraceable
 from tests.parity import cross_entropy, labels
+
+
+@pytest.fixture(autouse=True, params=["fake CUDA tensors", "the CPU's imitation"])
+def _each_way(request, monkeypatch):
+    if "CPU" in request.param:
+        monkeypatch.setattr(fake_card, "is_possible", lambda: False)
+    elif not fake_card.is_possible():
+        pytest.skip("this torch cannot trace on fake CUDA tensors")
 
 
 def plain_peak(kind, precision):
@@ -37,14 +44,37 @@ def test_the_estimate_still_splits_the_batch():
     assert (plan.micro_batch, plan.notes) == (1, ())
 
 
-def test_a_card_that_would_spill_is_capped_during_our_calls_only(monkeypatch):
-    fractions = [1.0]
-    card = SimpleNamespace(total_memory=8 * 10**9)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda d: fractions[-1])
-    monkeypatch.setattr(
-        torch.cuda, "set_per_process_memory_fraction", lambda share, d: fractions.append(share)
-    )
-    with allocator_capped(torch.device("cuda", 0), 6 * 10**9):
-        assert fractions[-1] * card.total_memory + GPU.context_bytes == pytest.approx(6e9)
-    assert fractions[-1] == 1
+def smallest(model, loss_fn=cross_entropy, size=64):
+    inputs, targets = batch(size, side=16)
+    return CudaEstimator(model.float(), loss_fn, budget="min").prepare(inputs.float(), targets)
+
+
+def test_dropouts_draw_for_the_whole_batch_is_in_the_estimate():
+    draw = 9 * 64 * 6 * 16 * 16
+    without, dropping = (smallest(net(layer)).peak_bytes for layer in (nn.Tanh(), nn.Dropout()))
+    assert without < GPU.context_bytes + draw < dropping
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_attention_is_promised_a_split_only_where_a_card_gets_one(dropout):
+    def layer(x, m):
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=dropout)
+
+    assert ("efficient_attention" in str(smallest(net(Apply(layer))))) == bool(dropout)
+
+
+def test_code_that_cannot_be_traced_is_measured_on_the_cpu():
+    def masked(logits, masks):
+        return logits[:, 0][masks == 1].mean()
+
+    assert "runs unsplit" in smallest(net(nn.Dropout(), untraceable())).notes[0]
+    assert "the loss runs on the whole" in smallest(net(), masked).notes[0]
+
+
+def test_the_plain_steps_tensors_are_freed_as_in_a_real_backward_pass():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(20)))
+    inputs = torch.randn(256, 256)
+    plan = CudaEstimator(model, nn.MSELoss(), budget="9GB").prepare(inputs, inputs)
+    weights_and_gradients = 2 * sum(weight.nbytes for weight in model.parameters())
+    live = GPU.allocator.live(plan.plain_peak_bytes - GPU.context_bytes - weights_and_gradients)
+    assert 20 * inputs.nbytes < live < 30 * inputs.nbytes

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.budget import Budget
@@ -33,11 +34,11 @@ CPU = torch.device("cpu")
     ],
 )
 def test_budgets_as_people_write_them(text, count):
-    assert Budget.parse(text).in_bytes(CPU, 0) == count
+    assert Budget.parse(text).in_bytes(None, 0) == count
 
 
 def test_a_share_is_of_the_whole_device():
-    assert Budget.parse("50%").in_bytes(CPU, 0) == host_memory()[1] // 2
+    assert Budget.parse("50%").in_bytes(None, 0) == host_memory()[1] // 2
 
 
 @pytest.mark.parametrize(
@@ -173,3 +174,16 @@ def test_the_trial_on_a_new_device_notices_a_wrong_pool(monkeypatch):
     assert self_check.staging_fault.__wrapped__(CPU) is None
     monkeypatch.setattr(Sum, "result", lambda self: self._total * 1.001)
     assert "was off by" in self_check.staging_fault.__wrapped__(CPU)
+
+
+def test_the_trial_runs_in_float32_on_a_device_without_float64(monkeypatch):
+    class WithoutFloat64(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if (kwargs or {}).get("dtype") == torch.float64:
+                raise TypeError("the MPS framework doesn't support float64")
+            return op(*args, **(kwargs or {}))
+
+    with WithoutFloat64():
+        assert self_check.staging_fault.__wrapped__(CPU) is None
+        monkeypatch.setattr(Sum, "result", lambda self: self._total * 1.01)
+        assert "was off by" in self_check.staging_fault.__wrapped__(CPU)

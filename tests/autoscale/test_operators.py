@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from memfit import Autoscaler
+from memfit.autoscale.hardware import CPU
+from memfit.autoscale.meter import Meter
 from memfit.models.vgsl import AxisLSTM
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images
@@ -27,7 +29,7 @@ def write_under_a_view(x, m):
 
 
 def fill_a_new_tensor(x, m):
-    out = torch.zeros(x.shape, dtype=x.dtype)
+    out = torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     out[:, 1:] = x[:, :-1]
     return out + torch.empty_like(x).fill_(2) + x.new_ones(x.shape)
 
@@ -46,7 +48,7 @@ def clamp_the_weight(x, m):
 
 def attention(x, m):
     heads = x.flatten(2).view(len(x), 2, 3, -1).transpose(2, 3).contiguous()
-    bias = torch.linspace(0, 1, 64, dtype=x.dtype).expand(64, 64)
+    bias = torch.linspace(0, 1, 64, dtype=x.dtype, device=x.device).expand(64, 64)
     out = F.scaled_dot_product_attention(heads, heads * 2, heads + 1, bias)
     return out.transpose(2, 3).reshape(x.shape)
 
@@ -94,12 +96,13 @@ FUNCTIONS = {
     ),
     "in-place comparison": lambda x, m: x * x.detach().clone().gt_(0),
     "writes to slices": write_to_slices,
+    "a slice of every sample": lambda x, m: torch.ops.aten.slice(x, 0, 0, len(x)),
     "a write under a view": write_under_a_view,
     "filling a new tensor": fill_a_new_tensor,
     "a running average": running_average,
     "writes to a buffer": clamp_the_weight,
     "reading the batch size": lambda x, m: x / len(x) + x.shape[0],
-    "the sample's position": lambda x, m: x * torch.arange(len(x)).view(-1, 1, 1, 1),
+    "the sample's position": lambda x, m: x * torch.arange(len(x)).to(x).view(-1, 1, 1, 1),
     "a mean over the batch": lambda x, m: x - x.mean(0) + x.sum((0, 1), keepdim=True) / 30,
     "extremes over the batch": lambda x, m: x / x.abs().max() + x.amin((0, 2), keepdim=True),
     "norms over the batch": lambda x, m: x / x.norm() + x / x.norm(1, dim=0) + x.logsumexp(0),
@@ -114,7 +117,7 @@ FUNCTIONS = {
     "unbind": lambda x, m: torch.stack(x.unbind(1)[::-1], 1),
     "flips and rolls": lambda x, m: x.flip(1, 3) + x.roll((1, 2), (2, 3)),
     "sorting": lambda x, m: x.sort(2)[0] + x.topk(2, 1)[0].repeat(1, 3, 1, 1),
-    "index_select": lambda x, m: x.index_select(1, torch.tensor([5, 4, 3, 3, 1, 0])),
+    "index_select": lambda x, m: x.index_select(1, x.new_tensor([5, 4, 3, 3, 1, 0]).long()),
     "padding": lambda x, m: sum(
         F.pad(x, (1, 0, 0, 1), mode)[..., 1:, :8] for mode in ("constant", "reflect", "replicate")
     ),
@@ -137,7 +140,7 @@ FUNCTIONS = {
     "dropout": lambda x, m: F.dropout(x, 0.3) + F.dropout2d(x, 0.3),
     "CUDA's dropout": lambda x, m: torch.native_dropout(x, 0.3, True)[0],
     "drop path": drop_path,
-    "noise": lambda x, m: x + torch.randn_like(x) + torch.rand(x.shape, dtype=x.dtype),
+    "noise": lambda x, m: x + torch.randn_like(x) + torch.rand(x.shape, device=x.device),
     "an unused draw": lambda x, m: (torch.rand(3), F.dropout(x))[1],
 }
 
@@ -190,11 +193,21 @@ LAYERS = {name: lambda f=function: [Apply(f)] for name, function in FUNCTIONS.it
 }
 
 
+def skip_without_shapes(name):
+    """Where torch cannot say what shapes an operator gives, the step must be exact, unsplit."""
+    if name in ("weight norm", "_fft_r2c") and torch.__version__ < "2.11":
+        layers = LAYERS[name]() if name in LAYERS else [Apply(ACROSS_SAMPLES[name])]
+        plan = assert_parity(net(*layers), cross_entropy, *batch(), steps=2, budget="min").plan
+        if "UnsupportedOperator" in "".join(plan.notes):
+            pytest.skip(f"it is exact, but torch {torch.__version__} cannot trace it")
+
+
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(
     "options", [{"micro_batch": 2}, {"micro_batch": 1, "budget": "min"}], ids=["kept", "min"]
 )
 def test_is_split_and_exact(name, options):
+    skip_without_shapes(name)
     # A batch as large as the channel count would hide a rule that follows the wrong axis.
     size = 5 if options["micro_batch"] == 2 else 6
     auto = assert_parity(net(*LAYERS[name]()), cross_entropy, *batch(size), steps=3, **options)
@@ -219,6 +232,7 @@ ACROSS_SAMPLES = {
 
 @pytest.mark.parametrize("name", ACROSS_SAMPLES)
 def test_runs_whole_and_is_named(name):
+    skip_without_shapes(name)
     model = net(Apply(ACROSS_SAMPLES[name]))
     plan = assert_parity(model, cross_entropy, *batch(), steps=2, micro_batch=2).plan
     assert name in plan.notes[0].partition(": ")[2].split(", ")
@@ -260,7 +274,8 @@ def test_a_deep_lstm_with_learnt_states_is_exact_in_chunks_of_rows(batch_first, 
         y = (y if batch_first else y.transpose(0, 1)) + c[1, :, None]
         return y.unflatten(0, (len(x), -1)).permute(0, 3, 1, 2)
 
-    monkeypatch.setattr("memfit.autoscale.hardware._LSTM_CHUNK_BYTES", 40_000)
+    monkeypatch.setattr("memfit.autoscale.planning.staged_planner.widen_chunks", lambda *args: None)
+    monkeypatch.setattr("memfit.autoscale.tracing.recurrent._CHUNK_BYTES", 40_000)
     parts = dict(
         lstm=nn.LSTM(6, 6, 2, batch_first=batch_first), start=nn.Parameter(torch.rand(2, 1, 6))
     )
@@ -268,3 +283,43 @@ def test_a_deep_lstm_with_learnt_states_is_exact_in_chunks_of_rows(batch_first, 
         net(Apply(recurrent, **parts)), cross_entropy, *batch(), steps=2, micro_batch=2
     )
     assert_fully_split(auto.plan, 2)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_dropout_after_an_lstm_draws_the_plain_steps_mask(batch_first):
+    def recurrent(x, m):
+        rows = x.permute(0, 2, 3, 1).flatten(0, 1)
+        y = F.dropout(m.lstm(rows if batch_first else rows.transpose(0, 1))[0])
+        return (y if batch_first else y.transpose(0, 1)).reshape(x.shape)
+
+    model = net(Apply(recurrent, lstm=nn.LSTM(6, 6, batch_first=batch_first)))
+    assert_fully_split(assert_parity(model, cross_entropy, *batch(), micro_batch=2).plan, 2)
+
+
+def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
+    def rows_at_once(budget):
+        auto = Autoscaler(model, F.mse_loss, budget=budget, checkpointing=True)
+        plan, rows, lstm = auto.prepare(inputs, inputs), [], torch.lstm
+        with monkeypatch.context() as patch, Meter(torch.device("cpu"), CPU) as meter:
+            patch.setattr(torch, "lstm", lambda x, *rest: rows.append(len(x)) or lstm(x, *rest))
+            auto.backward(inputs, inputs)
+        assert meter.peak < plan.peak_bytes <= plan.budget_bytes
+        return max(rows), plan.peak_bytes
+
+    monkeypatch.setattr("memfit.autoscale.tracing.recurrent._CHUNK_BYTES", 2 * 10**6)
+    model, inputs = AxisLSTM(8, 4, True, False).double(), images(1, 8, 200, 50)
+    (fewest, least), (most, needed) = rows_at_once("min"), rows_at_once("1GB")
+    assert fewest < rows_at_once((least + needed) // 2)[0] < most == 200
+
+
+@pytest.mark.parametrize("options", [{"micro_batch": 2}, {"budget": "min", "checkpointing": False}])
+def test_pieces_keep_the_dtype_that_their_kernel_gave_them(options):
+    """Torch's shape function says 16 bits for LayerNorm's float32 statistics."""
+    model = net(*LAYERS["LayerNorm and Linear"]()).float()
+    inputs, targets = batch(side=32)
+    gradients = []
+    for each in ({}, options):
+        model.zero_grad()
+        Autoscaler(model, cross_entropy, precision="fp16", **each).backward(inputs.float(), targets)
+        gradients.append(model[2].block[0].weight.grad)
+    assert (gradients[1] - gradients[0]).norm() < 0.1 * gradients[0].norm()

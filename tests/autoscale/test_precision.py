@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from memfit import Autoscaler
 from memfit.segmentation.losses import BootstrappedCrossEntropy, CrossEntropy
@@ -142,3 +143,39 @@ def test_our_losses_give_zero_when_every_pixel_is_ignored(loss_fn, micro_batch):
     assert auto.backward(inputs, torch.full_like(targets, 255)) == 0
     assert not auto.skipped
     assert not gradient(model).any()
+
+
+class AsOnCuda(TorchFunctionMode):
+    """Counts the calls that would wait for a card, and lacks the kernel that a card lacks."""
+
+    waits = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.waits += func.__name__ in ("item", "tolist", "__bool__", "__float__", "__int__")
+        fused = func is torch._amp_foreach_non_finite_check_and_unscale_
+        if fused and any(tensor.dtype == torch.bfloat16 for tensor in args[0]):
+            raise NotImplementedError("not implemented for 'BFloat16'")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("route", ["plain", "staged"])
+@pytest.mark.parametrize("finite", [True, False])
+def test_a_bf16_model_is_checked_without_the_fused_kernel(route, finite):
+    model, inputs, targets, options = problem(route)
+    auto = Autoscaler(model.bfloat16(), cross_entropy if finite else with_a_nan_gradient, **options)
+    auto.prepare(inputs.bfloat16(), targets)
+    with AsOnCuda():
+        auto.backward(inputs.bfloat16(), targets)
+    assert auto.skipped == (model[0].weight.grad is None) == (not finite)
+
+
+@pytest.mark.parametrize("route", ["plain", "staged", "offloaded"])
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_a_step_reads_from_the_device_once(route, precision):
+    model, inputs, targets, options = problem(route)
+    model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    auto = Autoscaler(model, cross_entropy, precision=precision, **options)
+    auto.backward(inputs, targets)
+    with AsOnCuda() as card:
+        loss = auto.backward(inputs, targets)
+    assert (card.waits, auto.loss_value) == (1, float(loss))

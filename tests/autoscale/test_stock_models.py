@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.autoscale.test_cuda_graphs import cuda_operators, needs_fake_cuda
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images, labels
 
 smp = pytest.importorskip("segmentation_models_pytorch")
@@ -56,6 +57,14 @@ def test_stock_model(name):
     inputs, targets = images(5, 3, *size), labels(5, size, 3)
     auto = assert_parity(build().double(), on_every_head, inputs, targets, micro_batch=2)
     assert_fully_split(auto.plan, 2)
+
+
+@needs_fake_cuda
+@pytest.mark.parametrize("name", MODELS)
+def test_stock_model_as_a_card_would_run_it(name):
+    build, size = MODELS[name]
+    data = images(5, 3, *size), labels(5, size, 3)
+    assert "convolution" in cuda_operators(build(), on_every_head, *data, precision="bf16")
 
 
 def test_an_auxiliary_head_that_the_loss_ignores_gets_no_gradient():

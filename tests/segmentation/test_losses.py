@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from memfit.segmentation.corpus import IGNORE
+from memfit.segmentation import IGNORE
 from memfit.segmentation.losses import LossSettings
 from tests.parity import images, labels
 

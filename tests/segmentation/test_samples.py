@@ -7,7 +7,7 @@ import torch
 from memfit.data.feeding import Batches, Feeder
 from memfit.data.geometry import automatic_crop
 from memfit.data.order import Steps
-from memfit.segmentation.corpus import IGNORE
+from memfit.segmentation import IGNORE
 from memfit.segmentation.datasets import TrainingSet
 from tests.runs import check, config, make_set, read_json, save, scene, train
 

@@ -127,3 +127,25 @@ def test_a_card_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     train(make_set(), "run", "device=auto").refused("RTX 3070)", "pip install", "device=cpu")
     train("data", "run").succeeded()
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "remedy"),
+    [
+        ((6, 1), ["sm_75", "sm_80", "sm_120", "compute_120"], "whl/cu126"),
+        ((12, 0), ["sm_50", "sm_90a"], "whl/cu130"),
+        ((8, 9), ["sm_75", "sm_86", "sm_120"], None),
+        ((12, 0), ["sm_50", "compute_90"], None),
+        ((9, 4), ["gfx942"], None),
+    ],
+)
+def test_a_card_that_torch_has_no_kernels_for_stops_the_run(capability, built, remedy, monkeypatch):
+    answers = dict(is_available=True, device_count=1, set_device=None, get_arch_list=built)
+    answers |= dict(get_device_capability=capability, get_device_name="GeForce")
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
+    if remedy:
+        train(make_set(), "run", "device=auto").refused("GeForce", remedy, "device=cpu")
+        memfit("plan", "device=cuda").refused("GeForce", remedy)
+    else:
+        assert devices.choose_device("auto").type == "cuda"

@@ -24,6 +24,8 @@ class Choice:
     plan: Plan
     resident: int
     """The part of the plan's peak that was on the device before the step."""
+    context: int
+    """The part that the driver and the libraries take."""
 
 
 @dataclass(frozen=True)
@@ -48,4 +50,5 @@ class Request:
         autocast = _AUTOCAST_NAMES.get(self.step.autocast)
         plan = Plan(self.batch, self.batch, peak, plain_peak, budget, autocast=autocast)
         plan = replace(plan, processes=self.step.share.team.size) if self.step.share else plan
-        return Choice(route, replace(plan, **details), self.room.resident)
+        context = self.room.hardware.context_bytes
+        return Choice(route, replace(plan, **details), self.room.resident, context)

@@ -37,12 +37,12 @@ class Room:
     hardware: Hardware
 
     def peak(self, step_bytes: float, convolutions: int) -> int:
-        return round(self._fixed(convolutions) + step_bytes * self.hardware.slack)
+        return round(self._fixed(convolutions) + self.hardware.allocator.reserved(step_bytes))
 
     def limit(self, convolutions: int) -> float | None:
         if self.budget is None:
             return None
-        return (self.budget - self._fixed(convolutions)) / self.hardware.slack
+        return self.hardware.allocator.live(self.budget - self._fixed(convolutions))
 
     def fits(self, peak: int) -> bool:
         return self.budget is not None and peak <= self.budget

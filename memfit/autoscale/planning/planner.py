@@ -52,13 +52,15 @@ def _trace(request: Request, fallbacks: Fallbacks) -> Trace:
     reason = fallbacks.model or (step.device.type != "cpu" and staging_fault(step.device))
     if reason:
         raise UntraceableError(reason)
-    if fallbacks.loss is None:
-        try:
-            return trace_step(step, request.inputs, request.targets, hardware)
-        except UntraceableLossError as error:
-            fallbacks.loss = str(error)
-    gathered = GatheredLoss(step, fallbacks.loss, hardware, request.batch, fallbacks.unused_outputs)
-    return trace_step(step, request.inputs, request.targets, hardware, gathered)
+    with step.for_tracing() as traced:
+        if fallbacks.loss is None:
+            try:
+                return trace_step(traced, request.inputs, request.targets, hardware)
+            except UntraceableLossError as error:
+                fallbacks.loss = str(error)
+        unused = fallbacks.unused_outputs
+        gathered = GatheredLoss(step, fallbacks.loss, hardware, request.batch, unused)
+        return trace_step(traced, request.inputs, request.targets, hardware, gathered)
 
 
 def _traced_choices(request: Request, trace: Trace) -> Iterator[Choice]:
@@ -86,7 +88,7 @@ def _traced_choices(request: Request, trace: Trace) -> Iterator[Choice]:
 
 
 def _staged(request: Request, trace: Trace, plain: int) -> Choice:
-    room, device, convolutions = request.room, request.step.device, len(trace.meter.convolutions)
+    room, device, convolutions = request.room, trace.device, len(trace.meter.convolutions)
     fuse_activations(trace.graph)
     if room.hardware.prefers_channels_last and request.step.loss_fn is not None:
         prefer_channels_last(trace.graph)
@@ -111,7 +113,7 @@ def _staged(request: Request, trace: Trace, plain: int) -> Choice:
 def _tiled(
     request: Request, trace: Trace, tiling: Tiling, tile: tuple[int, ...], plain: int
 ) -> Choice:
-    room, device = request.room, request.step.device
+    room, device = request.room, trace.device
     part = tiling.trace_of_tile(trace, tile)
     split = split_graph(part.graph, 1)
     schedule = Schedule(cut_into_stages(split, part.model_inputs, room.hardware, device, False), 1)

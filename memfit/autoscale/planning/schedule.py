@@ -114,6 +114,12 @@ class Schedule:
         self._stale_values.clear()
         self._stale_stages.clear()
 
+    def refresh(self, stages: Iterable[int]) -> None:
+        """After a change to their tasks' workspace."""
+        self._stale_stages.update(stages)
+        self.settle()
+        self.commit()
+
     def commit(self) -> None:
         self._undo.clear()
         self._committed = self.held.copy(), self.working.copy(), self.seconds.copy()
@@ -259,4 +265,7 @@ class Schedule:
                     size * (start // piece * piece) for piece, size in freed_per_sample.items()
                 )
                 worst = max(worst, growth * start - freed)
+        if stages.hardware.overlaps_offload:  # The piece last written waits for its copy.
+            spilled = (unit[task.inputs[0]] for task in tasks if task.kind is Kind.SPILL)
+            peak += max(spilled, default=0) * count
         return pooled + worst + peak, seconds + call_seconds * -(-batch // micro)

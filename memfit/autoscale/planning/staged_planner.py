@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from memfit.autoscale.hardware import Hardware
+from memfit.autoscale.planning.chunks import narrow_chunks, widen_chunks
 from memfit.autoscale.planning.options import Options
 from memfit.autoscale.planning.schedule import Schedule
 from memfit.autoscale.planning.search import Freedom, Search
@@ -44,10 +45,13 @@ class StagedPlanner:
         for stages in self._cuts if limit is not None and limit > 0 else ():
             assert limit is not None
             if schedule := self._fitting(stages, limit):
+                widen_chunks(schedule, limit)
                 return schedule
         # This search does not depend on the limit, so its peak is always a limit that works.
         schedule = min(map(self._smallest, self._cuts), key=lambda schedule: schedule.peak)
-        Search(schedule, self._freedom).relax(max(schedule.peak, limit or 0))
+        limit = max(schedule.peak, limit or 0)
+        widen_chunks(schedule, limit)
+        Search(schedule, self._freedom).relax(limit)
         return schedule
 
     def _fitting(self, stages: Stages, limit: float) -> Schedule | None:
@@ -63,6 +67,7 @@ class StagedPlanner:
         return search.schedule
 
     def _smallest(self, stages: Stages) -> Schedule:
+        narrow_chunks(stages)
         sizes = self._freedom.micro_batches[:1]
         schedule = Schedule(stages, sizes[0])
         Search(schedule, replace(self._freedom, micro_batches=sizes)).shrink()

@@ -40,6 +40,8 @@ class Task:
     workspace: int = 0
     """Bytes per sample in a split stage."""
     fixed_workspace: int = 0
+    chunk: int = 0
+    """If set, the rows that its operator takes at a time."""
 
 
 @dataclass
@@ -128,6 +130,7 @@ def cut_into_stages(
             slices=node.view,
             workspace=workspace // split.batch if node.split else workspace,
             fixed_workspace=fixed_workspace,
+            chunk=node.args["chunk"] if node.name.startswith("lstm_rows") else 0,
         )
         task.pinned = node.split is None or bool(task.pools)
         stages.tasks.append(task)

@@ -43,6 +43,8 @@ class EagerRoute:
                 results.append(self._run(x, y, scale * shares[-1], earlier))
             gradients = [(leaf, leaf.grad) for leaf in earlier if leaf.grad is not None]
         finally:
+            if self.store:
+                self.store.flush()
             for leaf, gradient in earlier.items():
                 leaf.grad = gradient
         return Outcome(_merged(results, shares), gradients, hooks_ran=True)

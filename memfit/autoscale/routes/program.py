@@ -79,6 +79,7 @@ class Program:
                     instruction.run(frame)
                     for value in instruction.frees:
                         del tensors[value]
+            store.flush()
             for value in stage.frees:
                 del tensors[value]
             for value in stage.last_loads:
@@ -222,10 +223,15 @@ def _cut(node: Node) -> _Instruction:
     return _Instruction(run, [whole], [piece])
 
 
+def _as_made(value: Value, frame: _Frame) -> Value:
+    assert value.axis is not None
+    return value.as_made(frame.tensors[value], value.axis)
+
+
 def _keep(value: Value, compact: bool) -> _Instruction:
     def run(frame: _Frame) -> None:
         if frame.start == 0:
-            frame.kept[value] = Kept(value, frame.batch)
+            frame.kept[value] = Kept(_as_made(value, frame), frame.batch)
         if compact:  # A kept slice would hold its whole base alive.
             frame.tensors[value] = frame.tensors[value].clone()
         frame.kept[value].put(frame.tensors[value], frame.start, frame.stop)
@@ -243,7 +249,8 @@ def _take(value: Value, release: bool) -> _Instruction:
 def _spill(value: Value) -> _Instruction:
     def run(frame: _Frame) -> None:
         if frame.start == 0:
-            frame.offloaded[value] = Offloaded(value, frame.batch, frame.count, frame.store)
+            made = _as_made(value, frame)
+            frame.offloaded[value] = Offloaded(made, frame.batch, frame.count, frame.store)
         frame.offloaded[value].put(frame.tensors[value], frame.start, frame.stop)
 
     return _Instruction(run, [value], [])

@@ -35,7 +35,10 @@ def offloading_saved_tensors(
     parked: weakref.WeakValueDictionary[Any, _Parked] = weakref.WeakValueDictionary()
 
     def pack(tensor: Tensor) -> Tensor | _Parked:
-        if not _can_park(tensor) or id(storage := tensor.untyped_storage()) in staying:
+        # A CUDA operator may save a host tensor, such as an index.
+        if tensor.device != store.device or not _can_park(tensor):
+            return tensor.detach()
+        if id(storage := tensor.untyped_storage()) in staying:
             return tensor.detach()
         place = (id(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
         key = (*place, tensor.dtype, version(tensor))

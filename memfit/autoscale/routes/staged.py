@@ -64,6 +64,7 @@ class StagedRoute:
             with torch.no_grad():
                 tensors = self.program.run(plain, self._store, share)
         finally:
+            self._store.flush()
             if gathered:
                 gathered.targets = None
         if versions != [private.version(sources[value]) for value in trace.writes]:

@@ -102,6 +102,7 @@ class Gather(Pool):
 
     def add(self, part: Tensor, start: int, stop: int) -> None:
         if start == self._start:
+            self._value = self._value.as_made(part, self._axis)
             self._whole = self._value.empty()
         self._samples(start, stop).copy_(part)
         self._stop = stop

@@ -15,7 +15,7 @@ import torch
 
 from memfit.autoscale.graph import Node, Value
 from memfit.autoscale.splitting.pools import Mean, Moments, PoolFactory, Sum, reduced_by
-from memfit.autoscale.tracing.lowering import ELEMENTWISE_LOSSES, MEAN, SUM
+from memfit.autoscale.tracing.lowering import CUDA_ATTENTION, ELEMENTWISE_LOSSES, MEAN, SUM
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,13 @@ def _broadcast(tensors: dict[str, Value], shape: tuple[int, ...], axis: int) -> 
     "_prelu_kernel_backward elu elu_backward gelu gelu_backward hardsigmoid hardsigmoid_backward",
     "hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward",
     "mish mish_backward silu silu_backward softplus softplus_backward threshold threshold_backward",
+    "log_sigmoid_forward log_sigmoid_backward",
 )
 def _pointwise(node: Node) -> Iterator[Split]:
     shape, tensors = node.output.shape, _tensors(node)
     if len(tensors) == len(node.inputs) and all(out.shape == shape for out in node.results):
         for axis in range(len(shape)):
             yield Split(_broadcast(tensors, shape, axis), (axis,) * len(node.outputs))
-
-
-@_rule("log_sigmoid_forward log_sigmoid_backward")
-def _log_sigmoid(node: Node) -> Iterable[Split]:
-    return _pointwise(node) if node.output.device.type == "cpu" else ()
 
 
 @_rule("blank filled overwritten expand")
@@ -256,18 +252,6 @@ def _batched_product_and_sum(node: Node) -> Iterator[Split]:
     yield Split({"batch1": 0, "batch2": 0, **bias}, (0,))
 
 
-@_rule(
-    "_scaled_dot_product_flash_attention_for_cpu",
-    "_scaled_dot_product_flash_attention_for_cpu_backward",
-)
-def _attention(node: Node) -> Iterator[Split]:
-    tensors, query = _tensors(node), node.args["query"]
-    mask = {"attn_mask": tensors.pop("attn_mask")} if "attn_mask" in tensors else {}
-    if all(value.shape[0] == query.shape[0] for value in tensors.values()):
-        cut = dict.fromkeys(tensors, 0) | _broadcast(mask, query.shape, 0)
-        yield Split(cut, (0,) * len(node.outputs))
-
-
 # Layers, whose first axis is the batch.
 
 
@@ -289,6 +273,18 @@ def _both_ways(*names: str) -> list[str]:
 )
 def _spatial(node: Node) -> Iterator[Split]:
     yield _alike(node, 0, ("input_size", 0) if "input_size" in node.args else None)
+
+
+@_rule(*_both_ways("_scaled_dot_product_flash_attention_for_cpu", *CUDA_ATTENTION))
+def _attention(node: Node) -> Iterator[Split]:
+    """Dropout's mask would depend on the cut. Without it, the seeds are not read."""
+    tensors, query = _tensors(node), node.args["query"]
+    masks = {key: value for key, value in tensors.items() if key.startswith("attn_")}
+    samples = {k: v for k, v in tensors.items() if not k.startswith(("attn_", "philox_"))}
+    batched = [*samples.values(), *node.results]
+    if not node.args["dropout_p"] and all(v.shape[:1] == query.shape[:1] for v in batched):
+        cut = dict.fromkeys(samples, 0) | _broadcast(masks, query.shape, 0)
+        yield Split(cut, (0,) * len(node.outputs))
 
 
 @_rule("pixel_shuffle pixel_unshuffle im2col col2im")

@@ -110,7 +110,7 @@ def view_steps(
     """
     name = name_of(op).removesuffix("_")
     view = views[0]
-    if name in ("detach", "alias"):
+    if name in ("detach", "alias") or (name == "slice" and view.shape == source.shape):
         return [[]]
     if name in _RESHAPES and view.dtype == source.dtype:
         return [[_step(aten.reshape.default, view, shape=list(view.shape))]]

@@ -79,7 +79,7 @@ class GatheredLoss:
 
         def made_up(fake: Tensor) -> Tensor:
             shape = (1, *fake.shape[1:]) if fake.shape[:1] == (batch,) else fake.shape
-            return torch.rand(shape, device=fake.device).to(fake.dtype)
+            return torch.rand(shape, device=step.device).to(fake.dtype)
 
         try:
             with rehearsal([step.loss_fn], step.device):

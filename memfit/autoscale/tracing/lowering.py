@@ -24,7 +24,12 @@ ELEMENTWISE_LOSSES = (
 )
 # Operators that write to arguments without saying so in their schema. Their lowering returns the
 # new contents after the usual outputs.
-HIDDEN_WRITES = {"native_batch_norm": ("running_mean", "running_var")}
+HIDDEN_WRITES = dict.fromkeys(
+    ("native_batch_norm", "cudnn_batch_norm"), ("running_mean", "running_var")
+)
+CUDA_ATTENTION = tuple(
+    f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")
+)
 
 _LOWERINGS: dict[str, Lowering] = {}
 
@@ -32,6 +37,10 @@ _LOWERINGS: dict[str, Lowering] = {}
 def lower(graph: Graph, node: Node) -> Outputs:
     """Append `node`, or its equivalent, to the graph and return the values of its outputs."""
     return _LOWERINGS.get(node.name, _unchanged)(graph, node)
+
+
+def is_lowered(name: str) -> bool:
+    return name in _LOWERINGS
 
 
 def _lowers(*names: str) -> Callable[[Lowering], Lowering]:
@@ -100,6 +109,37 @@ def _convolution_backward(graph: Graph, node: Node) -> Outputs:
 def _group_norm(graph: Graph, node: Node) -> Outputs:
     node.op = kernels.on_contiguous(node.op)
     return _unchanged(graph, node)
+
+
+def _keeping(graph: Graph, node: Node, count: int) -> Outputs:
+    """For outputs past `count` that hold nothing, and so could be neither cut nor pooled."""
+    blanks = [value and _blank(graph, value) for value in node.outputs[count:]]
+    node.outputs = node.outputs[:count]
+    return _unchanged(graph, node) + blanks
+
+
+@_lowers("log_sigmoid_forward")
+def _log_sigmoid(graph: Graph, node: Node) -> Outputs:
+    """Only the CPU's kernel fills its buffer."""
+    return _keeping(graph, node, 2 if node.results[1].numel else 1)
+
+
+@_lowers(*CUDA_ATTENTION, *(f"{name}_backward" for name in CUDA_ATTENTION))
+def _cuda_attention(graph: Graph, node: Node) -> Outputs:
+    """Without dropout, the kernels neither write nor read their seeds."""
+    node.op = kernels.on_attention_layouts(node.op, "efficient" in node.name)
+    if node.random or node.name.endswith("backward") or node.args.get("return_debug_mask"):
+        return _unchanged(graph, node)
+    return _keeping(graph, node, 2 if node.args.get("compute_log_sumexp", True) else 1)
+
+
+@_lowers("slice_backward")
+def _slice_backward(graph: Graph, node: Node) -> Outputs:
+    """Older releases of torch slice the batch axis for the colon in `x[:, 1]`."""
+    grad = node.args["grad_output"]
+    if grad.shape != node.output.shape:
+        return _unchanged(graph, node)
+    return [graph.call(kernels.overwritten, node.output, self=grad, **node.output.layout)]
 
 
 @_lowers("nll_loss_forward", "nll_loss2d_forward")
@@ -199,3 +239,18 @@ def _batch_norm_backward(graph: Graph, node: Node) -> Outputs:
         grad_input = graph.call(kernels.bn_frozen_input_gradient, template, grad=grad, gain=gain)
     gradients = zip((grad_input, grad_weight, grad_bias), node.outputs, strict=True)
     return [wanted and _cast(graph, value, wanted.dtype) for value, wanted in gradients]
+
+
+@_lowers("cudnn_batch_norm")
+def _cudnn_batch_norm(graph: Graph, node: Node) -> Outputs:
+    """It differs in two names, and in a reserve that only its own backward pass reads."""
+    node.args |= {"momentum": node.args["exponential_average_factor"], "eps": node.args["epsilon"]}
+    y, mean, invstd, *running = _batch_norm(graph, node)
+    return [y, mean, invstd, _blank(graph, node.results[3]), *running]
+
+
+@_lowers("cudnn_batch_norm_backward")
+def _cudnn_batch_norm_backward(graph: Graph, node: Node) -> Outputs:
+    args = node.args
+    args |= {"grad_out": args["grad_output"], "save_invstd": args["save_var"], "train": True}
+    return _batch_norm_backward(graph, node)

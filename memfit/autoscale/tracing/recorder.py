@@ -13,12 +13,20 @@ from memfit.autoscale.graph import Graph, Node, Value, make_node, name_of
 from memfit.autoscale.random_state import TorchRandomState
 from memfit.autoscale.torch_private import FakeTensor, OpOverload
 from memfit.autoscale.tracing.aliases import Aliases, is_view, view_steps
-from memfit.autoscale.tracing.lowering import HIDDEN_WRITES, lower
+from memfit.autoscale.tracing.lowering import HIDDEN_WRITES, is_lowered, lower
 from memfit.autoscale.tracing.reads import unobserved
 
 aten = torch.ops.aten
 
 _LARGEST_CONSTANT = 4096
+
+
+class _RecordingMode(private.FakeTensorMode):
+    """Tells a trace's fake tensors from others, such as the weights of a model in an estimate."""
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and isinstance(tensor.fake_mode, _RecordingMode)
 
 
 def _map_tensors(function: Callable[[Tensor], Any], arg: Any) -> Any:
@@ -43,7 +51,7 @@ class Recorder(private.TorchDispatchMode):
         """Kept here as well as raised, in case the traced code swallows the exception."""
         self._device = device
         self._literals: dict[Value, Tensor] = {}
-        self._fake_mode = private.FakeTensorMode(allow_fallback_kernels=False)
+        self._fake_mode = _RecordingMode(allow_fallback_kernels=False)
         self._random_state = TorchRandomState(device)
 
     def placeholder(self, like: Tensor, rows: int | None = None) -> Tensor:
@@ -69,7 +77,7 @@ class Recorder(private.TorchDispatchMode):
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self.aliases:
             _require_plain(tensor)
-            if isinstance(tensor, FakeTensor) or tensor.grad_fn is not None:
+            if _is_traced(tensor) or tensor.grad_fn is not None:
                 raise UntraceableError("it reads a tensor that was computed before the step")
             value = Value.of(tensor)
             self.graph.captured[value] = tensor
@@ -146,7 +154,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _infer(self, op: OpOverload, tensors: dict[str, Any]) -> Any:
         def fake(tensor: Tensor) -> Tensor:
-            return tensor if isinstance(tensor, FakeTensor) else self.fake_like(tensor)
+            return tensor if _is_traced(tensor) else self.fake_like(tensor)
 
         args, kwargs = private.positional(
             op, {k: _map_tensors(fake, v) for k, v in tensors.items()}
@@ -166,12 +174,12 @@ class Recorder(private.TorchDispatchMode):
         source = next(iter(tensors.values()))
         before = source
         if torch.Tag.inplace_view in op.tags:
-            if not isinstance(source, FakeTensor):
+            if not _is_traced(source):
                 raise UntraceableError(f"it reshapes a stored tensor with {name_of(op)}")
             before = aten.alias.default(source)
         result = self._infer(op, tensors)
         views = list(result) if isinstance(result, list | tuple) else [result]
-        if not isinstance(before, FakeTensor):
+        if not _is_traced(before):
             before = self.fake_like(before)
         for view, steps in zip(views, view_steps(op, tensors, before, views), strict=True):
             self.aliases.define_view(view, source, steps)
@@ -190,15 +198,16 @@ class Recorder(private.TorchDispatchMode):
             x, p = node.args["input"], node.args["p"]
             draw = kernels.on_blank(op, tensors["input"], output=1)
             mask = graph.add(draw, node.outputs[1:], p=p, train=True)
-            mask.name, mask.random = name, True
+            # Only this very kernel draws the plain step's mask, and it needs an input and output.
+            mask.name, mask.random, mask.scratch = name, True, 2 * x.nbytes
             apply, scale = aten.native_dropout_backward.default, 1 / (1 - p) if p < 1 else 0.0
             return [graph.call(apply, x, grad_output=x, mask=mask.output, scale=scale), mask.output]
         if name.endswith(("_", "_like")):
-            del node.args["self"]
+            like = node.args.pop("self")
             node.op = kernels.on_blank(op, tensors["self"])
+            node.scratch = like.nbytes if name.endswith("_like") else 0
         node.random = True
-        graph.nodes.append(node)
-        return node.outputs
+        return lower(graph, node)
 
     def _require_writable(self, op: OpOverload, written: list[str], args: dict[str, Any]) -> None:
         target = args[written[0]]
@@ -241,10 +250,7 @@ def _require_plain(tensor: Tensor) -> None:
 def _require_replayable(op: OpOverload) -> None:
     name = name_of(op)
     # These keep state that their schemas do not declare, or talk to other processes.
-    stateful = "batch_norm" in name and name not in (
-        "native_batch_norm",
-        "native_batch_norm_backward",
-    )
+    stateful = "batch_norm" in name and not is_lowered(name)
     if (
         stateful
         or "rnn" in name

@@ -12,17 +12,19 @@ from torch import Tensor
 
 from memfit.autoscale.errors import UntraceableError
 from memfit.autoscale.graph import Value
-from memfit.autoscale.hardware import lstm_bytes_per_row, lstm_chunk
 from memfit.autoscale.tracing.recorder import Recorder
+from memfit.autoscale.workspace import lstm_bytes_per_row
+
+_CHUNK_BYTES = 64 * 10**6
+"""Where planning starts from. The plan sets the size in the end."""
 
 Options = tuple[bool, int, float, bool, bool, bool]
 """As `torch.lstm` takes them: biases, layers, dropout, training, bidirectional, batch first."""
 
 
-def _chunks(x: Tensor, h: Tensor, options: Options) -> Iterator[tuple[int, int, int]]:
+def _chunks(h: Tensor, options: Options, size: int) -> Iterator[tuple[int, int, int]]:
     """The axis of the rows in a sequence tensor, and each chunk's first row and count."""
     axis, rows = int(not options[5]), h.shape[1]
-    size = lstm_chunk(lstm_bytes_per_row(x.shape, h.shape, x.dtype))
     return ((axis, start, min(size, rows - start)) for start in range(0, rows, size))
 
 
@@ -35,18 +37,21 @@ def _narrowed(tensors: Sequence[Any], axis: int, start: int, count: int) -> list
 
 
 def _results_like(x: Tensor, h: Tensor, options: Options) -> list[Tensor]:
-    features = h.shape[2] * (1 + options[4])
-    return [x.new_empty(*x.shape[:2], features), x.new_empty(h.shape), x.new_empty(h.shape)]
+    """Torch's output lies step by step in memory, and a dropout draws its mask in that order."""
+    features, batch_first = h.shape[2] * (1 + options[4]), options[5]
+    output = x.new_empty(x.shape[int(batch_first)], h.shape[1], features)
+    states = x.new_empty(h.shape), x.new_empty(h.shape)
+    return [output.transpose(0, 1) if batch_first else output, *states]
 
 
 def lstm_rows(
-    x: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], options: Options
+    x: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], options: Options, chunk: int
 ) -> list[Tensor]:
     results = _results_like(x, h, options)
-    for chunk in _chunks(x, h, options):
-        rows, *states = (tensor.contiguous() for tensor in _narrowed((x, h, c), *chunk))
-        parts = torch.lstm(rows, states, weights, *options)
-        for place, part in zip(_narrowed(results, *chunk), parts, strict=True):
+    for rows in _chunks(h, options, chunk):
+        sequences, *states = (tensor.contiguous() for tensor in _narrowed((x, h, c), *rows))
+        parts = torch.lstm(sequences, states, weights, *options)
+        for place, part in zip(_narrowed(results, *rows), parts, strict=True):
             place.copy_(part)
     return results
 
@@ -60,18 +65,19 @@ def lstm_rows_backward(
     c: Tensor,
     weights: list[Tensor],
     options: Options,
+    chunk: int,
 ) -> list[Tensor]:
     gradients = [tensor.new_empty(tensor.shape) for tensor in (x, h, c)]
     totals = [torch.zeros_like(weight) for weight in weights]
     leaves = [weight.detach().requires_grad_() for weight in weights]
-    for chunk in _chunks(x, h, options):
-        inputs = [t.detach().contiguous().requires_grad_() for t in _narrowed((x, h, c), *chunk)]
+    for rows in _chunks(h, options, chunk):
+        inputs = [t.detach().contiguous().requires_grad_() for t in _narrowed((x, h, c), *rows)]
         with torch.enable_grad():  # cuDNN has a backward pass only in training mode.
             parts = torch.lstm(inputs[0], inputs[1:], leaves, *options[:2], 0.0, True, *options[4:])
-        seeds = _narrowed((grad, grad_h, grad_c), *chunk)
+        seeds = _narrowed((grad, grad_h, grad_c), *rows)
         used = [(part, seed) for part, seed in zip(parts, seeds, strict=True) if seed is not None]
         found = torch.autograd.grad([p for p, _ in used], [*inputs, *leaves], [s for _, s in used])
-        for place, part in zip(_narrowed(gradients, *chunk), found, strict=False):
+        for place, part in zip(_narrowed(gradients, *rows), found, strict=False):
             place.copy_(part)
         for total, part in zip(totals, found[3:], strict=True):
             total.add_(part)
@@ -85,6 +91,8 @@ def _record(recorder: Recorder, op: Any, results: list[Tensor], **args: Any) -> 
     values = {
         key: [*map(value, arg)] if key == "weights" else value(arg) for key, arg in args.items()
     }
+    row = lstm_bytes_per_row(args["x"].shape, args["h"].shape, args["x"].dtype)
+    values["chunk"] = max(1, _CHUNK_BYTES // row)
     node = recorder.graph.add(op, [Value.of(result) for result in results], **values)
     for result, output in zip(results, node.results, strict=True):
         recorder.aliases.define(result, output)
@@ -118,7 +126,7 @@ class _Traced(torch.autograd.Function):
 
 
 def traced_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *options: Any) -> Any:
-    """Stands in for `torch.lstm`. Under autocast it stays in its weights' precision."""
+    """Stands in for `torch.lstm`. Under autocast it computes in its weights' precision."""
     packed = isinstance(states, Tensor)
     if (
         packed
@@ -129,4 +137,8 @@ def traced_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *optio
         raise recorder.refusal
     x, h, c = (tensor.to(weights[0].dtype) for tensor in (x, *states))
     gates = lstm_bytes_per_row(x.shape, h.shape, x.dtype) * h.shape[1] * torch.is_grad_enabled()
-    return _Traced.apply(recorder, options, gates, x, h, c, *weights)
+    results = _Traced.apply(recorder, options, gates, x, h, c, *weights)
+    if x.dtype != torch.float32 or not torch.is_autocast_enabled(x.device.type):
+        return results
+    # The plain step's are 16-bit, and on CUDA a dropout's mask depends on its input's width.
+    return tuple(result.to(torch.get_autocast_dtype(x.device.type)) for result in results)

@@ -33,6 +33,7 @@ class UntraceableLossError(UntraceableError):
 class Trace:
     graph: Graph
     """Its inputs are the loss scale, then the tensors of `inputs`, then those of `targets`."""
+    device: torch.device
     meter: Meter
     """What the plain step would have allocated."""
     model_guard: Guard
@@ -58,7 +59,8 @@ def trace_step(
     """
     random_state = RandomState(step.device)
     recorder = Recorder(step.device)
-    trace = Trace(recorder.graph, Meter(step.device, hardware), Guard(step.model, inputs))
+    meter = Meter(step.device, hardware)
+    trace = Trace(recorder.graph, step.device, meter, Guard(step.model, inputs))
     try:
         _Tracer(step, recorder, trace, random_state).run(inputs, targets, gathered)
     finally:
@@ -158,7 +160,7 @@ def _refuse_shared_memory(trace: Trace) -> None:
     """The graph takes its inputs to be independent, which is untrue if a written one has a twin."""
     owners: dict[int, list[Value]] = {}
     for value, tensor in trace.graph.captured.items():
-        if tensor.numel():
+        if tensor.numel() and not isinstance(tensor, private.FakeTensor):
             owners.setdefault(tensor.untyped_storage().data_ptr(), []).append(value)
     if any(
         len(values) > 1 and not trace.writes.keys().isdisjoint(values) for values in owners.values()

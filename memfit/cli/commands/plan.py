@@ -9,7 +9,7 @@ from memfit.autoscale.budget import Budget
 from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
 from memfit.training.cards import ASSUMED_SIZE, cards_table, on_card, survey_cards
-from memfit.training.devices import describe_device, parse_device
+from memfit.training.devices import choose_device, describe_device, parse_device
 from memfit.training.planning import Planning
 from memfit.training.processes import Processes
 from memfit.training.reporting import say
@@ -43,6 +43,7 @@ def _plan_stage(config: Config) -> dict[str, Any]:
         sized = Budget.parse(config.memory.budget).unit in ("auto", "%")
         say(f"Device: cuda{f' of {ASSUMED_SIZE} GB' * sized}. An estimate, with no GPU here.")
     else:
+        device = choose_device(config.device) if device.type == "cuda" else device
         say(f"Device: {describe_device(device)}")
     (height, width), train = workload.crop, config.train
     say(f"Recipe: batch {train.batch_size}, crop {height} × {width}, {train.precision}")

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from memfit.data.images import is_image_file
-from memfit.segmentation.corpus import IGNORE, Corpus, FilePair, Legend
+from memfit.segmentation import IGNORE
+from memfit.segmentation.corpus import Corpus, FilePair, Legend
 
 # In the order of their trainIds: name, labelId, colour.
 CLASSES = (

@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 
 from memfit.data.geometry import Size
-from memfit.segmentation.corpus import IGNORE, Corpus, Legend
+from memfit.segmentation import IGNORE
+from memfit.segmentation.corpus import Corpus, Legend
 from memfit.segmentation.masks import Mask, MaskFormat
 
 _TRAINING_SCENES, _VALIDATION_SCENES = 128, 12

@@ -1,0 +1,127 @@
+"""What a check is, and a process to run checks in that may die without taking the rest along."""
+
+import logging
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.gauge import FOR_MEMORY, Gauge, gauge_for
+
+PASSED, FAILED, SKIPPED, MEASURED = "passed", "FAILED", "skipped", "measured"
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    small: bool
+    earlier: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The figures of the part's checks so far."""
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device != "cpu"
+
+    def gauge(self) -> Gauge:
+        if not (self.is_cuda or os.access("/proc/self/clear_refs", os.W_OK)):
+            raise NotApplicableError("a CPU's memory is measured through Linux's /proc")
+        return gauge_for(self.device)
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str
+    summary: str
+    figures: dict[str, Any] = field(default_factory=dict)
+    traceback: str | None = None
+
+    @classmethod
+    def judged(cls, summary: str, figures: dict[str, Any], faults: list[str]) -> "Result":
+        return cls(FAILED if faults else PASSED, "; ".join([*faults, summary]), figures)
+
+
+Check = Callable[[Setup], Result]
+
+
+class NotApplicableError(Exception):
+    """The device lacks what the check needs."""
+
+
+class Worker:
+    """Runs one check after another. After a crash the next gets a fresh process.
+
+    An error in CUDA can spoil all later calls, and a traceback keeps tensors alive.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._process: Any = None
+
+    def run(self, check: Check, setup: Setup) -> Result:
+        if self._process is None:
+            self._start(setup)
+        try:
+            self._connection.send((check, setup))
+            if self._connection.poll(self._timeout):
+                result = self._connection.recv()
+            else:
+                result = Result(FAILED, f"no answer in {self._timeout:g} s; see --timeout")
+        except (EOFError, OSError):
+            self._process.join()
+            result = Result(FAILED, f"its process died with exit code {self._process.exitcode}")
+        if result.status == FAILED and not result.figures:
+            self.close()
+        return result
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._process.join()
+            self._connection.close()
+            self._process = None
+
+    def _start(self, setup: Setup) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._connection, theirs = spawn.Pipe()
+        self._process = spawn.Process(target=_serve, args=(theirs,), daemon=True)
+        with mock.patch.dict(os.environ, {} if setup.is_cuda else FOR_MEMORY):
+            self._process.start()
+        theirs.close()
+
+
+def _serve(connection: Connection) -> None:
+    while True:
+        check, setup = connection.recv()
+        try:
+            if setup.is_cuda:
+                torch.cuda.set_device(setup.device)
+            result = check(setup)
+        except NotApplicableError as error:
+            result = Result(SKIPPED, str(error))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:300]
+            result = Result(FAILED, f"{type(error).__name__}: {cause}", {}, traceback.format_exc())
+        connection.send(result)
+
+
+@contextmanager
+def memfits_warnings() -> Iterator[list[str]]:
+    """Such as that a step was repeated, or skipped."""
+    messages: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    logging.getLogger("memfit").addFilter(note)
+    try:
+        yield messages
+    finally:
+        logging.getLogger("memfit").removeFilter(note)

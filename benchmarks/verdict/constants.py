@@ -1,0 +1,134 @@
+"""What the device is, and the measured constants of the cost model."""
+
+import os
+import platform
+import time
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from benchmarks.cases import Problem
+from benchmarks.gauge import Gauge
+from benchmarks.verdict.checks import MEASURED, Check, NotApplicableError, Result, Setup
+from benchmarks.verdict.networks import Mixed, mixed_batch
+from memfit import Autoscaler
+from memfit.autoscale import torch_private as private
+from memfit.autoscale.calibration import calibrate
+from memfit.autoscale.card import card_of
+from memfit.autoscale.graph import node_of_call
+from memfit.autoscale.hardware import CPU, GPU, Hardware
+from memfit.autoscale.plan import format_bytes
+from memfit.autoscale.step import tensors_in
+
+_LONGEST_CALIBRATION = 1.0
+
+
+def description() -> dict[str, Check]:
+    return {"versions": _versions}
+
+
+def checks(setup: Setup) -> dict[str, Check]:
+    return {"rates": _rates, "workspace": _workspace, "context": _context}
+
+
+def _versions(setup: Setup) -> Result:
+    system = f"{platform.system()} {platform.release()}"
+    facts = {"torch": str(torch.__version__), "Python": platform.python_version(), "system": system}
+    if not setup.is_cuda:
+        facts["threads"] = torch.get_num_threads()
+    else:
+        card = card_of(torch.device(setup.device))
+        facts |= {
+            "card": torch.cuda.get_device_name(),
+            "compute capability": "{}.{}".format(*torch.cuda.get_device_capability()),
+            "memory": format_bytes(card.total),
+            "free": format_bytes(card.available),
+            "cuDNN": torch.backends.cudnn.version(),
+            "expandable segments": card.has_expandable_segments,
+        }
+        facts |= {name: value for name, value in os.environ.items() if "_ALLOC_CONF" in name}
+    return Result(MEASURED, ", ".join(f"{key} {value}" for key, value in facts.items()), facts)
+
+
+def _rates(setup: Setup) -> Result:
+    """Twice: the first call also loads the libraries, which a step would have to do anyway."""
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        found = calibrate(torch.device(setup.device), torch.float32, GPU if setup.is_cuda else CPU)
+        seconds.append(time.perf_counter() - start)
+    summary = (
+        f"launch {found.call_seconds * 1e6:.1f} us, or {found.heavy_call_seconds * 1e6:.0f} us for "
+        f"a convolution; {found.flops_per_second / 1e12:.3g} TFLOP/s; bandwidth "
+        f"{found.bytes_per_second / 1e9:.0f} GB/s; bus {found.offload_bytes_per_second / 1e9:.1f} "
+        f"GB/s; measured in {seconds[1]:.2f} s, and {seconds[0]:.2f} s the first time"
+    )
+    slow = setup.is_cuda and seconds[1] > _LONGEST_CALIBRATION  # A CPU's plans do not use them.
+    figures = asdict(found) | {"seconds": seconds}
+    return Result.judged(summary, figures, ["measuring takes over a second"] if slow else [])
+
+
+class _Workspaces(private.TorchDispatchMode):
+    """For each operator, the call that most exceeds the cost model's workspace."""
+
+    def __init__(self, gauge: Gauge, hardware: Hardware) -> None:
+        super().__init__()
+        self.worst: dict[str, dict[str, int]] = {}
+        self._gauge, self._hardware = gauge, hardware
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._gauge.reset_peak()
+        result = op(*args, **(kwargs or {}))
+        measured = self._gauge.live_peak() - self._gauge.live()
+        if results := tensors_in(result):
+            node = node_of_call(op, args, kwargs or {}, results)
+            call = {"measured": measured, "predicted": sum(self._hardware.workspace(node))}
+            if any(call.values()):
+                self.worst[node.name] = max(self.worst.get(node.name, call), call, key=_excess)
+        return result
+
+
+def _excess(call: dict[str, int]) -> int:
+    return call["measured"] - call["predicted"]
+
+
+def _workspace(setup: Setup) -> Result:
+    """Without a tight cap, under which cuDNN would make do with less."""
+    name, size = ("unet", 64) if setup.small else ("hardnet", 512)
+    problem = Problem(name, 4, size, setup.device, bootstrapped=True)
+    steps = [
+        (Mixed().to(setup.device), F.cross_entropy, mixed_batch(torch.float32)),
+        (problem.build(), problem.loss, problem.data()),
+    ]
+    gauge = setup.gauge()
+    gauge.start()
+    device = torch.device(setup.device)
+    watch = _Workspaces(gauge, card_of(device).hardware(torch.float32) if setup.is_cuda else CPU)
+    for model, loss_fn, batch in steps:
+        for precision in (None, "fp16") if setup.is_cuda else (None,):
+            auto = Autoscaler(model, loss_fn, micro_batch=2, precision=precision)
+            auto.backward(*batch)
+            with watch:
+                auto.backward(*batch)
+    ranked = dict(sorted(watch.worst.items(), key=lambda item: -_excess(item[1])))
+    worst = (
+        f"{name} {format_bytes(call['measured'])} for {format_bytes(call['predicted'])}"
+        for name, call in list(ranked.items())[:4]
+    )
+    summary = f"the least well covered, measured for predicted: {', '.join(worst)}"
+    return Result(MEASURED, summary, ranked)
+
+
+def _context(setup: Setup) -> Result:
+    """After the steps above have loaded their kernels."""
+    if not setup.is_cuda:
+        raise NotApplicableError("only a card has one")
+    free, total = torch.cuda.mem_get_info()
+    outside = total - free - torch.cuda.memory_reserved()
+    summary = (
+        f"{format_bytes(outside)} in use outside torch's allocator, other programs included; a "
+        f"budget allows {format_bytes(GPU.context_bytes)}"
+    )
+    return Result(MEASURED, summary, {"bytes": outside, "allowed_bytes": GPU.context_bytes})

@@ -1,0 +1,216 @@
+"""Every route against the plain step: loss, gradients, buffers and generators."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.verdict.checks import Check, NotApplicableError, Result, Setup
+from benchmarks.verdict.networks import CLASSES, IGNORED, Mixed, mixed_batch
+from memfit import Autoscaler
+from memfit.autoscale import Plan
+from memfit.autoscale.random_state import TorchRandomState
+from memfit.models import FCHarDNet70, UNet
+
+_EXACT = 1e-9
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_ROUNDING = {"float32": 2.0**-10, "bf16": 2.0**-7, "fp16": 2.0**-10}
+"""cuDNN computes float32 as TF32, which rounds as fp16 does."""
+_MARGIN = 4
+_LOSS_SCALE = 1024
+
+
+def _on_labelled_pixels(logits: Tensor, masks: Tensor) -> Tensor:
+    labelled = masks != IGNORED
+    return F.cross_entropy(logits.movedim(1, -1)[labelled], masks[labelled])
+
+
+@dataclass(frozen=True)
+class Route:
+    options: dict[str, Any]
+    was_taken: Callable[[Plan], object]
+    """Parity alone would also pass if everything fell back on the plain step."""
+    build: Callable[[], nn.Module] = Mixed
+    loss_fn: Callable[[Tensor, Tensor], Tensor] = F.cross_entropy
+    predicts: bool = False
+    batch: dict[str, int] = field(default_factory=dict)
+
+
+def _noted(plan: Plan, words: str) -> bool:
+    return len(plan.notes) == 1 and words in plan.notes[0]
+
+
+_UNTRACEABLE = partial(Mixed, traceable=False)
+ROUTES = {
+    "plain": Route({}, lambda plan: plan.relative_time is None and not plan.notes),
+    "micro-batches": Route(
+        {"micro_batch": 2}, lambda plan: plan.micro_batch == 2 and not plan.notes
+    ),
+    "recompute": Route(
+        {"budget": "min", "checkpointing": True, "offload": False},
+        lambda plan: plan.recomputed and not plan.notes,
+    ),
+    "offload": Route(
+        {"budget": "min", "checkpointing": False},
+        lambda plan: plan.offloaded_bytes and not plan.notes,
+    ),
+    "gathered loss": Route(
+        {"micro_batch": 2}, partial(_noted, words="the loss runs"), loss_fn=_on_labelled_pixels
+    ),
+    "eager recompute": Route(
+        {"checkpointing": True, "offload": False},
+        lambda plan: plan.recomputed and _noted(plan, "depends on tensor values"),
+        _UNTRACEABLE,
+    ),
+    "eager offload": Route(
+        {"budget": "min"},
+        lambda plan: plan.offloaded_bytes and _noted(plan, "depends on tensor values"),
+        _UNTRACEABLE,
+    ),
+    "split prediction": Route(
+        {"budget": "min"}, lambda plan: plan.micro_batch < plan.batch_size, predicts=True
+    ),
+    "tiled prediction": Route(
+        {"budget": "min"},
+        lambda plan: plan.tile,
+        partial(UNet, CLASSES, width=8, depth=1),
+        predicts=True,
+        batch={"side": 64},
+    ),
+}
+_KERNELS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def checks(setup: Setup) -> dict[str, Check]:
+    found: dict[str, Check] = {}
+    for precision in ("float64", *_ROUNDING):
+        found |= {f"{name}, {precision}": partial(_route, name, precision) for name in ROUTES}
+        found[f"accumulation is caught, {precision}"] = partial(_control, precision)
+    found |= {f"{name} attention, fp16": partial(_attention, name) for name in _KERNELS}
+    return found | {"a deep network's smallest plan, float64": _deep_network}
+
+
+def _route(name: str, precision: str, setup: Setup) -> Result:
+    return compare(ROUTES[name], precision, setup)
+
+
+def _control(precision: str, setup: Setup) -> Result:
+    """The same comparison must tell plain accumulation from the step."""
+    route = Route({"micro_batch": 2, "exact": False}, lambda plan: True, _UNTRACEABLE)
+    figures = compare(route, precision, setup).figures
+    summary = f"off by {figures['error']:.1e}, where {figures['tolerance']:.1e} is allowed"
+    caught = figures["error"] > figures["tolerance"]
+    return Result.judged(summary, figures, [] if caught else ["the tolerance is too wide"])
+
+
+def _attention(name: str, setup: Setup) -> Result:
+    kernel = _KERNELS[name]
+    build = partial(Mixed, masked=kernel != SDPBackend.FLASH_ATTENTION)
+    with sdpa_kernel(kernel):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                _Plain(Route({}, bool, build), "fp16", setup).step(0)
+        except RuntimeError as error:
+            if not any(words in str(error) for words in ("No available kernel", "No viable")):
+                raise
+            raise NotApplicableError("torch has no such kernel for this device") from None
+        return compare(replace(ROUTES["offload"], build=build), "fp16", setup)
+
+
+def _deep_network(setup: Setup) -> Result:
+    """Its pieces are large enough for a copy to be overtaken by the work, if streams let it."""
+    build = partial(UNet, CLASSES, width=4) if setup.small else partial(FCHarDNet70, CLASSES)
+    route = Route({"budget": "min"}, ROUTES["offload"].was_taken, build)
+    return compare(replace(route, batch={"side": 64 if setup.small else 384}), "float64", setup)
+
+
+class _Plain:
+    """The step as people write it."""
+
+    def __init__(self, route: Route, precision: str, setup: Setup) -> None:
+        dtype = torch.float64 if precision == "float64" else torch.float32
+        self._route, self._autocast = route, _AUTOCAST.get(precision)
+        self.device = torch.device(setup.device)
+        torch.manual_seed(0)
+        self.model = route.build().to(self.device, dtype).train(not route.predicts)
+        self.batch = mixed_batch(dtype, **route.batch)
+
+    def twin(self) -> nn.Module:
+        return copy.deepcopy(self.model).to(self.device)  # This also compacts an LSTM's weights.
+
+    def step(self, seed: int, noise: float = 0.0) -> dict[str, Tensor]:
+        """With `noise`, on images that differ by so much, as if they had been rounded otherwise."""
+        model, (images, masks) = self.twin(), self.batch
+        images = images * (1 + noise * torch.randn_like(images))
+        torch.manual_seed(seed)
+        cast = torch.autocast(self.device.type, self._autocast) if self._autocast else nullcontext()
+        with cast, torch.set_grad_enabled(not self._route.predicts):
+            output = model(images.to(self.device))
+        if self._route.predicts:
+            return _state(output, model)
+        loss = self._route.loss_fn(output.to(images.dtype), masks.to(self.device))
+        (loss * _LOSS_SCALE).backward()
+        for weight in model.parameters():
+            weight.grad /= _LOSS_SCALE
+        return _state(loss, model)
+
+
+def _state(result: Tensor, model: nn.Module) -> dict[str, Tensor]:
+    state = {"the result": result, **dict(model.named_buffers())}
+    state |= {f"{name}.grad": p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {name: tensor.detach().cpu().double().clone() for name, tensor in state.items()}
+
+
+def _largest_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[float, str]:
+    """Each tensor's is relative to its own size, unless that is no more than rounding."""
+    if actual.keys() != expected.keys():
+        return torch.inf, min(actual.keys() ^ expected.keys())
+    errors = {
+        name: (actual[name] - wanted).norm() / wanted.norm().clamp(min=1e-4)
+        for name, wanted in expected.items()
+    }
+    return max((float(error.nan_to_num(torch.inf)), name) for name, error in errors.items())
+
+
+def compare(route: Route, precision: str, setup: Setup) -> Result:
+    """Two steps, so that the second runs a plan that is cached."""
+    if precision == "bf16" and setup.is_cuda and torch.cuda.get_device_capability()[0] < 8:
+        raise NotApplicableError("the card has no bf16")
+    plain = _Plain(route, precision, setup)
+    model, faults, errors = plain.twin(), [], []
+    cast = precision if precision in _AUTOCAST else None
+    auto = Autoscaler(model, route.loss_fn, precision=cast, **route.options)
+    batch = [tensor.pin_memory() if setup.is_cuda else tensor for tensor in plain.batch]
+    for seed in (1, 2):
+        expected = plain.step(seed)
+        generators = TorchRandomState(plain.device)
+        model.load_state_dict(plain.model.state_dict())
+        model.zero_grad()
+        torch.manual_seed(seed)
+        result = auto.predict(batch[0]) if route.predicts else auto.backward(*batch)
+        errors.append(_largest_error(_state(result, model), expected))
+        if generators != TorchRandomState(plain.device):
+            faults.append(f"the generators end elsewhere in step {seed}")
+
+    tolerance = _EXACT
+    if precision in _ROUNDING:  # What rounding does to the plain step itself, on this device.
+        tolerance = _MARGIN * _largest_error(plain.step(seed, _ROUNDING[precision]), expected)[0]
+    (error, where), plan = max(errors), auto.predict_plan or auto.plan
+    if not error <= tolerance < 1:
+        faults.append(f"{where} differs")
+    if not route.was_taken(plan):
+        faults.append(f"another route was taken: {'; '.join([plan.means, *plan.notes])}")
+    figures = {"error": error, "where": where, "tolerance": tolerance, "plan": plan.as_dict()}
+    return Result.judged(f"off by {error:.1e}, where {tolerance:.1e} is allowed", figures, faults)
