@@ -12,12 +12,12 @@ from typing import Any
 
 from benchmarks.cases import CITYSCAPES, Problem
 from benchmarks.replay import choice_of, replay
-from memfit.autoscale import torch_private as private
-from memfit.autoscale.card import PAGE_BYTES
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.card import PAGE_BYTES
+from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU
 from memfit.autoscale.estimate import CudaEstimator
-from memfit.autoscale.graph import node_of_call
-from memfit.autoscale.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU
-from memfit.autoscale.step import tensors_in
+from memfit.autoscale.ir.graph import node_of_call
+from memfit.autoscale.state.step import tensors_in
 
 MIB = 2**20
 _STEPS = 3

@@ -13,7 +13,7 @@ from PIL import Image
 
 from benchmarks import measure
 from benchmarks.gauge import FOR_MEMORY
-from memfit.autoscale.host import read_counter
+from memfit.autoscale.device.host import read_counter
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
 from memfit.cli.main import main as command

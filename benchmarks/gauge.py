@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from memfit.autoscale.host import read_counter
+from memfit.autoscale.device.host import read_counter
 
 # glibc returns each freed tensor to the system, so that the resident size is what is live.
 FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}

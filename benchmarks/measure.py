@@ -15,11 +15,11 @@ import torch
 from benchmarks.cases import Problem, Stepper, Variant
 from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from memfit.autoscale import Plan
-from memfit.autoscale import torch_private as private
-from memfit.autoscale.calibration import synchronize
-from memfit.autoscale.graph import name_of, node_of_call
-from memfit.autoscale.hardware import GPU, flops
-from memfit.autoscale.step import tensors_in
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.calibration import synchronize
+from memfit.autoscale.device.hardware import GPU, flops
+from memfit.autoscale.ir.graph import name_of, node_of_call
+from memfit.autoscale.state.step import tensors_in
 
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
 _FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}

@@ -7,13 +7,13 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from memfit.autoscale import plan_cache
-from memfit.autoscale import torch_private as private
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.driver import plan_cache
+from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.estimate import CudaEstimator, fake_card
-from memfit.autoscale.planning.choice import Choice
-from memfit.autoscale.routes import staged
-from memfit.autoscale.routes.stores import Store
-from memfit.autoscale.step import Outcome
+from memfit.autoscale.runtime import staged
+from memfit.autoscale.runtime.stores import Store
+from memfit.autoscale.state.step import Outcome
 
 
 class _Nowhere(Store):

@@ -15,7 +15,7 @@ from benchmarks.cases import Problem, Variant
 from benchmarks.verdict import parity
 from benchmarks.verdict.checks import FAILED, PASSED, NotApplicableError, Result, Setup
 from benchmarks.verdict.report import run
-from memfit.autoscale.splitting.pools import Sum
+from memfit.autoscale.ops.reductions import Sum
 
 SETUP = Setup("cpu", small=True)
 ROOT = Path(__file__).resolve().parents[1]

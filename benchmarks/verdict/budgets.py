@@ -15,9 +15,9 @@ from benchmarks.cases import CITYSCAPES, Problem, Variant
 from benchmarks.gauge import bytes_of
 from benchmarks.verdict.checks import Check, NotApplicableError, Result, Setup, memfits_warnings
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.calibration import synchronize
-from memfit.autoscale.card import card_of
-from memfit.autoscale.host import read_counter
+from memfit.autoscale.device.calibration import synchronize
+from memfit.autoscale.device.card import card_of
+from memfit.autoscale.device.host import read_counter
 from memfit.autoscale.plan import format_bytes
 
 _GIGABYTES = 8, 4, 2, 1

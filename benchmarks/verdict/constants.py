@@ -14,13 +14,13 @@ from benchmarks.gauge import Gauge
 from benchmarks.verdict.checks import MEASURED, Check, NotApplicableError, Result, Setup
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from memfit import Autoscaler
-from memfit.autoscale import torch_private as private
-from memfit.autoscale.calibration import calibrate
-from memfit.autoscale.card import card_of
-from memfit.autoscale.graph import node_of_call
-from memfit.autoscale.hardware import CPU, GPU, Hardware
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.calibration import calibrate
+from memfit.autoscale.device.card import card_of
+from memfit.autoscale.device.hardware import CPU, GPU, Hardware
+from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.plan import format_bytes
-from memfit.autoscale.step import tensors_in
+from memfit.autoscale.state.step import tensors_in
 
 _LONGEST_CALIBRATION = 1.0
 

@@ -17,7 +17,7 @@ from benchmarks.verdict.checks import Check, NotApplicableError, Result, Setup
 from benchmarks.verdict.networks import CLASSES, IGNORED, Mixed, mixed_batch
 from memfit import Autoscaler
 from memfit.autoscale import Plan
-from memfit.autoscale.random_state import TorchRandomState
+from memfit.autoscale.state.random_state import TorchRandomState
 from memfit.models import FCHarDNet70, UNet
 
 _EXACT = 1e-9

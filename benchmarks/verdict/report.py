@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.verdict.checks import FAILED, Check, Setup, Worker
-from memfit.autoscale.torch_private import tree_map_only
+from memfit.autoscale.device.torch_private import tree_map_only
 
 FORMAT = 1
 

@@ -19,7 +19,7 @@ from benchmarks.verdict.checks import (
     memfits_warnings,
 )
 from memfit import BudgetError
-from memfit.autoscale.calibration import synchronize
+from memfit.autoscale.device.calibration import synchronize
 from memfit.autoscale.plan import format_bytes
 
 

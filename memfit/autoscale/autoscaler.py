@@ -12,17 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from memfit.autoscale import torch_private as private
-from memfit.autoscale.budget import Budget
-from memfit.autoscale.commit import commit
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.budget import Budget
+from memfit.autoscale.device.group import Replicated, Team
+from memfit.autoscale.driver.runner import Attempt, Runner
 from memfit.autoscale.plan import Plan
-from memfit.autoscale.planning.options import Options
-from memfit.autoscale.precision import PRECISIONS, LossScale, autocast_dtype
-from memfit.autoscale.processes.share import Share
-from memfit.autoscale.processes.team import Replicated, Team
-from memfit.autoscale.resident import Resident
-from memfit.autoscale.runner import Attempt, Runner
-from memfit.autoscale.step import LossFunction, Outcome, Step, batch_size, tensors_in
+from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.state.commit import commit
+from memfit.autoscale.state.precision import PRECISIONS, LossScale, autocast_dtype
+from memfit.autoscale.state.resident import Resident
+from memfit.autoscale.state.shard import Share
+from memfit.autoscale.state.step import LossFunction, Outcome, Step, batch_size, tensors_in
 
 log = logging.getLogger("memfit")
 

@@ -13,9 +13,9 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from memfit.autoscale.host import host_memory
+from memfit.autoscale.device.host import host_memory
+from memfit.autoscale.device.torch_private import tree_leaves
 from memfit.autoscale.plan import format_bytes
-from memfit.autoscale.torch_private import tree_leaves
 from memfit.errors import UserError
 
 _WORKER_BYTES = 400 * 10**6

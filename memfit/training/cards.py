@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from memfit.autoscale import BudgetError, Plan
-from memfit.autoscale.budget import SHARE_OF_FREE, Budget
+from memfit.autoscale.device.budget import SHARE_OF_FREE, Budget
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.plan import format_bytes
 from memfit.training.planning import Planning

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from memfit.autoscale import Autoscaler, Plan
-from memfit.autoscale.resident import Resident
+from memfit.autoscale.state.resident import Resident
 from memfit.task import Predictor, Workload
 from memfit.training.optimisation import OptimSettings
 from memfit.training.passes import MeasuredPredictor

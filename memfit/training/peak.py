@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from memfit.autoscale.host import read_counter
+from memfit.autoscale.device.host import read_counter
 
 _STATUS = "/proc/self/status"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

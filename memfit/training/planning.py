@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from memfit.autoscale import Autoscaler, BudgetError, Plan
+from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.errors import UnsplittableError
-from memfit.autoscale.torch_private import tree_map_only
 from memfit.errors import UserError
 from memfit.task import Workload
 from memfit.training.processes import Processes

@@ -12,7 +12,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from memfit.autoscale.processes.team import Replicated, Team
+from memfit.autoscale.device.group import Replicated, Team
 from memfit.errors import UserError, require
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from memfit.autoscale.budget import Budget
+from memfit.autoscale.device.budget import Budget
 from memfit.errors import UserError, require, require_choice
 
 

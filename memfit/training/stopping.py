@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from memfit.autoscale.host import host_memory
+from memfit.autoscale.device.host import host_memory
 from memfit.autoscale.plan import format_bytes
 from memfit.data.feeding import Feeder
 

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale import card as cards
-from memfit.autoscale.budget import Budget
-from memfit.autoscale.calibration import calibrate
-from memfit.autoscale.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU, MB
+from memfit.autoscale.device import card as cards
+from memfit.autoscale.device.budget import Budget
+from memfit.autoscale.device.calibration import calibrate
+from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU, MB
+from memfit.autoscale.driver.choice import Choice
+from memfit.autoscale.driver.plan_cache import Entry, PlanCache
 from memfit.autoscale.plan import Plan
-from memfit.autoscale.plan_cache import Entry, PlanCache
-from memfit.autoscale.planning.choice import Choice
-from memfit.autoscale.planning.options import Options
-from memfit.autoscale.step import Step
+from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.state.step import Step
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing
 from tests.parity import assert_parity, cross_entropy
@@ -185,7 +185,7 @@ def test_the_plan_follows_the_cards_own_rates(driver, monkeypatch):
 
 def test_calibration_times_the_device_and_draws_nothing(monkeypatch):
     convolve, state = torch.nn.functional.conv2d, torch.get_rng_state()
-    monkeypatch.setattr("memfit.autoscale.calibration._MAPS", (1, 8, 16, 16))
+    monkeypatch.setattr("memfit.autoscale.device.calibration._MAPS", (1, 8, 16, 16))
     quick = calibrate(CPU, torch.float32, GPU)
     monkeypatch.setattr(
         torch.nn.functional, "conv2d", lambda *a, **k: (time.sleep(0.05), convolve(*a, **k))[1]

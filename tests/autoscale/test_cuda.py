@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from memfit import Autoscaler
-from memfit.autoscale.hardware import GPU
-from memfit.autoscale.planning.self_check import staging_fault
+from memfit.autoscale.device.hardware import GPU
+from memfit.autoscale.driver.self_check import staging_fault
 from memfit.models import FCHarDNet70, UNet
 from tests.autoscale.small import batch, net
 from tests.autoscale.test_operators import LAYERS, skip_without_shapes

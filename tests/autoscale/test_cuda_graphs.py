@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.replay import choice_of, replay
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from benchmarks.verdict.parity import ROUTES
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.device.hardware import GPU
 from memfit.autoscale.estimate import CudaEstimator, estimator, fake_card
-from memfit.autoscale.hardware import GPU
-from memfit.autoscale.meter import Meter
-from memfit.autoscale.workspace import is_known_on_cuda
+from memfit.autoscale.ops.workspace import is_known_on_cuda
 from memfit.models import FCHarDNet70, HarDNetUNet, UNet
 from memfit.models.sleap_unet import SleapUNet
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork

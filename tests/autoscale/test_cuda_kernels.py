@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from memfit.autoscale import torch_private as private
+from memfit.autoscale.device import torch_private as private
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_fully_split, assert_parity, cross_entropy
 

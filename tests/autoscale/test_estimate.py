@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from memfit import Autoscaler
+from memfit.autoscale.device.hardware import GPU
 from memfit.autoscale.estimate import CudaEstimator, fake_card
-from memfit.autoscale.hardware import GPU
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_recovery import untraceable
 from tests.parity import cross_entropy, labels

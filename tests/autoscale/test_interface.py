@@ -9,10 +9,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.budget import Budget
-from memfit.autoscale.host import host_memory
-from memfit.autoscale.planning import planner, self_check
-from memfit.autoscale.splitting.pools import Sum
+from memfit.autoscale.device.budget import Budget
+from memfit.autoscale.device.host import host_memory
+from memfit.autoscale.driver import pipeline as planner
+from memfit.autoscale.driver import self_check
+from memfit.autoscale.ops.reductions import Sum
 from memfit.models import UNet
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of

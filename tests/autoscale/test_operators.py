@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from memfit import Autoscaler
-from memfit.autoscale.hardware import CPU
-from memfit.autoscale.meter import Meter
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.device.hardware import CPU
 from memfit.models.vgsl import AxisLSTM
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images
@@ -274,8 +274,8 @@ def test_a_deep_lstm_with_learnt_states_is_exact_in_chunks_of_rows(batch_first, 
         y = (y if batch_first else y.transpose(0, 1)) + c[1, :, None]
         return y.unflatten(0, (len(x), -1)).permute(0, 3, 1, 2)
 
-    monkeypatch.setattr("memfit.autoscale.planning.staged_planner.widen_chunks", lambda *args: None)
-    monkeypatch.setattr("memfit.autoscale.tracing.recurrent._CHUNK_BYTES", 40_000)
+    monkeypatch.setattr("memfit.autoscale.schedule.scheduler.widen_chunks", lambda *args: None)
+    monkeypatch.setattr("memfit.autoscale.capture.recurrent._CHUNK_BYTES", 40_000)
     parts = dict(
         lstm=nn.LSTM(6, 6, 2, batch_first=batch_first), start=nn.Parameter(torch.rand(2, 1, 6))
     )
@@ -306,7 +306,7 @@ def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
         assert meter.peak < plan.peak_bytes <= plan.budget_bytes
         return max(rows), plan.peak_bytes
 
-    monkeypatch.setattr("memfit.autoscale.tracing.recurrent._CHUNK_BYTES", 2 * 10**6)
+    monkeypatch.setattr("memfit.autoscale.capture.recurrent._CHUNK_BYTES", 2 * 10**6)
     model, inputs = AxisLSTM(8, 4, True, False).double(), images(1, 8, 200, 50)
     (fewest, least), (most, needed) = rows_at_once("min"), rows_at_once("1GB")
     assert fewest < rows_at_once((least + needed) // 2)[0] < most == 200

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.processes.team import Replicated, Team
+from memfit.autoscale.device.group import Replicated, Team
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_losses import GATHERED, SPLIT
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS

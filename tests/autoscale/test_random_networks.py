@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from memfit import Autoscaler
-from memfit.autoscale.hardware import CPU
-from memfit.autoscale.meter import Meter
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
 from tests.parity import assert_parity, cross_entropy, seed_everything

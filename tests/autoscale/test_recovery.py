@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.routes.stores import HostStore
+from memfit.autoscale.runtime.stores import HostStore
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of
 
@@ -162,7 +162,7 @@ def test_the_host_store_goes_on_when_pinning_is_refused(monkeypatch):
         return empty(*args, **options)
 
     monkeypatch.setattr(torch, "empty", refusing)
-    monkeypatch.setattr("memfit.autoscale.routes.staged.store_for", HostStore)
+    monkeypatch.setattr("memfit.autoscale.runtime.staged.store_for", HostStore)
     auto = assert_parity(net(), cross_entropy, *batch(24, side=16), steps=2, budget="min")
     assert auto.plan.offloaded_bytes
     assert len(requests) == 1

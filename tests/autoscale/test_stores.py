@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from memfit.autoscale.hardware import CPU, GPU
-from memfit.autoscale.planning.schedule import Schedule
-from memfit.autoscale.planning.stages import Kind, Stages, Task
-from memfit.autoscale.routes import stores
-from memfit.autoscale.routes.saved_tensors import offloading_saved_tensors
+from memfit.autoscale.device.hardware import CPU, GPU
+from memfit.autoscale.eager.saved_tensors import offloading_saved_tensors
+from memfit.autoscale.runtime import stores
+from memfit.autoscale.schedule.actions import Kind, Stages, Task
+from memfit.autoscale.schedule.schedule import Schedule
 from tests.autoscale.small import batch, net
 from tests.autoscale.test_recovery import untraceable
 from tests.parity import assert_parity, cross_entropy
@@ -48,7 +48,7 @@ def events(pins, monkeypatch):
     monkeypatch.setattr(stores.HostStore, "_stream", copies)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: work)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    for module in ("routes.staged", "planning.eager_planner"):
+    for module in ("runtime.staged", "driver.eager_planner"):
         monkeypatch.setattr(f"memfit.autoscale.{module}.store_for", stores.HostStore)
     return log
 

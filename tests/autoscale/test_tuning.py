@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memfit import Autoscaler
-from memfit.autoscale.hardware import CPU
+from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from memfit.autoscale.splitting.pools import Sum
+from memfit.autoscale.ops.reductions import Sum
 from memfit.training import cards
 from tests.own_code import NET
 from tests.runs import memfit, read_json

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from memfit.autoscale import host
+from memfit.autoscale.device import host
 from memfit.data import feeding
 from memfit.data.feeding import Feeder
 from memfit.errors import UserError

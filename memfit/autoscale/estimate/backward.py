@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from memfit.autoscale import torch_private as private
+from memfit.autoscale.device import torch_private as private
 
 
 class PythonBackward(TorchFunctionMode):

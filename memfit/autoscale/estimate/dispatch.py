@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from memfit.autoscale import torch_private as private
-from memfit.autoscale.kernels import MASK_ALIGNMENT
-from memfit.autoscale.step import widened
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.ops.kernels import MASK_ALIGNMENT
+from memfit.autoscale.state.step import widened
 
 aten = torch.ops.aten
 

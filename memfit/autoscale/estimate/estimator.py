@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from memfit.autoscale.autoscaler import Autoscaler
+from memfit.autoscale.device.hardware import GPU, Hardware
+from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.estimate import fake_card
 from memfit.autoscale.estimate.dispatch import CudaCasts, cuda_kernels
-from memfit.autoscale.hardware import GPU, Hardware
-from memfit.autoscale.step import LossFunction, Step
-from memfit.autoscale.torch_private import tree_map_only
+from memfit.autoscale.state.step import LossFunction, Step
 
 
 class CudaEstimator(Autoscaler):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from memfit.autoscale import torch_private as private
+from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.estimate.backward import PythonBackward
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from memfit.autoscale.budget import Budget
+from memfit.autoscale.device.budget import Budget
 from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
 from memfit.training.cards import ASSUMED_SIZE, cards_table, on_card, survey_cards

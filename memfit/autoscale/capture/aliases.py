@@ -1,0 +1,163 @@
+"""Which value each traced tensor holds, as views share memory and writes change it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from memfit.autoscale.device.torch_private import OpOverload
+from memfit.autoscale.errors import UntraceableError
+from memfit.autoscale.ir.graph import Graph, Node, Value, make_node, memory_order, name_of
+
+aten = torch.ops.aten
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
+_SPLITS = {"split", "split_with_sizes"}
+
+
+@dataclass(eq=False)
+class Memory:
+    value: Value
+    source: Value | None = None
+    """The graph input that this memory belongs to, if it outlives the step."""
+
+
+@dataclass
+class _Alias:
+    memory: Memory
+    path: tuple[Node, ...]
+    """The views that lead from the memory to this tensor."""
+    base: Value
+    """What the memory held when `value` was derived."""
+    value: Value
+
+
+class Aliases:
+    """Turns writes into new values, so that the graph can be reordered and recomputed."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._aliases: Any = WeakIdKeyDictionary()
+        self._lasting: list[Memory] = []
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor in self._aliases
+
+    def define(self, tensor: Tensor, value: Value) -> None:
+        memory = Memory(value, source=value if value.node is None else None)
+        self._aliases[tensor] = _Alias(memory, (), value, value)
+        if memory.source:
+            self._lasting.append(memory)
+
+    def define_view(self, tensor: Tensor, source: Tensor, steps: list[Node]) -> None:
+        value = self._replay(self.read(source), steps)[-1]
+        parent = self._aliases[source]
+        self._aliases[tensor] = _Alias(parent.memory, (*parent.path, *steps), parent.base, value)
+
+    def read(self, tensor: Tensor) -> Value:
+        alias: _Alias = self._aliases[tensor]
+        if alias.base is not alias.memory.value:
+            alias.base = alias.memory.value
+            alias.value = self._replay(alias.base, alias.path)[-1]
+        return alias.value
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        alias: _Alias = self._aliases[tensor]
+        parents = self._replay(alias.memory.value, alias.path)[:-1]
+        alias.value = value
+        for step, parent in zip(alias.path[::-1], parents[::-1], strict=True):
+            value = self._write_through(step, parent, value)
+        alias.base = alias.memory.value = value
+
+    def source(self, tensor: Tensor) -> Value | None:
+        alias: _Alias = self._aliases[tensor]
+        return alias.memory.source
+
+    def written_inputs(self) -> dict[Value, Value]:
+        """The final value of each graph input that the step writes to."""
+        return {m.source: m.value for m in self._lasting if m.source and m.value is not m.source}
+
+    def _replay(self, value: Value, steps: Any) -> list[Value]:
+        values = [value]
+        for step in steps:
+            values.append(self._graph.call(step.op, step.output, self=values[-1], **step.args))
+        return values
+
+    def _write_through(self, step: Node, parent: Value, value: Value) -> Value:
+        call = self._graph.call
+        if step.name == "reshape":
+            return call(aten.reshape.default, parent, self=value, shape=list(parent.shape))
+        if step.name == "permute":
+            return call(aten.permute.default, parent, self=value, dims=_inverse(step.args["dims"]))
+        if step.name in ("slice", "select"):
+            scatter = getattr(aten, f"{step.name}_scatter").default
+            return call(scatter, parent, self=parent, src=value, **step.args)
+        raise UntraceableError(f"it writes through a view made by {step.name}")
+
+
+def is_view(op: OpOverload) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags or name_of(op) in _RESHAPES
+
+
+def view_steps(
+    op: OpOverload, args: dict[str, Any], source: Tensor, views: list[Tensor]
+) -> list[list[Node]]:
+    """For each result of a view operator, its derivation in a few canonical views.
+
+    `squeeze` in particular must go: it would also remove the batch axis of a micro-batch of one.
+    """
+    name = name_of(op).removesuffix("_")
+    view = views[0]
+    if name in ("detach", "alias") or (name == "slice" and view.shape == source.shape):
+        return [[]]
+    if name in _RESHAPES and view.dtype == source.dtype:
+        return [[_step(aten.reshape.default, view, shape=list(view.shape))]]
+    if name in ("t", "transpose", "permute"):
+        dims = list(range(source.ndim))
+        if name == "permute":
+            dims = [dim % source.ndim for dim in args["dims"]]
+        elif source.ndim > 1:
+            a, b = args.get("dim0", 0), args.get("dim1", 1)
+            dims[a], dims[b] = dims[b], dims[a]
+        return [[_step(aten.permute.default, view, dims=dims)]]
+    if name == "expand":
+        return [[_step(aten.expand.default, view, size=list(view.shape))]]
+    if name == "unbind":
+        dim = args["dim"]
+        return [[_step(aten.select.int, v, dim=dim, index=i)] for i, v in enumerate(views)]
+    if name in _SPLITS:
+        steps, dim, start = [], args["dim"], 0
+        for part in views:
+            end = start + part.shape[dim]
+            steps.append([_step(aten.slice.Tensor, part, dim=dim, start=start, end=end, step=1)])
+            start = end
+        return steps
+    if name == "as_strided":
+        return [_restrided(source, view)]
+    if len(views) > 1 or not op.is_view or "self" not in args:
+        raise UntraceableError(f"it calls {name_of(op)}")
+    return [[_step(op, view, **{key: arg for key, arg in args.items() if key != "self"})]]
+
+
+def _step(op: OpOverload, view: Tensor, **args: Any) -> Node:
+    return make_node(op, args, [Value.of(view)])
+
+
+def _inverse(permutation: Any) -> list[int]:
+    return sorted(range(len(permutation)), key=permutation.__getitem__)
+
+
+def _restrided(source: Tensor, view: Tensor) -> list[Node]:
+    """`as_strided` between two dense layouts of the same memory is a permuted reshape."""
+    before, after = memory_order(source), memory_order(view)
+    flat_source, flat_view = source.permute(before), view.permute(after)
+    same_memory = (source.numel(), source.storage_offset()) == (view.numel(), view.storage_offset())
+    if not (same_memory and flat_source.is_contiguous() and flat_view.is_contiguous()):
+        raise UntraceableError("it calls as_strided")
+    return [
+        _step(aten.permute.default, flat_source, dims=list(before)),
+        _step(aten.reshape.default, flat_view, shape=list(flat_view.shape)),
+        _step(aten.permute.default, view, dims=_inverse(after)),
+    ]

@@ -1,0 +1,1 @@
+"""Memory, speed and collectives, and torch's private names."""

@@ -1,0 +1,53 @@
+"""Budgets as people write them."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from memfit.autoscale.device.card import Card
+from memfit.autoscale.device.host import host_memory
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_AMOUNT = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*([a-z]*|%)")
+SHARE_OF_FREE = 0.9
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: float
+    unit: str
+    """One of "bytes", "%", "auto" and "min"."""
+
+    @classmethod
+    def parse(cls, budget: int | float | str) -> "Budget":
+        text = str(budget).strip().lower()
+        if text in ("auto", "min"):
+            return cls(0, text)
+        match = _AMOUNT.fullmatch(text)
+        if match and math.isfinite(amount := float(match[1])):
+            if match[2] == "%" and 0 < amount <= 100:
+                return cls(amount, "%")
+            if match[2] in _UNITS and amount * _UNITS[match[2]] >= 1:
+                return cls(round(amount * _UNITS[match[2]]), "bytes")
+        raise ValueError(
+            f"{budget!r} is not a memory budget. Give a number of bytes, a size such as '6GB' or "
+            "'7.5GiB', a share of the device such as '80%', 'auto' or 'min'."
+        )
+
+    def in_bytes(self, card: Card | None, held: int) -> int | None:
+        """Of the card, or else of the host, where `held` is what it covers and is there already.
+
+        None for "min".
+        """
+        if self.unit in ("bytes", "min"):
+            return int(self.amount) or None
+        if card:
+            available, total = card.available, card.total
+        else:
+            free, total = host_memory()
+            available = free + held
+        return int(total * self.amount / 100 if self.unit == "%" else available * SHARE_OF_FREE)

@@ -1,0 +1,1 @@
+"""Chooses a route for a step, caches it, runs it, and tries again if it must."""

@@ -1,0 +1,80 @@
+"""Tries staged execution on a device before trusting it there."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit.autoscale.capture.trace import trace_step
+from memfit.autoscale.device.hardware import CPU, GPU
+from memfit.autoscale.errors import is_out_of_memory
+from memfit.autoscale.partition.axes import split_graph
+from memfit.autoscale.passes.fusion import fuse_activations
+from memfit.autoscale.runtime.staged import StagedRoute
+from memfit.autoscale.schedule.actions import cut_into_stages
+from memfit.autoscale.schedule.schedule import Schedule
+from memfit.autoscale.state.random_state import RandomState
+from memfit.autoscale.state.step import Step
+
+_BATCH = 3
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+
+
+@cache
+def staging_fault(device: torch.device) -> str | None:
+    """Why a tiny staged step differs from the plain one on `device`, if it does."""
+    state = RandomState(device)
+    try:
+        dtype = _widest_dtype(device)
+        with torch.enable_grad():
+            error = _largest_error(device, dtype)
+    except Exception as failure:
+        if is_out_of_memory(failure):
+            raise
+        return f"a trial of staged execution on {device} raised {failure!r}"
+    finally:
+        state.restore()
+    if error < _TOLERANCES[dtype]:
+        return None
+    return f"a trial of staged execution on {device} was off by {error:.0e}"
+
+
+def _widest_dtype(device: torch.device) -> torch.dtype:
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError) as error:  # Apple's GPUs have no float64.
+        if is_out_of_memory(error):
+            raise
+        return torch.float32
+    return torch.float64
+
+
+def _largest_error(device: torch.device, dtype: torch.dtype) -> float:
+    layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.25)
+    model = nn.Sequential(
+        *layers, nn.MaxPool2d(2), nn.Conv2d(4, 3, 1), nn.Upsample(8, mode="bilinear")
+    )
+    model.to(device, dtype)
+    images = torch.randn(_BATCH, 2, 8, 8, dtype=dtype)
+    masks = torch.randint(3, (_BATCH, 8, 8))
+    step = Step(model, nn.functional.cross_entropy, device, None, False)
+    hardware = CPU if device.type == "cpu" else GPU  # It makes no choice here.
+
+    trace = trace_step(step, images, masks, hardware)
+    fuse_activations(trace.graph)
+    split = split_graph(trace.graph, _BATCH)
+    schedule = Schedule(cut_into_stages(split, trace.model_inputs, hardware, device, False), 2)
+    state = RandomState(device)
+    staged = StagedRoute(trace, split, schedule, device).run(images, masks, 1.0)
+    state.restore()
+    loss, _ = step.loss(step.forward(images), masks)
+    loss.backward()
+
+    gradients = dict(staged.gradients)
+    pairs: list[tuple[Tensor, Any]] = [
+        (staged.result[0], loss),
+        *staged.writes,
+        *((gradients[p], p.grad) for p in model.parameters()),
+    ]
+    return float(torch.stack([(a - b).detach().abs().max().to(dtype) for a, b in pairs]).max())

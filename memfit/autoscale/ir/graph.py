@@ -1,0 +1,188 @@
+"""A step as a list of operators without side effects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.device.torch_private import OpOverload, named_arguments
+
+if TYPE_CHECKING:
+    from memfit.autoscale.ops.rules import Split
+
+CHANNELS_LAST = (0, 2, 3, 1)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A tensor of the whole-batch step."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...]
+    """Its axes as they lie in memory, outermost first."""
+    node: Node | None = field(default=None, repr=False)
+    axis: int | None = None
+    """If set, the value only ever exists in micro-batches, cut along this axis."""
+    dense: bool = True
+    """False for a view with gaps or repeats, such as a slice of channels."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Value:
+        shape, strides, order = tuple(tensor.shape), tensor.stride(), memory_order(tensor)
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return cls(shape, tensor.dtype, tensor.device, order, dense=extent == math.prod(shape))
+
+    def like(self, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Value:
+        order = self.order if shape is None else tuple(range(len(shape)))
+        dense = self.dense or shape is not None or dtype is not None
+        shape = self.shape if shape is None else tuple(shape)
+        return Value(shape, dtype or self.dtype, self.device, order, dense=dense)
+
+    def as_made(self, piece: Tensor, axis: int) -> Value:
+        """The value as its kernel really makes it, judging by a piece that is cut along `axis`.
+
+        Torch's shape functions are wrong about some results that only a backward pass reads.
+        """
+        shape = (*piece.shape[:axis], self.shape[axis], *piece.shape[axis + 1 :])
+        if (shape, piece.dtype) == (self.shape, self.dtype):
+            return self
+        order = self.order if len(shape) == self.ndim else memory_order(piece)
+        return replace(self, shape=shape, dtype=piece.dtype, order=order)
+
+    def empty(self, shape: Sequence[int] | None = None) -> Tensor:
+        """Uninitialised memory in the traced layout, which some kernels count on."""
+        shape = self.shape if shape is None else shape
+        return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=self.device)
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """As the kernels that allocate take it."""
+        return dict(size=list(self.shape), order=self.order, dtype=self.dtype, device=self.device)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.ndim > 3 and self.order == (0, *range(2, self.ndim), 1)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    strides = tensor.stride()
+    if tensor.is_contiguous() or 0 in strides:
+        return tuple(range(tensor.ndim))
+    return tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One call: `outputs = op(**args)`."""
+
+    name: str
+    op: Callable[..., Any]
+    args: dict[str, Any]
+    outputs: list[Value | None]
+    view: bool = False
+    """Its output shares the memory of `args["self"]`."""
+    pointwise: bool = False
+    random: bool = False
+    """It runs once, on the whole batch and in its turn, even if nothing reads it."""
+    scratch: int = 0
+    """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
+    split: Split | None = None
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [value for arg in self.args.values() for value in values_in(arg)]
+
+    @property
+    def results(self) -> list[Value]:
+        return [value for value in self.outputs if value is not None]
+
+    @property
+    def output(self) -> Value:
+        return self.results[0]
+
+
+def values_in(arg: Any) -> Iterator[Value]:
+    if isinstance(arg, Value):
+        yield arg
+    elif isinstance(arg, list | tuple):
+        yield from (item for item in arg if isinstance(item, Value))
+
+
+def name_of(op: Callable[..., Any]) -> str:
+    if not isinstance(op, OpOverload):
+        return op.__name__
+    name: str = op.overloadpacket.__name__
+    return name if op.namespace == "aten" else f"{op.namespace}::{name}"
+
+
+def make_node(
+    op: Callable[..., Any], args: dict[str, Any], outputs: Iterable[Value | None]
+) -> Node:
+    """A node for `op`, with new values shaped like `outputs`."""
+    node = Node(name_of(op), op, args, [value and value.like() for value in outputs])
+    if isinstance(op, OpOverload):
+        node.view = op.is_view
+        node.pointwise = torch.Tag.pointwise in op.tags
+    for value in node.results:
+        value.node = node
+    return node
+
+
+def node_of_call(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Iterable[Tensor]
+) -> Node:
+    """A call that a dispatch mode has seen, for the cost model."""
+    named = named_arguments(op, args, kwargs)
+    values = {key: Value.of(arg) if is_strided(arg) else arg for key, arg in named.items()}
+    node = Node(name_of(op), op, values, [Value.of(tensor) for tensor in results], op.is_view)
+    node.pointwise = torch.Tag.pointwise in op.tags
+    return node
+
+
+def is_strided(arg: Any) -> bool:
+    return isinstance(arg, Tensor) and arg.layout == torch.strided
+
+
+@dataclass
+class Graph:
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Value] = field(default_factory=list)
+    """Given anew at each step."""
+    captured: dict[Value, Tensor] = field(default_factory=dict)
+    """Weights, buffers and constants, read at each step from the tensors themselves."""
+    outputs: list[Value] = field(default_factory=list)
+
+    def add(self, op: Callable[..., Any], outputs: Iterable[Value | None], /, **args: Any) -> Node:
+        self.nodes.append(make_node(op, args, outputs))
+        return self.nodes[-1]
+
+    def call(self, op: Callable[..., Any], output: Value, /, **args: Any) -> Value:
+        return self.add(op, [output], **args).output
+
+    def drop_unused(self) -> None:
+        needed = set(self.outputs)
+        kept = []
+        for node in reversed(self.nodes):
+            if node.random or needed.intersection(node.results):
+                kept.append(node)
+                needed.update(node.inputs)
+        self.nodes = kept[::-1]

@@ -1,0 +1,125 @@
+"""Ways to combine the micro-batches' results into the whole batch's."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.ir.graph import Value
+from memfit.autoscale.ops.kernels import merged_moments, statistics_dtype
+
+
+class Pool(ABC):
+    def __init__(self, value: Value, batch: int, start: int) -> None:
+        """`start` is the first sample that this process adds."""
+        self._value, self._batch, self._start = value, batch, start
+
+    @abstractmethod
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        """Take the result for samples `start` to `stop`."""
+
+    @abstractmethod
+    def summand(self, rank: int, processes: int) -> Tensor:
+        """Contiguous. Summing it over the processes in place makes `result` that of them all."""
+
+    @abstractmethod
+    def result(self) -> Tensor: ...
+
+
+PoolFactory = Callable[[Value, int, int], Pool]
+
+
+class Sum(Pool):
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        if start == self._start:
+            self._total = part.to(statistics_dtype(part.dtype), copy=True)
+        else:
+            self._total.add_(part)
+
+    def summand(self, rank: int, processes: int) -> Tensor:
+        self._total = self._total.contiguous()
+        return self._total
+
+    def result(self) -> Tensor:
+        return self._total.to(self._value.dtype)
+
+
+class Mean(Sum):
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        share = (stop - start) / self._batch
+        super().add(part.to(statistics_dtype(part.dtype)) * share, start, stop)
+
+
+class Reduce(Pool):
+    """For a reduction that can be applied to its own partial results, like a maximum or a norm."""
+
+    def __init__(self, reduce: Callable[..., Tensor], value: Value, batch: int, start: int) -> None:
+        super().__init__(value, batch, start)
+        self._reduce = reduce
+
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        rows = part.to(statistics_dtype(part.dtype))[None]
+        if start != self._start:
+            rows = self._reduce(torch.cat([self._rows, rows]), dim=0, keepdim=True)
+        self._rows: Tensor = rows
+
+    def summand(self, rank: int, processes: int) -> Tensor:
+        own, self._rows = self._rows[0], self._rows.new_zeros(processes, *self._rows.shape[1:])
+        self._rows[rank] = own
+        return self._rows.view(-1).view(torch.uint8)
+
+    def result(self) -> Tensor:
+        return self._reduce(self._rows, dim=0).to(self._value.dtype)
+
+
+def reduced_by(reduce: Callable[..., Tensor]) -> PoolFactory:
+    return partial(Reduce, reduce)
+
+
+class Moments(Pool):
+    """A mean and a biased variance."""
+
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        if start == self._start:
+            self._rows = part.new_zeros(self._batch, *part.shape)
+        self._rows[start:stop] = part  # Once per sample: the weighting by count.
+
+    def summand(self, rank: int, processes: int) -> Tensor:
+        return self._rows
+
+    def result(self) -> Tensor:
+        return merged_moments(*self._rows.unbind(1))
+
+
+class Gather(Pool):
+    """The whole value, for an operator that cannot be split or for the caller."""
+
+    def __init__(self, axis: int, value: Value, batch: int, start: int) -> None:
+        super().__init__(value, batch, start)
+        self._axis = axis
+
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        if start == self._start:
+            self._value = self._value.as_made(part, self._axis)
+            self._whole = self._value.empty()
+        self._samples(start, stop).copy_(part)
+        self._stop = stop
+
+    def summand(self, rank: int, processes: int) -> Tensor:
+        self._samples(0, self._start).zero_()
+        self._samples(self._stop, self._batch).zero_()
+        return self._whole.permute(self._value.order).view(-1).view(torch.uint8)
+
+    def _samples(self, start: int, stop: int) -> Tensor:
+        return narrow(self._whole, self._axis, self._batch, start, stop)
+
+    def result(self) -> Tensor:
+        return self._whole
+
+
+def narrow(tensor: Tensor, axis: int, count: int, start: int, stop: int) -> Tensor:
+    """Samples `start` to `stop` of the `count` that lie along `axis`."""
+    rows = tensor.shape[axis] // count
+    return tensor.narrow(axis, start * rows, (stop - start) * rows)

@@ -1,0 +1,1 @@
+"""Which values are cut into pieces, and where stages end."""

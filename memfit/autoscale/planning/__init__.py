@@ -1,1 +1,0 @@
-"""Chooses micro-batches, and what to keep, recompute or offload, for a budget."""

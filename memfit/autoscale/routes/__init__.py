@@ -1,1 +1,0 @@
-"""The ways of running a step. Each gives the plain step's result."""

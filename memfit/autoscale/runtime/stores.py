@@ -1,0 +1,221 @@
+"""Where offloaded values wait: host memory for a GPU, a scratch file for a CPU."""
+
+import os
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.device.host import host_memory
+from memfit.autoscale.errors import OffloadError
+
+_SLAB_BYTES = 1 << 26
+"""Torch rounds a pinned block up to a power of two, and reuses it only for that size."""
+
+_pinned: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
+"""The slabs of all the stores in this process."""
+
+
+class Store(ABC):
+    """Regions of bytes. A region is given up when the last reference to it goes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        """Where the values come from."""
+
+    @abstractmethod
+    def reserve(self, size: int) -> Any: ...
+
+    @abstractmethod
+    def write(self, region: Any, offset: int, tensor: Tensor) -> None:
+        """Copy a contiguous tensor in. It may stay alive until the next write, read or flush."""
+
+    @abstractmethod
+    def read(self, region: Any, offset: int, tensor: Tensor) -> None:
+        """Fill a contiguous tensor."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Let go of the tensor that was written last."""
+
+
+def store_for(device: torch.device) -> Store:
+    return FileStore(device) if device.type == "cpu" else HostStore(device)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(-1).view(torch.uint8)
+
+
+class _Extent:
+    def __init__(self, start: int) -> None:
+        self.start = start
+
+
+class FileStore(Store):
+    """One file in the temporary folder. It has no name there, so it dies with the process."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._file: Any = None
+        self._end = 0
+        self._regions: weakref.WeakSet[_Extent] = weakref.WeakSet()
+
+    def reserve(self, size: int) -> _Extent:
+        if not self._regions:
+            self._end = 0
+        region = _Extent(self._end)
+        self._end += size
+        self._regions.add(region)
+        return region
+
+    def write(self, region: _Extent, offset: int, tensor: Tensor) -> None:
+        with self._at(region.start + offset) as file:
+            file.write(_bytes_of(tensor).numpy())
+            file.flush()
+
+    def read(self, region: _Extent, offset: int, tensor: Tensor) -> None:
+        with self._at(region.start + offset) as file:
+            if file.readinto(_bytes_of(tensor).numpy()) != tensor.nbytes:
+                raise OSError("it is shorter than what was written")
+
+    def flush(self) -> None:
+        """A write is over when it returns."""
+
+    @contextmanager
+    def _at(self, position: int) -> Iterator[Any]:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(prefix="memfit-")  # noqa: SIM115
+                weakref.finalize(self, _close, self._file)
+            self._file.seek(position)
+            yield self._file
+        except OSError as error:
+            raise OffloadError(
+                f"the scratch file in {tempfile.gettempdir()} failed ({error.strerror or error}); "
+                "free some space there, or point TMPDIR at another disk"
+            ) from None
+
+
+def _close(file: Any) -> None:
+    with suppress(OSError):  # Closing flushes, which fails again on a full disk.
+        file.close()
+
+
+@dataclass(eq=False)
+class _Slab:
+    """Host memory that regions are cut from. It is free again when the last of them goes."""
+
+    memory: Tensor
+    used: int = 0
+
+    def cut(self, most: int) -> Tensor:
+        part = self.memory[self.used : self.used + most]
+        self.used += len(part)
+        return part
+
+
+_Region = list[tuple[_Slab, Tensor]]
+
+
+def _parts(region: _Region, offset: int, data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching parts of the region from `offset` on, and of the bytes in `data`."""
+    start = -offset
+    for _, host in region:
+        first, last = max(start, 0), min(start + len(host), len(data))
+        if first < last:
+            yield host[first - start : last - start], data[first:last]
+        start += len(host)
+
+
+class HostStore(Store):
+    """Pinned memory up to a quarter of the host's, then pageable memory.
+
+    On CUDA, writes run on a stream of their own, beside the work. The host never waits for one.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._pinnable = host_memory()[1] // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._slabs: weakref.WeakValueDictionary[int, _Slab] = weakref.WeakValueDictionary()
+        self._spare: list[Tensor] = []
+        self._in_flight: Tensor | None = None
+
+    @cached_property
+    def _stream(self) -> Any:
+        return torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+
+    def reserve(self, size: int) -> _Region:
+        region = []
+        while size:
+            slab = self._slab_with_room() or _pageable(size)
+            region.append((slab, slab.cut(size)))
+            size -= len(region[-1][1])
+        return region
+
+    def _slab_with_room(self) -> _Slab | None:
+        for slab in self._slabs.values():
+            if slab.used < _SLAB_BYTES:
+                return slab
+        memory = self._spare.pop() if self._spare else self._pin()
+        if memory is None:
+            return None
+        slab = self._slabs[id(memory)] = _Slab(memory)
+        weakref.finalize(slab, self._take_back, memory)
+        return slab
+
+    def _pin(self) -> Tensor | None:
+        if (len(_pinned) + 1) * _SLAB_BYTES > self._pinnable:
+            return None
+        try:
+            memory = torch.empty(_SLAB_BYTES, dtype=torch.uint8, pin_memory=True)
+        except RuntimeError:  # WSL refuses early, and would refuse again.
+            self._pinnable = 0
+            return None
+        _pinned[id(memory)] = memory
+        return memory
+
+    def _take_back(self, memory: Tensor) -> None:
+        """Torch would pin more while a copy from this slab is pending, so a step reuses its own.
+
+        That is safe, as a write waits for all earlier work. Between steps, slabs go back to torch.
+        """
+        self._slabs.pop(id(memory), None)
+        self._spare = [*self._spare, memory] if list(self._slabs.values()) else []
+
+    def write(self, region: _Region, offset: int, tensor: Tensor) -> None:
+        if self._stream is None:
+            for host, data in _parts(region, offset, _bytes_of(tensor)):
+                host.copy_(data)
+            return
+        self.flush()
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._in_flight = _bytes_of(tensor)
+        with torch.cuda.stream(self._stream):
+            for host, data in _parts(region, offset, self._in_flight):
+                host.copy_(data, non_blocking=True)
+
+    def read(self, region: _Region, offset: int, tensor: Tensor) -> None:
+        self.flush()
+        for host, data in _parts(region, offset, _bytes_of(tensor)):
+            data.copy_(host, non_blocking=self._stream is not None)
+
+    def flush(self) -> None:
+        # Once the work is ordered after the copy, the allocator may reuse the memory at once.
+        # With `record_stream` it could not until the host, which runs ahead, saw the copy done.
+        if self._in_flight is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self._stream)
+            self._in_flight = None
+
+
+def _pageable(size: int) -> _Slab:
+    if size > host_memory()[0]:
+        raise OffloadError("host memory is full; close other programs or lower data.workers")
+    return _Slab(torch.empty(size, dtype=torch.uint8))

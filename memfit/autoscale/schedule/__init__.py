@@ -1,0 +1,1 @@
+"""What to keep, recompute or offload, and each stage's micro-batch."""

@@ -1,0 +1,271 @@
+"""Which tasks run in which stage, with the time and memory that follow from it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from memfit.autoscale.schedule.actions import Kind, Stages
+
+
+class Touch(NamedTuple):
+    """How a stage meets a value."""
+
+    piece: int
+    """The samples in each stored piece of it, or 0 if the stage produces it."""
+    leaves: bool
+    """Whether it stays in memory for a later stage."""
+
+
+class Schedule:
+    """A stage reads the latest copy of a value, which stays in memory until its last reader.
+
+    So the runs and the micro-batches decide everything. After `add`, `remove` or `resize`,
+    `settle` updates the costs, and then `commit` keeps the change or `revert` undoes it.
+    """
+
+    def __init__(self, stages: Stages, micro_batch: int) -> None:
+        self.stages = stages
+        count, batch = len(stages.split), stages.batch
+        self.micro = [micro_batch if split else batch for split in stages.split]
+        self.tasks_at: list[set[int]] = [set() for _ in range(count)]
+        self.births: list[dict[int, int]] = [{} for _ in stages.size]
+        """For each value, the task that produces it in each stage where one does."""
+        self.uses: list[dict[int, int]] = [{} for _ in stages.size]
+        self.touches: list[dict[int, Touch]] = [{} for _ in stages.size]
+        self.spans: list[list[tuple[int, int]]] = [[] for _ in stages.size]
+        self.held = np.zeros(count)
+        """Bytes in memory as each stage begins."""
+        self.working = np.zeros(count)
+        """The most that each stage adds to them."""
+        self.seconds = np.zeros(count)
+        self._unit = [
+            s / batch if p else s for s, p in zip(stages.size, stages.in_pieces, strict=True)
+        ]
+        self._stale_values: set[int] = set()
+        self._stale_stages: set[int] = set()
+        self._undo: list[tuple[Any, ...]] = []
+
+        for value in stages.outputs:
+            self.uses[value][count - 1] = 1
+        for index, task in enumerate(stages.tasks):
+            if task.home is not None:
+                self.add(index, task.home)
+        self.settle()
+        self.commit()
+
+    @property
+    def memory(self) -> np.ndarray:
+        memory: np.ndarray = self.held + self.working
+        return memory
+
+    @property
+    def peak(self) -> float:
+        return float(self.memory.max())
+
+    @property
+    def total_seconds(self) -> float:
+        return float(self.seconds.sum())
+
+    @property
+    def recomputed(self) -> int:
+        """How many runs repeat an earlier one's work."""
+        tasks = self.stages.tasks
+        work = [i for i, _ in self.runs() if tasks[i].kind is Kind.COMPUTE and tasks[i].seconds]
+        return len(work) - len(set(work))
+
+    def runs(self) -> list[tuple[int, int]]:
+        return [
+            (task, stage) for stage, tasks in enumerate(self.tasks_at) for task in sorted(tasks)
+        ]
+
+    def made_by(self, index: int, stage: int) -> tuple[int, ...]:
+        task = self.stages.tasks[index]
+        return task.outputs + task.pools if stage == task.home else task.outputs
+
+    def add(self, index: int, stage: int) -> None:
+        for value in self.made_by(index, stage):  # A load is pointless beside its producer.
+            if stage in self.births[value]:
+                self.remove(self.births[value][stage], stage)
+        task = self.stages.tasks[index]
+        if task.kind is Kind.LOAD and stage in self.births[task.inputs[0]]:
+            self.remove(self.births[task.inputs[0]][stage], stage)  # An earlier spill serves.
+        self._undo.append((self._toggle, index, stage))
+        self._toggle(index, stage)
+
+    def remove(self, index: int, stage: int) -> None:
+        self._undo.append((self._toggle, index, stage))
+        self._toggle(index, stage)
+
+    def resize(self, stage: int, micro_batch: int) -> None:
+        self._undo.append((self.micro.__setitem__, stage, self.micro[stage]))
+        self.micro[stage] = micro_batch
+        self._stale_stages.add(stage)
+        for index in self.tasks_at[stage]:
+            self._stale_values.update(self.stages.tasks[index].outputs)
+
+    def settle(self) -> None:
+        """Drop the runs that nothing reads any more, and work out the costs again."""
+        self._drop_unread()
+        for value in self._stale_values:
+            self._update_value(value)
+        for stage in self._stale_stages:
+            self.working[stage], self.seconds[stage] = self._simulate(stage)
+        self._stale_values.clear()
+        self._stale_stages.clear()
+
+    def refresh(self, stages: Iterable[int]) -> None:
+        """After a change to their tasks' workspace."""
+        self._stale_stages.update(stages)
+        self.settle()
+        self.commit()
+
+    def commit(self) -> None:
+        self._undo.clear()
+        self._committed = self.held.copy(), self.working.copy(), self.seconds.copy()
+
+    def revert(self) -> None:
+        for action, *args in reversed(self._undo):
+            action(*args)
+        self.held, self.working, self.seconds = self._committed
+        self._stale_values.clear()
+        self._stale_stages.clear()
+        self.commit()
+
+    def adopt(self, runs: Iterable[tuple[int, int]], micro: list[int]) -> None:
+        """Become the schedule that had these `runs()` and micro-batches."""
+        wanted, present = set(runs), set(self.runs())
+        for index, stage in present - wanted:
+            self.remove(index, stage)
+        for index, stage in wanted - present:
+            self.add(index, stage)
+        for stage, size in enumerate(micro):
+            if size != self.micro[stage]:
+                self.resize(stage, size)
+        self.settle()
+        self.commit()
+
+    def _toggle(self, index: int, stage: int) -> None:
+        adding = index not in self.tasks_at[stage]
+        self.tasks_at[stage] ^= {index}
+        self._stale_stages.add(stage)
+        for value in self.made_by(index, stage):
+            if adding:
+                self.births[value][stage] = index
+            else:
+                del self.births[value][stage]
+            self._stale_values.add(value)
+        for value in self.stages.tasks[index].inputs:
+            uses = self.uses[value]
+            uses[stage] = uses.get(stage, 0) + (1 if adding else -1)
+            if not uses[stage]:
+                del uses[stage]
+            self._stale_values.add(value)
+
+    def _is_read(self, value: int, born: int) -> bool:
+        first = min((stage for stage in self.uses[value] if stage >= born), default=None)
+        return first is not None and not any(born < stage <= first for stage in self.births[value])
+
+    def _drop_unread(self) -> None:
+        tasks, pending = self.stages.tasks, set(self._stale_values)
+        while pending:
+            for stage, index in list(self.births[pending.pop()].items()):
+                task = tasks[index]
+                if task.pinned and stage == task.home:
+                    continue
+                if not any(self._is_read(value, stage) for value in task.outputs):
+                    self.remove(index, stage)
+                    pending.update(task.inputs)
+
+    def _update_value(self, value: int) -> None:
+        births, size = self.births[value], self.stages.size[value]
+        met = sorted(births.keys() | self.uses[value].keys())
+        touches, spans, born = {}, [], -1
+        for position, stage in enumerate(met, 1):
+            leaves = position < len(met) and met[position] not in births
+            if stage in births:
+                born = stage
+            touches[stage] = Touch(0 if stage == born else self.micro[born], leaves)
+            if not leaves and stage > born:
+                spans.append((born, stage))
+        assert not met or met[0] in births, "a value is read before it exists"
+
+        old = self.touches[value]
+        self._stale_stages.update(s for s, touch in touches.items() if old.get(s) != touch)
+        if spans != self.spans[value]:
+            for born, last in self.spans[value]:
+                self.held[born + 1 : last + 1] -= size
+            for born, last in spans:
+                self.held[born + 1 : last + 1] += size
+        self._undo.append((self.touches.__setitem__, value, old))
+        self._undo.append((self.spans.__setitem__, value, self.spans[value]))
+        self.touches[value], self.spans[value] = touches, spans
+
+    def _simulate(self, stage: int) -> tuple[float, float]:
+        """The bytes that a stage adds at its worst moment, and its time."""
+        stages, touches = self.stages, self.touches
+        tasks = [stages.tasks[index] for index in sorted(self.tasks_at[stage])]
+        batch, micro, split = stages.batch, self.micro[stage], stages.split[stage]
+        count = micro if split else 1
+        unit = self._unit
+        copy_seconds = 2 / stages.hardware.bytes_per_second
+
+        last: dict[int, int] = {}
+        for position in range(len(tasks) - 1, -1, -1):
+            task = tasks[position]
+            for value in task.outputs + task.inputs:
+                last.setdefault(value, position)
+            if task.slices and task.inputs and not touches[task.outputs[0]][stage].leaves:
+                base = task.inputs[0]
+                last[base] = max(last[base], last[task.outputs[0]])
+
+        live = peak = growth = pooled = seconds = call_seconds = 0.0
+        freed_after = [0.0] * len(tasks)
+        freed_per_sample: dict[int, float] = {}  # By the size of the pieces that are freed.
+        met = set()
+        for position, task in enumerate(tasks):
+            for value in task.inputs:
+                if value in met or (split and not stages.in_pieces[value]):
+                    continue
+                met.add(value)
+                piece, leaves = touches[value][stage]
+                size = unit[value] * count
+                if piece < micro:  # Smaller pieces are joined by a copy.
+                    seconds += stages.size[value] * copy_seconds
+                    peak = max(peak, live + size)
+                    live += size if leaves else 0
+                if piece < micro or (piece == micro and not leaves):
+                    freed_after[last[value]] += size
+                if not leaves:
+                    piece = max(piece, micro)
+                    freed_per_sample[piece] = freed_per_sample.get(piece, 0) + unit[value]
+            for value in task.outputs:
+                met.add(value)
+                if touches[value][stage].leaves:
+                    live += unit[value] * count
+                    growth += unit[value]
+                    seconds += stages.size[value] * copy_seconds if task.slices else 0
+                elif not task.slices:
+                    live += unit[value] * count
+                    freed_after[last[value]] += unit[value] * count
+            if task.pools and task.home == stage:
+                pooled += sum(stages.size[value] for value in task.pools)
+            peak = max(peak, live + task.workspace * count + task.fixed_workspace)
+            live -= freed_after[position]
+            seconds += task.seconds
+            call_seconds += task.call_seconds
+
+        # Earlier micro-batches have left their results and freed their inputs.
+        worst = 0.0
+        if micro < batch:
+            last_start = (batch - 1) // micro * micro
+            starts = {last_start, *(min(last_start, piece - micro) for piece in freed_per_sample)}
+            for start in starts:
+                freed = sum(
+                    size * (start // piece * piece) for piece, size in freed_per_sample.items()
+                )
+                worst = max(worst, growth * start - freed)
+        if stages.hardware.overlaps_offload:  # The piece last written waits for its copy.
+            spilled = (unit[task.inputs[0]] for task in tasks if task.kind is Kind.SPILL)
+            peak += max(spilled, default=0) * count
+        return pooled + worst + peak, seconds + call_seconds * -(-batch // micro)

@@ -1,0 +1,198 @@
+"""A local search for the fastest schedule under a limit.
+
+It minimises `seconds + price * excess`, where the excess is the bytes over the limit, summed over
+the stages. The price rises until there is no excess, so the cheapest savings are taken first, and
+any choice can be taken back once others have made it needless. The search is deterministic.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from math import inf
+
+import numpy as np
+
+from memfit.autoscale.schedule.actions import Kind
+from memfit.autoscale.schedule.moves import Estimates, Runs
+from memfit.autoscale.schedule.schedule import Schedule
+
+_PRICE_STEP = 2.2
+_ROUNDS = 24
+_SLOWEST = 8.0
+"""A schedule may take this many times as long as the one that keeps everything."""
+
+
+@dataclass(frozen=True)
+class Freedom:
+    micro_batches: tuple[int, ...]
+    """In rising order. Each divides the next, unless that is the whole batch."""
+    recompute: bool
+    offload: bool
+
+
+class Search:
+    def __init__(self, schedule: Schedule, freedom: Freedom) -> None:
+        self.schedule, self._stages, self._freedom = schedule, schedule.stages, freedom
+        tasks = self._stages.tasks
+        loops = -(-self._stages.batch // freedom.micro_batches[0])
+        calls = loops * sum(task.call_seconds for task in tasks if task.home is not None)
+        spills = sum(task.seconds for task in tasks if task.home is None) * freedom.offload
+        self._longest = _SLOWEST * (schedule.total_seconds + calls) + 4 * spills
+        # The price at which all the memory is worth about a hundredth of the time.
+        self._first_price = 0.01 * schedule.total_seconds / max(1.0, schedule.memory.sum())
+        self._round = self._last_useful_round = 0
+        self._rejections: dict[Hashable, tuple[int, int]] = {}
+        """For each move that failed, how often it has, and the round of its next try."""
+        self._aim(0, 0)
+
+    def drop_values(self, heavy: bool) -> None:
+        """Recompute what saves memory; unless `heavy`, only without convolutions and the like."""
+        self._aim(0, 1e3 * self._first_price, offload=False)
+        for value in reversed(range(len(self._stages.size))):
+            for before, stage in self._gaps(value):
+                if stage > before + 1 and (before, stage) in self._gaps(value):
+                    _, runs = self._estimates.eviction(value, before, stage)
+                    if runs and (heavy or not any(self._stages.tasks[i].heavy for i, _ in runs)):
+                        self._attempt(partial(self._add, runs))
+
+    def fit(self, limit: float, first_round: int = 0) -> bool:
+        """Raise the price of memory until the schedule fits, if it can."""
+        self._rejections.clear()
+        for self._round in range(first_round, _ROUNDS):
+            if self.schedule.peak <= limit:
+                break
+            self._aim(limit, self._first_price * _PRICE_STEP**self._round)
+            if (
+                self._resize() + self._evict() + self._take_back()
+                or self._load_what_is_recomputed()
+            ):
+                self._last_useful_round = self._round
+        return self.schedule.peak <= limit
+
+    def shrink(self) -> None:
+        """Lower the peak for as long as that works, at any price."""
+        schedule = self.schedule
+        for factor in (0.5, 0.85):
+            fits = schedule.peak > 0
+            while fits:
+                peak, best = schedule.peak, (schedule.runs(), list(schedule.micro))
+                fits = self.fit(peak * factor, max(0, self._last_useful_round - 6))
+                if schedule.peak >= peak:
+                    schedule.adopt(*best)
+
+    def relax(self, limit: float) -> None:
+        """Spend whatever room is left under the limit on speed."""
+        self._aim(limit, 1e12)
+        self._rejections.clear()
+        while self._take_back() + self._resize():
+            self._round += 1
+
+    def _aim(self, limit: float, price: float, offload: bool = True) -> None:
+        self._limit, self._price = limit, price
+        freedom = self._freedom.recompute, self._freedom.offload and offload
+        self._estimate = partial(Estimates, self.schedule, limit, price, *freedom)
+        self._estimates = self._estimate()
+
+    def _is_due(self, move: Hashable) -> bool:
+        return self._rejections.get(move, (0, -1))[1] <= self._round
+
+    def _attempt(self, change: Callable[[], None], move: Hashable = None) -> bool:
+        """Make the change, work out exactly what it does, and keep it if it pays."""
+        schedule = self.schedule
+        seconds, excess = schedule.total_seconds, self._estimates.excess.sum()
+        change()
+        schedule.settle()
+        overflow = np.maximum(schedule.memory - self._limit, 0).sum() - excess
+        added = schedule.total_seconds - seconds
+        too_slow = added > 0 and schedule.total_seconds > self._longest
+        if too_slow or added + self._price * overflow > -1e-9 * seconds:
+            schedule.revert()
+            failures = self._rejections.get(move, (0, 0))[0] + 1
+            wait = 1 if overflow < 0 else min(2**failures, 6)  # Only the former is about the price.
+            self._rejections[move] = failures, self._round + wait
+            return False
+        schedule.commit()
+        self._estimates = self._estimate()
+        return True
+
+    def _add(self, runs: Runs) -> None:
+        for index, stage in runs:
+            if index not in self.schedule.tasks_at[stage]:
+                self.schedule.add(index, stage)
+
+    def _gaps(self, value: int) -> list[tuple[int, int]]:
+        """The pairs of stages between which a value of the batch lies idle in memory."""
+        if not (
+            self.schedule.spans[value]
+            and self._stages.in_pieces[value]
+            and self._stages.size[value]
+        ):
+            return []
+        touches = self.schedule.touches[value]
+        return [gap for gap in pairwise(touches) if touches[gap[0]].leaves]
+
+    def _evict(self) -> int:
+        gaps = (
+            (value, *gap) for value in range(len(self._stages.size)) for gap in self._gaps(value)
+        )
+        ranked = sorted(
+            (self._estimates.eviction(*gap)[0], gap) for gap in gaps if self._is_due(gap)
+        )
+        accepted = 0
+        for ratio, gap in ranked:
+            if ratio < inf and gap[1:] in self._gaps(gap[0]):
+                _, runs = self._estimates.eviction(*gap)
+                if runs:
+                    accepted += self._attempt(partial(self._add, runs), gap) or self._reload(*gap)
+        return accepted
+
+    def _reload(self, value: int, before: int, stage: int) -> bool:
+        cost, runs = self._estimates.reload(value, before, stage)
+        promising = cost < self._estimates.freeing(value, before - 1, stage)
+        move = f"load {value} in {stage}"
+        return promising and self._is_due(move) and self._attempt(partial(self._add, runs), move)
+
+    def _load_what_is_recomputed(self) -> int:
+        """A long recomputation can itself fill a stage."""
+        schedule, tasks, accepted = self.schedule, self._stages.tasks, 0
+        for index, stage in schedule.runs()[::-1] if self._freedom.offload else ():
+            task = tasks[index]
+            present = self._estimates.excess[stage] and index in schedule.tasks_at[stage]
+            if (
+                present
+                and task.kind is Kind.COMPUTE
+                and len(task.outputs) == 1
+                and task.home != stage
+            ):
+                earlier = [born for born in schedule.births[task.outputs[0]] if born < stage]
+                accepted += bool(earlier) and self._reload(task.outputs[0], max(earlier), stage)
+        return accepted
+
+    def _take_back(self) -> int:
+        schedule, tasks, accepted = self.schedule, self._stages.tasks, 0
+        runs = [
+            (index, stage)
+            for index, stage in schedule.runs()
+            if tasks[index].kind is not Kind.SPILL and tasks[index].home != stage
+        ]
+        for run in sorted(runs, key=lambda run: -self._estimates.seconds(*run)):
+            present = run[0] in schedule.tasks_at[run[1]]
+            if present and self._is_due(run) and self._estimates.is_worth_removing(*run):
+                accepted += self._attempt(partial(schedule.remove, *run), run)
+        return accepted
+
+    def _resize(self) -> int:
+        schedule, sizes, accepted = self.schedule, self._freedom.micro_batches, 0
+        for stage, split in enumerate(self._stages.split):
+            if not split or not schedule.tasks_at[stage]:
+                continue
+            at = sizes.index(schedule.micro[stage])
+            # Smaller pieces are also freed sooner by the stages that follow.
+            crowded = self._estimates.excess[stage : stage + 3].any()
+            larger = sizes[at + 1 : at + 2] if not self._estimates.excess[stage] else ()
+            for size in (*(sizes[:at][::-1] if crowded else ()), *larger):
+                move = f"{stage}: {schedule.micro[stage]} to {size}"
+                if self._is_due(move):
+                    accepted += self._attempt(partial(schedule.resize, stage, size), move)
+        return accepted

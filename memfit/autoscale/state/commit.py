@@ -1,0 +1,124 @@
+"""Checks a finished step, and makes it visible in one go."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.state.step import Outcome
+
+
+def _real_numbers(tensor: Tensor) -> Tensor:
+    dense = tensor.coalesce().values() if tensor.is_sparse else tensor.data
+    return torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
+
+
+def _by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Those that could hold a NaN, in groups of one device and dtype."""
+    groups = defaultdict(list)
+    for tensor in map(_real_numbers, tensors):
+        if tensor.is_floating_point() and tensor.numel():
+            groups[tensor.device, tensor.dtype].append(tensor)
+    return list(groups.values())
+
+
+def _finite(tensors: list[Tensor]) -> Tensor:
+    """A flag for each."""
+    return torch.stack(private.norms(tensors, math.inf)).isfinite()
+
+
+def _buffer_faults(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """Only what has become non-finite counts: attention masks hold infinities by design."""
+    comparable = [
+        (old, new)
+        if (old.device, old.dtype, old.shape) == (new.device, new.dtype, new.shape)
+        else (torch.zeros_like(new), new)
+        for old, new in pairs
+    ]
+    before = _by_kind([old for old, _ in comparable])
+    after = _by_kind([new for _, new in comparable])
+    return [(_finite(old) & ~_finite(new)).any() for old, new in zip(before, after, strict=True)]
+
+
+def _unscale(gradients: list[Tensor], scale: float) -> Tensor:
+    """Divide a group by `scale`, in place. Returns a flag that is set if any is not finite."""
+    if gradients[0].dtype != torch.bfloat16:  # CUDA lacks the fused kernel for it.
+        return private.unscale_and_check(gradients, scale)
+    if scale != 1:
+        for gradient in gradients:
+            gradient.div_(scale)
+    return ~_finite(gradients).all()
+
+
+def _read(numbers: list[Tensor]) -> list[float]:
+    """With one wait for each device."""
+    places = defaultdict(list)
+    for place, number in enumerate(numbers):
+        places[number.device].append(place)
+    values: dict[int, float] = {}
+    for group in places.values():
+        together = torch.stack([numbers[place].reshape(()) for place in group])
+        values.update(zip(group, together.tolist(), strict=True))
+    return [values[place] for place in range(len(numbers))]
+
+
+def _own_gradients(outcome: Outcome) -> list[Tensor]:
+    """The outcome's gradients, each made dense and given memory of its own if it lacks that."""
+    seen = set()
+    for index, (leaf, gradient) in enumerate(outcome.gradients):
+        if gradient.is_sparse:
+            gradient = gradient.coalesce()
+        elif 0 in gradient.stride() or gradient.untyped_storage().data_ptr() in seen:
+            gradient = gradient.clone()
+        else:
+            seen.add(gradient.untyped_storage().data_ptr())
+        outcome.gradients[index] = leaf, gradient
+    return [gradient for _, gradient in outcome.gradients]
+
+
+def make_ready(outcome: Outcome, scale: float, buffers: list[tuple[Tensor, Tensor]]) -> None:
+    """Unscale and check the step, and do all else that could still run out of memory.
+
+    This is the one place where the host waits for the device.
+
+    Args:
+        buffers: Each buffer's contents before the step, and the buffer.
+    """
+    written = dict(outcome.writes)
+    in_buffers = _buffer_faults([(old, written.get(new, new)) for old, new in buffers])
+    in_gradients = [_unscale(group, scale) for group in _by_kind(_own_gradients(outcome))]
+    if not outcome.hooks_ran:
+        waiting = dict.fromkeys(leaf for leaf, _ in outcome.gradients if leaf.grad is None)
+        outcome.fresh_gradients = [(leaf, torch.zeros_like(leaf)) for leaf in waiting]
+    outcome.loss_value, *faults = _read([outcome.result[0], *in_buffers, *in_gradients])
+    in_forward = faults[: len(in_buffers)]
+    outcome.forward_is_finite = math.isfinite(outcome.loss_value) and not any(in_forward)
+    outcome.is_finite = outcome.forward_is_finite and not any(faults)
+
+
+def commit(outcome: Outcome, upstream: dict[Tensor, Tensor]) -> None:
+    """Add the gradients to `.grad` and write the buffers.
+
+    Args:
+        upstream: For each stand-in among the leaves, the caller's tensor, into whose own graph
+            the backward pass goes on.
+    """
+    for leaf, zeros in outcome.fresh_gradients:
+        leaf.grad = zeros
+    through_autograd = []
+    for leaf, gradient in outcome.gradients:
+        if leaf in upstream or not outcome.hooks_ran:
+            through_autograd.append((upstream.get(leaf, leaf), gradient))
+        elif leaf.grad is None:
+            leaf.grad = gradient
+        else:
+            leaf.grad.add_(gradient)
+    if through_autograd:
+        tensors, gradients = zip(*through_autograd, strict=True)
+        torch.autograd.backward(tensors, gradients)
+    with torch.no_grad():
+        private.copy_all(
+            [buffer for buffer, _ in outcome.writes], [new for _, new in outcome.writes]
+        )

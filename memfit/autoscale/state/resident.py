@@ -1,0 +1,82 @@
+"""The memory that stays on the device between steps: weights, gradients, optimiser state."""
+
+import copy
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from memfit.autoscale.state.step import tensors_in
+
+_STAND_IN_SHAPE = (7, 11)
+
+
+@cache
+def _stepped_optimizers() -> "weakref.WeakSet[Optimizer]":
+    """Every optimiser that has taken a step since the first call."""
+    seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    register_optimizer_step_post_hook(lambda optimizer, args, kwargs: seen.add(optimizer))
+    return seen
+
+
+class Resident:
+    def __init__(self, optimizer: Optimizer | None) -> None:
+        self._optimizer = optimizer
+        self._copies: dict[int, float] = {}
+        self._stepped = _stepped_optimizers()
+
+    def bytes(
+        self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
+    ) -> int:
+        """In training, gradients and the given optimiser's state count before they exist."""
+        own = set(weights)
+        present = [*weights, *buffers, *(p.grad for p in weights if p.grad is not None)]
+        for optimizer in {self._optimizer, *self._stepped}:
+            if optimizer is not None and not own.isdisjoint(optimizer.state):
+                present += [t for state in optimizer.state.values() for t in _state_tensors(state)]
+        total = float(_bytes_on(device, present))
+        if device.type == "cuda":
+            total = max(total, torch.cuda.memory_allocated(device))
+        if training:
+            total += _bytes_on(device, (p for p in weights if p.requires_grad and p.grad is None))
+            total += self._state_to_come(device)
+        return round(total)
+
+    def _state_to_come(self, device: torch.device) -> float:
+        optimizer, total = self._optimizer, 0.0
+        for index, group in enumerate(optimizer.param_groups if optimizer else ()):
+            assert optimizer is not None
+            waiting = [p for p in group["params"] if p.requires_grad and p not in optimizer.state]
+            if waiting and index not in self._copies:
+                self._copies[index] = _state_per_weight(optimizer, group)
+            total += self._copies.get(index, 0) * _bytes_on(device, waiting)
+        return total
+
+
+def _state_tensors(state: Any) -> list[Tensor]:
+    if isinstance(state, dict) and all(isinstance(item, Tensor) for item in state.values()):
+        return list(state.values())
+    return tensors_in(state)
+
+
+def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    return sum(t.nbytes for t in tensors if t.device == device and t.layout == torch.strided)
+
+
+def _state_per_weight(optimizer: Optimizer, group: dict[str, Any]) -> float:
+    """How many copies of the weights an optimiser keeps, from one step of a twin on a stand-in."""
+    weight = nn.Parameter(group["params"][0].new_ones(_STAND_IN_SHAPE))
+    weight.grad = torch.ones_like(weight)
+    try:
+        twin = copy.copy(optimizer)
+        twin.param_groups, twin.state = [group | {"params": [weight]}], defaultdict(dict)
+        twin.step()
+    except Exception:  # It needs a closure, or wraps another one. Take it to be like Adam.
+        return 2.0
+    return sum(t.nbytes for t in tensors_in(twin.state[weight]) if t.ndim) / weight.nbytes
