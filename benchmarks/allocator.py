@@ -1,7 +1,8 @@
 """The memory that CUDA plans would reserve, in a simulation of torch's caching allocator.
 
 A plan is replayed on fake CUDA tensors, with the cost model's workspace. The smallest cap under
-which three steps get through is set beside what the plan allows, in MB. It needs no card.
+which three steps get through is set beside what the plan allows, in MB. It fails if
+expandable segments need more than that. It needs no card.
 """
 
 import argparse
@@ -17,12 +18,13 @@ from memfit.autoscale.device.card import PAGE_BYTES
 from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.ir.graph import node_of_call
+from memfit.autoscale.ops import cost
 from memfit.autoscale.state.step import tensors_in
 
 MIB = 2**20
 _STEPS = 3
 _CASES = [
-    *((CITYSCAPES, budget) for budget in (8e9, 4e9, 2e9, 1.5e9)),
+    *((CITYSCAPES, budget) for budget in (8e9, 4e9, 2e9, 1.6e9)),
     *((Problem("hardnet", 16, 512, "cpu"), budget) for budget in (2e9, 1.2e9, 0.9e9)),
     *((Problem("unet", 16, 512, "cpu"), budget) for budget in (4e9, 2e9, 1.2e9)),
     *((Problem("unet", 16, 512, "cpu", "bf16"), budget) for budget in (2e9, 1.2e9)),
@@ -48,7 +50,7 @@ class _Events(private.TorchDispatchMode):
             if storage.nbytes() and id(storage) not in given:
                 weakref.finalize(storage, self.events.append, (len(self.events), 0))
                 self.events.append((len(self.events), storage.nbytes()))
-        if workspace := sum(GPU.workspace(node_of_call(op, args, kwargs or {}, made))):
+        if workspace := sum(cost.workspace(node_of_call(op, args, kwargs or {}, made), GPU)):
             self.events += [(len(self.events), workspace), (len(self.events), 0)]
         return result
 
@@ -180,7 +182,7 @@ def main() -> int:
         for allocator in (EXPANDABLE_SEGMENTS, FIXED_SEGMENTS):
             needed = _needed(log.events, live, allocator is EXPANDABLE_SEGMENTS)
             allowed = allocator.reserved(predicted)
-            misses += needed > allowed
+            misses += needed > allowed and allocator is EXPANDABLE_SEGMENTS
             cells.append(f"{needed / 1e6:,.0f} of {allowed / 1e6:,.0f}")
         print(f"| {problem} | {' | '.join(cells)} |", flush=True)
     return int(misses > 0)

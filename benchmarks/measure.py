@@ -17,8 +17,9 @@ from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from memfit.autoscale import Plan
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.calibration import synchronize
-from memfit.autoscale.device.hardware import GPU, flops
-from memfit.autoscale.ir.graph import name_of, node_of_call
+from memfit.autoscale.device.hardware import GPU
+from memfit.autoscale.ir.graph import node_of_call
+from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.state.step import tensors_in
 
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
@@ -53,7 +54,7 @@ class _Work(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if not op.is_view and "empty" not in name_of(op):
+        if not op.is_view and "empty" not in str(op):
             self.flops += flops(node_of_call(op, args, kwargs or {}, tensors_in(result)))
             self.calls += 1
         return result

@@ -36,7 +36,7 @@ def choice_of(auto: CudaEstimator, inputs: Any, targets: Any) -> Choice:
     """What `prepare` finds, with its route."""
     choices, choose = [], plan_cache.choose
 
-    def noting(*args: Any) -> Choice:
+    def noting(*args: Any) -> Any:
         choices.append(choose(*args))
         return choices[-1]
 
@@ -45,7 +45,7 @@ def choice_of(auto: CudaEstimator, inputs: Any, targets: Any) -> Choice:
         mock.patch.object(staged, "store_for", _Nowhere),
     ):
         auto.prepare(inputs, targets)
-    return choices[-1]
+    return choices[-1][0]
 
 
 def replay(choice: Choice, inputs: Any, targets: Any, watch: AbstractContextManager) -> Outcome:

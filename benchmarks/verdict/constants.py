@@ -19,6 +19,7 @@ from memfit.autoscale.device.calibration import calibrate
 from memfit.autoscale.device.card import card_of
 from memfit.autoscale.device.hardware import CPU, GPU, Hardware
 from memfit.autoscale.ir.graph import node_of_call
+from memfit.autoscale.ops import cost
 from memfit.autoscale.plan import format_bytes
 from memfit.autoscale.state.step import tensors_in
 
@@ -84,7 +85,7 @@ class _Workspaces(private.TorchDispatchMode):
         measured = self._gauge.live_peak() - self._gauge.live()
         if results := tensors_in(result):
             node = node_of_call(op, args, kwargs or {}, results)
-            call = {"measured": measured, "predicted": sum(self._hardware.workspace(node))}
+            call = {"measured": measured, "predicted": sum(cost.workspace(node, self._hardware))}
             if any(call.values()):
                 self.worst[node.name] = max(self.worst.get(node.name, call), call, key=_excess)
         return result

@@ -14,14 +14,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
-from memfit.autoscale.device.group import Replicated, Team
+from memfit.autoscale.device.group import Group, Replicated
+from memfit.autoscale.driver.choice import Choice
+from memfit.autoscale.driver.plan_cache import PlanCache
 from memfit.autoscale.driver.runner import Attempt, Runner
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.commit import commit
 from memfit.autoscale.state.precision import PRECISIONS, LossScale, autocast_dtype
 from memfit.autoscale.state.resident import Resident
-from memfit.autoscale.state.shard import Share
+from memfit.autoscale.state.shard import Shard
 from memfit.autoscale.state.step import LossFunction, Outcome, Step, batch_size, tensors_in
 
 log = logging.getLogger("memfit")
@@ -78,12 +80,14 @@ class Autoscaler:
         self.skipped = False
         self.loss_value = math.nan
         """The latest loss as a number, which `float(loss)` would wait for the card to get."""
-        self._model, self._team = _unwrapped(model)
+        self._model, self._group = _unwrapped(model)
         self._loss_fn, self._precision = loss_fn, precision
-        limit, options = Budget.parse(budget), Options(micro_batch, checkpointing, offload, exact)
-        resident = Resident(optimizer)
-        self._training = Runner(limit, options, resident)
-        self._predicting = Runner(limit, Options(None, "auto", offload, exact), resident)
+        self._budget = Budget.parse(budget)
+        self._options = Options(micro_batch, checkpointing, offload, exact)
+        self._resident = Resident(optimizer)
+        self._training = Runner(PlanCache(self._budget, self._options), self._resident)
+        for_predicting = PlanCache(self._budget, Options(None, "auto", offload, exact))
+        self._predicting = Runner(for_predicting, self._resident)
         self._loss_scale = LossScale()
 
     def backward(self, inputs: Any, targets: Any) -> Tensor:
@@ -115,17 +119,20 @@ class Autoscaler:
 
     def prepare(self, inputs: Any, targets: Any) -> Plan:
         """Plan `backward` for batches like this one, without taking a step."""
-        step = self._training_step(inputs, targets)
-        (inputs, targets), _ = _cut_from_their_graphs((inputs, targets))
-        with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
-            self.plan = self._training.plan(Attempt(step, inputs, targets))
+        self.plan = self._planned(self._training, inputs, targets).plan
         return self.plan
+
+    def explain(self, inputs: Any, targets: Any) -> str:
+        """The graph and the schedule that `prepare` arrives at, for people who work on memfit."""
+        runner = Runner(PlanCache(self._budget, self._options, explain=True), self._resident)
+        lines = self._planned(runner, inputs, targets).explanation
+        return "\n".join(lines) or "There is no graph: the model runs as Python code."
 
     def prepare_predict(self, inputs: Any) -> Plan:
         """Plan `predict` for inputs like these, with room for the state that training keeps."""
         step = self._step(None, inputs)
         with torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
-            self.predict_plan = self._predicting.plan(Attempt(step, inputs, None))
+            self.predict_plan = self._predicting.plan(Attempt(step, inputs, None)).plan
         return self.predict_plan
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,11 +151,17 @@ class Autoscaler:
             )
         self._loss_scale = LossScale(state["loss_scale"], state["clean_steps"])
 
+    def _planned(self, runner: Runner, inputs: Any, targets: Any) -> Choice:
+        step = self._training_step(inputs, targets)
+        (inputs, targets), _ = _cut_from_their_graphs((inputs, targets))
+        with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
+            return runner.plan(Attempt(step, inputs, targets))
+
     def _training_step(self, inputs: Any, targets: Any) -> Step:
         step = self._step(self._loss_fn, inputs)
-        if self._team is None:
+        if self._group is None:
             return step
-        return replace(step, share=Share.agree(self._team, (inputs, targets), batch_size(inputs)))
+        return replace(step, shard=Shard.agree(self._group, (inputs, targets), batch_size(inputs)))
 
     def _step(self, loss_fn: LossFunction | None, inputs: Any) -> Step:
         first = next(
@@ -183,13 +196,13 @@ class Autoscaler:
             del outcome
 
 
-def _unwrapped(model: nn.Module) -> tuple[nn.Module, Team | None]:
+def _unwrapped(model: nn.Module) -> tuple[nn.Module, Group | None]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     inner = private.uncompiled(model)
     if isinstance(inner, DistributedDataParallel):
-        return inner.module, Team(inner.process_group) if inner.process_group.size() > 1 else None
-    return (inner.module, inner.team) if isinstance(inner, Replicated) else (model, None)
+        return inner.module, Group(inner.process_group) if inner.process_group.size() > 1 else None
+    return (inner.module, inner.group) if isinstance(inner, Replicated) else (model, None)
 
 
 def _cut_from_their_graphs(batch: Any) -> tuple[Any, dict[Tensor, Tensor]]:

@@ -36,11 +36,7 @@ class UnsplittableError(ValueError):
 
 
 class UntraceableError(Exception):
-    """The code does something that a graph would not replay faithfully."""
-
-
-class OutputsUsedChangedError(Exception):
-    """An untraced loss used other outputs than the traced backward pass starts from."""
+    """Stops traced code that does something which a graph would not replay faithfully."""
 
 
 class OffloadError(Exception):

@@ -7,11 +7,8 @@ from typing import Any
 def format_bytes(count: float) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size * 0.9995:
-            return (
-                f"{count / size:.3g} {unit}"
-                if count < 999.5 * size
-                else f"{count / size:.0f} {unit}"
-            )
+            digits = ".3g" if count < 999.5 * size else ".0f"
+            return f"{count / size:{digits}} {unit}"
     return f"{count:.0f} bytes"
 
 
@@ -46,7 +43,7 @@ class Plan:
 
     @property
     def means(self) -> str:
-        parts = [f"{self.processes} processes"] * (self.processes > 1)
+        parts = [f"{self.processes} processes"] if self.processes > 1 else []
         count = -(-self.batch_size // (self.micro_batch * self.processes))
         if count > 1:
             parts.append(f"gradient accumulation {count} × {self.micro_batch}")

@@ -85,7 +85,7 @@ class Trainer:
         self._saved_at = time.monotonic()
         self._began_at = self._saved_at - progress.seconds
         size = run.train.batch_size
-        order = Steps(self._samples, size, run.seed, run.processes.share_of(size))
+        order = Steps(self._samples, size, run.seed, run.processes.shard_of(size))
         load = Batches(self._training_set, order.keys)
         with (
             self._watch,

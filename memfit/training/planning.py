@@ -38,7 +38,7 @@ class Planning:
         return self.kind(model, self.workload.loss_fn, optimizer=self.optimizer, **options)
 
     def prepare(self, auto: Autoscaler) -> Plan:
-        count = len(self.processes.share_of(self.train.batch_size))
+        count = len(self.processes.shard_of(self.train.batch_size))
         with torch.random.fork_rng(devices=[]):
             batch = self.workload.example(count, self.workload.crop)
         try:

@@ -12,7 +12,7 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
-from memfit.autoscale.device.group import Replicated, Team
+from memfit.autoscale.device.group import Group, PeerFailedError, Replicated
 from memfit.errors import UserError, require
 
 T = TypeVar("T")
@@ -25,23 +25,23 @@ def is_first() -> bool:
 
 @dataclass(frozen=True)
 class Processes:
-    team: Team | None = None
+    group: Group | None = None
 
     @property
     def rank(self) -> int:
-        return self.team.rank if self.team else 0
+        return self.group.rank if self.group else 0
 
     @property
     def count(self) -> int:
-        return self.team.size if self.team else 1
+        return self.group.size if self.group else 1
 
     def exchange(self, topic: str, item: T) -> list[T]:
-        return self.team.exchange(topic, item) if self.team else [item]
+        return self.group.exchange(topic, item) if self.group else [item]
 
     def replicated(self, model: nn.Module) -> nn.Module:
-        return Replicated(model, self.team) if self.team else model
+        return Replicated(model, self.group) if self.group else model
 
-    def share_of(self, batch_size: int) -> range:
+    def shard_of(self, batch_size: int) -> range:
         """The places in each batch that this process takes."""
         least = f"at least the number of processes, {self.count}"
         require(batch_size >= self.count, "train.batch_size", batch_size, least)
@@ -54,9 +54,11 @@ class Processes:
             yield
             self.exchange("the end of the job", None)
         except Exception as error:
-            if self.team is None:
+            if self.group is None:
                 raise
-            reports = self.team.failures(error, str(error))
+            reports = self.group.failures(
+                None if isinstance(error, PeerFailedError) else str(error)
+            )
             if self.rank in reports:
                 raise
             rank = min(reports)
@@ -65,13 +67,13 @@ class Processes:
 
 def join(device: torch.device) -> Processes:
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ
-    return Processes(_team(device.type) if several else None)
+    return Processes(_group(device.type) if several else None)
 
 
 @cache
-def _team(kind: str) -> Team:
+def _group(kind: str) -> Group:
     """Once for all the jobs of a sweep: a group that is made a second time may fail to connect."""
     if not dist.is_initialized():
         dist.init_process_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo")
         atexit.register(dist.destroy_process_group)
-    return Team()
+    return Group()

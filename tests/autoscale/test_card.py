@@ -11,13 +11,11 @@ from torch import nn
 
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device import card as cards
-from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.calibration import calibrate
 from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU, MB
 from memfit.autoscale.driver.choice import Choice
-from memfit.autoscale.driver.plan_cache import Entry, PlanCache
+from memfit.autoscale.driver.plan_cache import Entry
 from memfit.autoscale.plan import Plan
-from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.step import Step
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing
@@ -112,7 +110,7 @@ def test_a_budget_too_small_to_measure_in_still_gets_its_figure(card):
 
 def test_running_out_takes_a_quarter_off_the_step_and_nothing_off_the_context():
     entry = Entry(Choice(None, Plan(8, 8, 900 * MB, 900 * MB, GB), 100 * MB, 500 * MB))
-    PlanCache(Budget.parse("1GB"), Options(None, "auto", True, True)).shrink(entry)
+    entry.shrink()
     assert entry.ceiling == 825 * MB
 
 

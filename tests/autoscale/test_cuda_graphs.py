@@ -15,7 +15,8 @@ from benchmarks.verdict.parity import ROUTES
 from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.device.hardware import GPU
 from memfit.autoscale.estimate import CudaEstimator, estimator, fake_card
-from memfit.autoscale.ops.workspace import is_known_on_cuda
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.spec import spec_of
 from memfit.models import FCHarDNet70, HarDNetUNet, UNet
 from memfit.models.sleap_unet import SleapUNet
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
@@ -35,10 +36,10 @@ def cuda_operators(model, loss_fn, inputs, targets, **options):
     auto = CudaEstimator(model.float(), loss_fn, budget="80GB", micro_batch=2, **options)
     choice = choice_of(auto, inputs.float(), targets)
     assert_fully_split(choice.plan, 2)
-    graph = choice.route.trace.graph
+    graph = choice.route.program.partition.graph
     assert all(tensor.is_cuda for tensor in graph.captured.values() if tensor.requires_grad)
     nodes = [node for node in graph.nodes if node.output.device.type == "cuda"]
-    assert {node.name for node in nodes if not is_known_on_cuda(node)} == set()
+    assert {n.name for n in nodes if spec_of(n).cuda_workspace is workspace.unknown} == set()
     return {node.name for node in nodes}
 
 
@@ -143,7 +144,8 @@ def test_each_attention_kernel_gets_micro_batches(kernel, backend):
 def test_attention_inside_torchs_own_layers_is_seen_and_its_dropout_is_not_promised():
     layer, inputs = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), torch.randn(6, 9, 16)
     choice = choice_of(CudaEstimator(layer, F.mse_loss, budget="min"), inputs, inputs)
-    whole = {node.name for node in choice.route.trace.graph.nodes if node.split is None}
+    partition = choice.route.program.partition
+    whole = {node.name for node in partition.graph.nodes if node not in partition.splits}
     assert "_scaled_dot_product_efficient_attention" in whole
     assert "run on the whole batch" in choice.plan.notes[0]
 

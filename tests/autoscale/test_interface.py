@@ -11,8 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.host import host_memory
-from memfit.autoscale.driver import pipeline as planner
-from memfit.autoscale.driver import self_check
+from memfit.autoscale.driver import pipeline, self_check
 from memfit.autoscale.ops.reductions import Sum
 from memfit.models import UNet
 from tests.autoscale.small import Apply, batch, net
@@ -126,8 +125,8 @@ def test_state_that_appears_later_leads_to_a_new_plan():
 
 @pytest.mark.parametrize(("options", "traces"), [({"micro_batch": 2}, 2), ({}, 1)])
 def test_plans_are_cached_by_shape(options, traces, monkeypatch):
-    calls, trace_step = [], planner.trace_step
-    monkeypatch.setattr(planner, "trace_step", lambda *args: calls.append(1) or trace_step(*args))
+    calls, trace_step = [], pipeline.trace_step
+    monkeypatch.setattr(pipeline, "trace_step", lambda *args: calls.append(1) or trace_step(*args))
     auto = Autoscaler(net(), cross_entropy, **options)
     for size in (5, 5, 3, 5, 3):
         auto.backward(*batch(size))
@@ -171,7 +170,7 @@ def test_a_model_that_writes_to_its_input():
     )
 
 
-def test_the_trial_on_a_new_device_notices_a_wrong_pool(monkeypatch):
+def test_the_trial_on_a_new_device_notices_a_wrong_reduction(monkeypatch):
     assert self_check.staging_fault.__wrapped__(CPU) is None
     monkeypatch.setattr(Sum, "result", lambda self: self._total * 1.001)
     assert "was off by" in self_check.staging_fault.__wrapped__(CPU)

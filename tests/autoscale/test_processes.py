@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.device.group import Replicated, Team
+from memfit.autoscale.device.group import Group, Replicated
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_losses import GATHERED, SPLIT
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
@@ -170,7 +170,7 @@ def synchronised_with_input_gradients(rank):
     plain, (inputs, targets) = net(), batch()
     model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
     own, own_targets = part(rank, (inputs.clone(), targets))
-    auto = Autoscaler(Replicated(model, Team()), cross_entropy)
+    auto = Autoscaler(Replicated(model, Group()), cross_entropy)
     actual = state_of(auto.backward(own.requires_grad_(), own_targets), model)
     expected = state_of(plain_step(plain, cross_entropy, inputs.requires_grad_(), targets), plain)
     assert_same(actual | {"x": own.grad}, expected | {"x": part(rank, [inputs.grad])[0]})

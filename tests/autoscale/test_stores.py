@@ -10,7 +10,7 @@ import torch
 from memfit.autoscale.device.hardware import CPU, GPU
 from memfit.autoscale.eager.saved_tensors import offloading_saved_tensors
 from memfit.autoscale.runtime import stores
-from memfit.autoscale.schedule.actions import Kind, Stages, Task
+from memfit.autoscale.schedule.actions import Action, ActionTable, Kind
 from memfit.autoscale.schedule.schedule import Schedule
 from tests.autoscale.small import batch, net
 from tests.autoscale.test_recovery import untraceable
@@ -103,14 +103,16 @@ def test_a_piece_is_freed_only_and_as_soon_as_the_work_waits_for_its_copy(events
 @pytest.mark.parametrize(("hardware", "peak"), [(CPU, 1000), (GPU, 1100)])
 def test_the_plan_counts_the_piece_that_waits_for_its_copy(hardware, peak):
     """Pieces of 100 bytes go to the store, and after each comes a call that needs 1,000."""
-    tasks = [
-        Task(Kind.COMPUTE, (), (0,), 1, 0, home=0),
-        Task(Kind.SPILL, (0,), (1,), 1, 0),
-        Task(Kind.LOAD, (1,), (0,), 1, 0),
-        Task(Kind.COMPUTE, (), (), 1, 0, home=0, pinned=True, workspace=1000),
-        Task(Kind.COMPUTE, (0,), (), 1, 0, home=1, pinned=True),
+    actions = [
+        Action(Kind.COMPUTE, (), (0,), 1, 0, home=0),
+        Action(Kind.STORE, (0,), (1,), 1, 0),
+        Action(Kind.LOAD, (1,), (0,), 1, 0),
+        Action(Kind.COMPUTE, (), (), 1, 0, home=0, pinned=True, workspace=1000),
+        Action(Kind.COMPUTE, (0,), (), 1, 0, home=1, pinned=True),
     ]
-    stages = Stages(4, hardware, [True, True, False], tasks, size=[400, 0], in_pieces=[True, True])
+    stages = ActionTable(
+        4, hardware, [True, True, False], actions, size=[400, 0], in_pieces=[True, True]
+    )
     schedule = Schedule(stages, micro_batch=1)
     schedule.add(1, 0)
     schedule.add(2, 1)

@@ -9,12 +9,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.autoscale.device.torch_private import OpOverload
 from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.ir.graph import Graph, Node, Value, make_node, memory_order, name_of
+from memfit.autoscale.ir.graph import (
+    Graph,
+    Node,
+    Value,
+    aten,
+    make_node,
+    memory_order,
+    name_of,
+    target_of,
+)
 
-aten = torch.ops.aten
-
-_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
-_SPLITS = {"split", "split_with_sizes"}
+_RESHAPES = {aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze}
+_SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
 
 
 @dataclass(eq=False)
@@ -87,18 +94,17 @@ class Aliases:
 
     def _write_through(self, step: Node, parent: Value, value: Value) -> Value:
         call = self._graph.call
-        if step.name == "reshape":
+        if step.target is aten.reshape:
             return call(aten.reshape.default, parent, self=value, shape=list(parent.shape))
-        if step.name == "permute":
+        if step.target is aten.permute:
             return call(aten.permute.default, parent, self=value, dims=_inverse(step.args["dims"]))
-        if step.name in ("slice", "select"):
-            scatter = getattr(aten, f"{step.name}_scatter").default
+        if scatter := _SCATTERS.get(step.target):
             return call(scatter, parent, self=parent, src=value, **step.args)
         raise UntraceableError(f"it writes through a view made by {step.name}")
 
 
 def is_view(op: OpOverload) -> bool:
-    return op.is_view or torch.Tag.inplace_view in op.tags or name_of(op) in _RESHAPES
+    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _RESHAPES
 
 
 def view_steps(
@@ -108,33 +114,32 @@ def view_steps(
 
     `squeeze` in particular must go: it would also remove the batch axis of a micro-batch of one.
     """
-    name = name_of(op).removesuffix("_")
-    view = views[0]
-    if name in ("detach", "alias") or (name == "slice" and view.shape == source.shape):
+    target, view = target_of(op), views[0]
+    if target in (aten.detach, aten.alias) or (target is aten.slice and view.shape == source.shape):
         return [[]]
-    if name in _RESHAPES and view.dtype == source.dtype:
+    if target in _RESHAPES and view.dtype == source.dtype:
         return [[_step(aten.reshape.default, view, shape=list(view.shape))]]
-    if name in ("t", "transpose", "permute"):
+    if target in (aten.t, aten.transpose, aten.permute):
         dims = list(range(source.ndim))
-        if name == "permute":
+        if target is aten.permute:
             dims = [dim % source.ndim for dim in args["dims"]]
         elif source.ndim > 1:
             a, b = args.get("dim0", 0), args.get("dim1", 1)
             dims[a], dims[b] = dims[b], dims[a]
         return [[_step(aten.permute.default, view, dims=dims)]]
-    if name == "expand":
+    if target is aten.expand:
         return [[_step(aten.expand.default, view, size=list(view.shape))]]
-    if name == "unbind":
+    if target is aten.unbind:
         dim = args["dim"]
         return [[_step(aten.select.int, v, dim=dim, index=i)] for i, v in enumerate(views)]
-    if name in _SPLITS:
+    if target in (aten.split, aten.split_with_sizes):
         steps, dim, start = [], args["dim"], 0
         for part in views:
             end = start + part.shape[dim]
             steps.append([_step(aten.slice.Tensor, part, dim=dim, start=start, end=end, step=1)])
             start = end
         return steps
-    if name == "as_strided":
+    if target is aten.as_strided:
         return [_restrided(source, view)]
     if len(views) > 1 or not op.is_view or "self" not in args:
         raise UntraceableError(f"it calls {name_of(op)}")

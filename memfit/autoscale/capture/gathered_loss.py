@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.autoscale.capture.fallbacks import UnusedOutputs
 from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.snapshot import rehearsal
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import Hardware
-from memfit.autoscale.errors import OutputsUsedChangedError, UntraceableError
+from memfit.autoscale.errors import UntraceableError
 from memfit.autoscale.ir.graph import Value
+from memfit.autoscale.ops.losses import gathered_loss
 from memfit.autoscale.state.step import Outcome, Step, leaves_of, samples, tensors_in
 
 _COPIES_IF_UNKNOWN = 10
@@ -27,12 +29,12 @@ class GatheredLoss:
     """
 
     def __init__(
-        self, step: Step, reason: str, hardware: Hardware, batch: int, unused: frozenset[int]
+        self, step: Step, reason: str, hardware: Hardware, batch: int, unused: UnusedOutputs
     ) -> None:
         self.reason = reason
         self.targets: Any = None
         """Set before each step."""
-        self._outcome: Outcome | None = None
+        self._outcome: Outcome | UnusedOutputs | None = None
         self._step, self._hardware, self._batch = step, hardware, batch
         self._unused = unused
 
@@ -48,12 +50,13 @@ class GatheredLoss:
             i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad
         ]
         workspace = self._measure(leaves, targets)
-        if self._step.share:
-            workspace = max(self._step.share.team.exchange("the loss's memory", workspace))
-        roots = [leaves[i] for i in self._differentiable if i not in self._unused]
+        if self._step.shard:
+            workspace = max(self._step.shard.group.exchange("the loss's memory", workspace))
+        roots = [leaves[i] for i in self._differentiable if i not in self._unused.indices]
         node = recorder.graph.add(
-            self.gathered_loss,
+            gathered_loss,
             [Value.of(root).like(root.shape) for root in roots],
+            run=self._run,
             output=[recorder.value(x) if isinstance(x, Tensor) else x for x in leaves],
             scale=recorder.graph.inputs[0],
             workspace=workspace,
@@ -65,8 +68,11 @@ class GatheredLoss:
             recorder.aliases.define(seed, value)
         return roots, seeds
 
-    def take_outcome(self) -> Outcome:
-        """After a step: the loss, its extras and the gradients of its own parameters."""
+    def take_outcome(self) -> Outcome | UnusedOutputs:
+        """After a step: the loss, its extras and the gradients of its own parameters.
+
+        If it ignored other outputs than the traced backward pass expects, those instead.
+        """
         outcome, self._outcome = self._outcome, None
         assert outcome is not None
         return outcome
@@ -74,7 +80,7 @@ class GatheredLoss:
     def _measure(self, output: list[Any], targets: Any) -> int:
         """The bytes that the loss allocates, from a rehearsal on one made-up output."""
         step, batch = self._step, self._batch
-        held = step.share.count if step.share else batch
+        held = step.shard.count if step.shard else batch
         meter = Meter(step.device, self._hardware)
 
         def made_up(fake: Tensor) -> Tensor:
@@ -90,12 +96,14 @@ class GatheredLoss:
             return _COPIES_IF_UNKNOWN * sum(fake.nbytes for fake in tensors_in(output))
         return meter.peak * batch
 
-    def gathered_loss(self, output: list[Any], scale: Tensor, workspace: int) -> list[Tensor]:
+    def _run(self, output: list[Any], scale: Tensor) -> list[Tensor]:
         seeds, self._outcome = self._differentiate(output, self.targets, scale)
-        unused = frozenset(self._differentiable).difference(seeds)
-        if unused != self._unused:
-            raise OutputsUsedChangedError(unused)
-        return [seed.contiguous() for seed in seeds.values()]
+        unused = UnusedOutputs(frozenset(self._differentiable).difference(seeds))
+        if unused == self._unused:
+            return [seed.contiguous() for seed in seeds.values()]
+        self._outcome = unused
+        expected = (output[i] for i in self._differentiable if i not in self._unused.indices)
+        return [tensor.new_zeros(tensor.shape) for tensor in expected]
 
     def _differentiate(
         self, output: list[Any], targets: Any, scale: Tensor

@@ -15,6 +15,7 @@ from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.recurrent import traced_lstm
 from memfit.autoscale.device.torch_private import BatchNorm
 from memfit.autoscale.errors import UntraceableError
+from memfit.autoscale.state.step import tensors_in
 
 _REFUSED: dict[Any, str] = {
     **dict.fromkeys(
@@ -143,9 +144,4 @@ class Interception(TorchFunctionMode):
 
 
 def _holds_tensors(args: Any) -> bool:
-    def nested(item: Any) -> bool:
-        return isinstance(item, Tensor) or (
-            isinstance(item, list | tuple) and any(map(nested, item))
-        )
-
-    return any(isinstance(arg, list | tuple) and nested(arg) for arg in args)
+    return any(isinstance(arg, list | tuple) and tensors_in(arg) for arg in args)

@@ -10,7 +10,9 @@ from torch import Tensor
 from memfit.autoscale.capture.reads import unobserved
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import Hardware
-from memfit.autoscale.ir.graph import is_strided, name_of, node_of_call
+from memfit.autoscale.ir.graph import aten, is_strided, node_of_call
+from memfit.autoscale.ops import cost
+from memfit.autoscale.ops.spec import spec_of
 from memfit.autoscale.state.step import tensors_in
 
 
@@ -59,18 +61,19 @@ class Meter(private.TorchDispatchMode):
         results = [tensor for tensor in results if is_strided(tensor)]
         if not results:
             return
-        if not private.written_arguments(op) and name_of(op) != "_unsafe_view":
+        if not private.written_arguments(op) and op is not aten._unsafe_view.default:
             for tensor in results:
-                if tensor.device == self._device and tensor.shape not in (
-                    self._weight_shapes or ()
-                ):
+                is_weight = tensor.shape in (self._weight_shapes or ())
+                if tensor.device == self._device and not is_weight:
                     self._count(tensor.untyped_storage())
         node = node_of_call(op, args, kwargs, results)
-        workspace, fixed = self._hardware.workspace(node)
+        workspace, fixed = cost.workspace(node, self._hardware)
         self.fixed_workspace = max(self.fixed_workspace, fixed)
         self.peak = max(self.peak, self.live + workspace + fixed * (self._weight_shapes is None))
-        if node.name in ("convolution", "convolution_backward"):
-            self.convolutions.add((node.name, node.args["input"].shape, node.args["weight"].shape))
+        if spec_of(node).is_convolution:
+            self.convolutions.add(
+                (node.target, node.args["input"].shape, node.args["weight"].shape)
+            )
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if id(storage) not in self._allocations:

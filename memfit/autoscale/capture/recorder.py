@@ -1,22 +1,20 @@
 """Writes down the operators that Python code calls, without computing anything."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memfit.autoscale.capture.aliases import Aliases, is_view, view_steps
+from memfit.autoscale.capture.effects import add_draw, draws_random_numbers, make_functional
 from memfit.autoscale.capture.reads import unobserved
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.torch_private import FakeTensor, OpOverload
 from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.ir.graph import Graph, Node, Value, make_node, name_of
-from memfit.autoscale.ops import kernels
-from memfit.autoscale.ops.lowering import HIDDEN_WRITES, is_lowered, lower
+from memfit.autoscale.ir.graph import Graph, Value, aten, make_node, name_of
+from memfit.autoscale.ops.spec import is_defined, spec_of
 from memfit.autoscale.state.random_state import TorchRandomState
-
-aten = torch.ops.aten
 
 _LARGEST_CONSTANT = 4096
 
@@ -27,14 +25,6 @@ class _RecordingMode(private.FakeTensorMode):
 
 def _is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and isinstance(tensor.fake_mode, _RecordingMode)
-
-
-def _map_tensors(function: Callable[[Tensor], Any], arg: Any) -> Any:
-    if isinstance(arg, Tensor):
-        return function(arg)
-    if isinstance(arg, list | tuple):
-        return [function(item) if isinstance(item, Tensor) else item for item in arg]
-    return arg
 
 
 class Recorder(private.TorchDispatchMode):
@@ -114,7 +104,7 @@ class Recorder(private.TorchDispatchMode):
             return self._record_literal(args[0])
         _require_replayable(op)
         tensors = private.named_arguments(op, args, kwargs)
-        values = {key: _map_tensors(self.value, arg) for key, arg in tensors.items()}
+        values = private.tree_map_only(Tensor, self.value, tensors)
         if is_view(op):
             return self._record_view(op, tensors)
 
@@ -134,16 +124,18 @@ class Recorder(private.TorchDispatchMode):
 
         node = make_node(op, values, outputs)
         if written:
-            _make_functional(node, op, written[0])
-        if _draws_random_numbers(op, tensors):
-            lowered = self._record_random(node, op, tensors)
+            make_functional(node, written[0])
+        if draws_random_numbers(op, tensors):
+            self._move_generators_on()
+            lowered = add_draw(self.graph, node, op, tensors)
         else:
-            lowered = lower(self.graph, node)
+            lowered = spec_of(node).lower(self.graph, node)
 
         if written:
+            assert lowered[0] is not None
             self.aliases.write(tensors[written[0]], lowered[0])
             return tensors[written[0]]
-        hidden = HIDDEN_WRITES.get(node.name, ())
+        hidden = spec_of(node).hidden_writes
         for key, value in zip(hidden, lowered[len(results) :], strict=False):
             if value is not None:
                 self.aliases.write(tensors[key], value)
@@ -156,9 +148,7 @@ class Recorder(private.TorchDispatchMode):
         def fake(tensor: Tensor) -> Tensor:
             return tensor if _is_traced(tensor) else self.fake_like(tensor)
 
-        args, kwargs = private.positional(
-            op, {k: _map_tensors(fake, v) for k, v in tensors.items()}
-        )
+        args, kwargs = private.positional(op, private.tree_map_only(Tensor, fake, tensors))
         with self._fake_mode:
             return op(*args, **kwargs)
 
@@ -185,29 +175,12 @@ class Recorder(private.TorchDispatchMode):
             self.aliases.define_view(view, source, steps)
         return result
 
-    def _record_random(self, node: Node, op: OpOverload, tensors: dict[str, Any]) -> Any:
-        """Draws stay whole and in order. Where possible they are cut loose from the activations."""
-        # Moving the real generator on shows up any later rewinding, as torch's checkpoint does.
+    def _move_generators_on(self) -> None:
+        """That shows up any later rewinding, such as torch's checkpoint does."""
         self.check_generators()
         for device in {self._device, torch.device("cpu")}:
             torch.rand(1, device=device)
         self._random_state = TorchRandomState(self._device)
-
-        graph, name = self.graph, name_of(op)
-        if name == "native_dropout":
-            x, p = node.args["input"], node.args["p"]
-            draw = kernels.on_blank(op, tensors["input"], output=1)
-            mask = graph.add(draw, node.outputs[1:], p=p, train=True)
-            # Only this very kernel draws the plain step's mask, and it needs an input and output.
-            mask.name, mask.random, mask.scratch = name, True, 2 * x.nbytes
-            apply, scale = aten.native_dropout_backward.default, 1 / (1 - p) if p < 1 else 0.0
-            return [graph.call(apply, x, grad_output=x, mask=mask.output, scale=scale), mask.output]
-        if name.endswith(("_", "_like")):
-            like = node.args.pop("self")
-            node.op = kernels.on_blank(op, tensors["self"])
-            node.scratch = like.nbytes if name.endswith("_like") else 0
-        node.random = True
-        return lower(graph, node)
 
     def _require_writable(self, op: OpOverload, written: list[str], args: dict[str, Any]) -> None:
         target = args[written[0]]
@@ -250,41 +223,8 @@ def _require_plain(tensor: Tensor) -> None:
 def _require_replayable(op: OpOverload) -> None:
     name = name_of(op)
     # These keep state that their schemas do not declare, or talk to other processes.
-    stateful = "batch_norm" in name and not is_lowered(name)
-    if (
-        stateful
-        or "rnn" in name
-        or "_fused_lstm" in name
-        or "c10d" in name
-        or name == "embedding_renorm_"
-    ):
+    stateful = ("batch_norm", "rnn", "_fused_lstm", "c10d", "embedding_renorm_")
+    if any(part in name for part in stateful) and not is_defined(op.overloadpacket):
         raise UntraceableError(f"it calls {name}")
     if op.namespace not in ("aten", "prims", "torchvision"):
         raise UntraceableError(f"it calls {name}, whose side effects are unknown")
-
-
-def _draws_random_numbers(op: OpOverload, args: dict[str, Any]) -> bool:
-    switched_off = args.get("dropout_p") == 0 or args.get("train") is False
-    return torch.Tag.nondeterministic_seeded in op.tags and not switched_off
-
-
-def _make_functional(node: Node, op: OpOverload, written: str) -> None:
-    if written == "out":  # Under a name of its own, for which only the pointwise rule can apply.
-        if node.output.shape != node.args["out"].shape:
-            raise UntraceableError(f"{node.name} resizes its out argument")
-        node.name, node.op = f"{node.name}.out", kernels.on_copy(op, written)
-        return
-    node.name = node.name.removesuffix("_")
-    twin = private.out_of_place_twin(op)
-    node.pointwise |= twin is not None and torch.Tag.pointwise in twin.tags
-    # An in-place result keeps its dtype, where the twin might promote it or return a boolean.
-    floating = node.output.dtype.is_floating_point and node.name not in _COMPARISONS
-    same_dtype = floating and all(value.dtype == node.output.dtype for value in node.inputs)
-    node.op = (
-        twin if twin is not None and node.pointwise and same_dtype else kernels.on_copy(op, written)
-    )
-
-
-_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"} | {
-    f"logical_{name}" for name in ("and", "or", "xor", "not")
-}

@@ -1,96 +1,28 @@
-"""An LSTM as two opaque operators, which work through its independent rows a chunk at a time.
+"""Records an LSTM as one operator for each pass."""
 
-Traced as it is, it would unroll, or call a kernel that keeps its gates for every row. Here the
-backward operator computes each chunk's gates again.
-"""
-
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from memfit.autoscale.capture.recorder import Recorder
+from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.errors import UntraceableError
 from memfit.autoscale.ir.graph import Value
-from memfit.autoscale.ops.workspace import lstm_bytes_per_row
+from memfit.autoscale.ops.recurrent import (
+    Options,
+    lstm_bytes_per_row,
+    lstm_rows,
+    lstm_rows_backward,
+    results_like,
+)
 
 _CHUNK_BYTES = 64 * 10**6
 """Where planning starts from. The plan sets the size in the end."""
 
-Options = tuple[bool, int, float, bool, bool, bool]
-"""As `torch.lstm` takes them: biases, layers, dropout, training, bidirectional, batch first."""
-
-
-def _chunks(h: Tensor, options: Options, size: int) -> Iterator[tuple[int, int, int]]:
-    """The axis of the rows in a sequence tensor, and each chunk's first row and count."""
-    axis, rows = int(not options[5]), h.shape[1]
-    return ((axis, start, min(size, rows - start)) for start in range(0, rows, size))
-
-
-def _narrowed(tensors: Sequence[Any], axis: int, start: int, count: int) -> list[Any]:
-    """Of a sequence tensor and the two states."""
-    axes = (axis, 1, 1)
-    return [
-        t if t is None else t.narrow(a, start, count) for t, a in zip(tensors, axes, strict=True)
-    ]
-
-
-def _results_like(x: Tensor, h: Tensor, options: Options) -> list[Tensor]:
-    """Torch's output lies step by step in memory, and a dropout draws its mask in that order."""
-    features, batch_first = h.shape[2] * (1 + options[4]), options[5]
-    output = x.new_empty(x.shape[int(batch_first)], h.shape[1], features)
-    states = x.new_empty(h.shape), x.new_empty(h.shape)
-    return [output.transpose(0, 1) if batch_first else output, *states]
-
-
-def lstm_rows(
-    x: Tensor, h: Tensor, c: Tensor, weights: list[Tensor], options: Options, chunk: int
-) -> list[Tensor]:
-    results = _results_like(x, h, options)
-    for rows in _chunks(h, options, chunk):
-        sequences, *states = (tensor.contiguous() for tensor in _narrowed((x, h, c), *rows))
-        parts = torch.lstm(sequences, states, weights, *options)
-        for place, part in zip(_narrowed(results, *rows), parts, strict=True):
-            place.copy_(part)
-    return results
-
-
-def lstm_rows_backward(
-    grad: Tensor | None,
-    grad_h: Tensor | None,
-    grad_c: Tensor | None,
-    x: Tensor,
-    h: Tensor,
-    c: Tensor,
-    weights: list[Tensor],
-    options: Options,
-    chunk: int,
-) -> list[Tensor]:
-    gradients = [tensor.new_empty(tensor.shape) for tensor in (x, h, c)]
-    totals = [torch.zeros_like(weight) for weight in weights]
-    leaves = [weight.detach().requires_grad_() for weight in weights]
-    for rows in _chunks(h, options, chunk):
-        inputs = [t.detach().contiguous().requires_grad_() for t in _narrowed((x, h, c), *rows)]
-        with torch.enable_grad():  # cuDNN has a backward pass only in training mode.
-            parts = torch.lstm(inputs[0], inputs[1:], leaves, *options[:2], 0.0, True, *options[4:])
-        seeds = _narrowed((grad, grad_h, grad_c), *rows)
-        used = [(part, seed) for part, seed in zip(parts, seeds, strict=True) if seed is not None]
-        found = torch.autograd.grad([p for p, _ in used], [*inputs, *leaves], [s for _, s in used])
-        for place, part in zip(_narrowed(gradients, *rows), found, strict=False):
-            place.copy_(part)
-        for total, part in zip(totals, found[3:], strict=True):
-            total.add_(part)
-    return gradients + totals
-
 
 def _record(recorder: Recorder, op: Any, results: list[Tensor], **args: Any) -> tuple[Tensor, ...]:
-    def value(arg: Any) -> Any:
-        return recorder.value(arg) if isinstance(arg, Tensor) else arg
-
-    values = {
-        key: [*map(value, arg)] if key == "weights" else value(arg) for key, arg in args.items()
-    }
+    values = tree_map_only(Tensor, recorder.value, args)
     row = lstm_bytes_per_row(args["x"].shape, args["h"].shape, args["x"].dtype)
     values["chunk"] = max(1, _CHUNK_BYTES // row)
     node = recorder.graph.add(op, [Value.of(result) for result in results], **values)
@@ -109,7 +41,7 @@ class _Traced(torch.autograd.Function):
         ctx.recorder, ctx.options = recorder, options
         # The last is never read. It lets the meter see what the plain step would keep.
         ctx.save_for_backward(*tensors, x.new_empty(gates, dtype=torch.uint8))
-        results = _results_like(x, h, options)
+        results = results_like(x, h, options)
         return _record(
             recorder, lstm_rows, results, x=x, h=h, c=c, weights=weights, options=options
         )

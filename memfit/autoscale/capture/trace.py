@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from memfit.autoscale.capture.fallbacks import Untraceable
 from memfit.autoscale.capture.gathered_loss import GatheredLoss
 from memfit.autoscale.capture.guard import Guard
 from memfit.autoscale.capture.interception import (
@@ -25,10 +26,6 @@ from memfit.autoscale.state.random_state import RandomState
 from memfit.autoscale.state.step import Step, leaves_of
 
 
-class UntraceableLossError(UntraceableError):
-    """The model traced, but the loss did not."""
-
-
 @dataclass
 class Trace:
     graph: Graph
@@ -39,7 +36,6 @@ class Trace:
     model_guard: Guard
     loss_guard: Guard | None = None
     gathered_loss: GatheredLoss | None = None
-    model_inputs: list[Value] = field(default_factory=list)
     result: Any = None
     """As `Outcome.result`, with values in place of tensors."""
     gradients: dict[Value, Value] = field(default_factory=dict)
@@ -48,25 +44,26 @@ class Trace:
 
 def trace_step(
     step: Step, inputs: Any, targets: Any, hardware: Hardware, gathered: GatheredLoss | None = None
-) -> Trace:
+) -> Trace | Untraceable:
     """Leaves weights, buffers, attributes and random state as they were.
 
     Args:
         gathered: Makes the loss one opaque node instead of tracing it.
-
-    Raises:
-        UntraceableError: A graph would not do what the code does.
     """
     random_state = RandomState(step.device)
     recorder = Recorder(step.device)
     meter = Meter(step.device, hardware)
     trace = Trace(recorder.graph, step.device, meter, Guard(step.model, inputs))
+    tracer = _Tracer(step, recorder, trace, random_state)
     try:
-        _Tracer(step, recorder, trace, random_state).run(inputs, targets, gathered)
+        tracer.run(inputs, targets, gathered)
+    except UntraceableError as error:  # It has unwound the user's code.
+        return Untraceable(tracer.part, str(error))
     finally:
         random_state.restore()
     trace.writes = recorder.aliases.written_inputs()
-    _refuse_shared_memory(trace)
+    if reason := _shared_memory(trace):
+        return Untraceable("model", reason)
     results = [leaf for leaf in private.tree_leaves(trace.result) if isinstance(leaf, Value)]
     trace.graph.outputs = [*results, *trace.gradients.values(), *trace.writes.values()]
     trace.graph.drop_unused()
@@ -79,14 +76,15 @@ class _Tracer:
     recorder: Recorder
     trace: Trace
     random_state: RandomState
+    part: Literal["model", "loss"] = "model"
 
     def run(self, inputs: Any, targets: Any, gathered: GatheredLoss | None) -> None:
         step, trace, recorder = self.step, self.trace, self.recorder
         scale = recorder.placeholder(torch.empty((), dtype=torch.float32, device=step.device))
         fake_inputs = private.tree_map_only(Tensor, self._placeholder, inputs)
-        trace.model_inputs = trace.graph.inputs[1:]
+        trace.graph.model_inputs = trace.graph.inputs[1:]
 
-        with self._recording(UntraceableError, trace.model_guard):
+        with self._recording("model", trace.model_guard):
             if step.loss_fn is None:
                 trace.result = self._values(step.predict(fake_inputs))
                 return
@@ -98,7 +96,7 @@ class _Tracer:
         else:
             trace.loss_guard = Guard(step.loss_fn, targets)
             fake_targets = private.tree_map_only(Tensor, self._placeholder, targets)
-            with self._recording(UntraceableLossError, trace.loss_guard):
+            with self._recording("loss", trace.loss_guard):
                 loss, extras = step.loss(output, fake_targets)
                 trace.result = self._values((loss, extras))
                 roots, seeds = [loss], [scale.to(loss.device, loss.dtype).reshape(loss.shape)]
@@ -107,7 +105,7 @@ class _Tracer:
         leaves = leaves_of(*roots)
         with (
             private.gradient_hooks_muted(leaves),
-            self._recording(UntraceableError, trace.model_guard),
+            self._recording("model", trace.model_guard),
         ):
             gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
             for leaf, gradient in zip(leaves, gradients, strict=True):
@@ -117,8 +115,8 @@ class _Tracer:
 
     def _placeholder(self, tensor: Tensor) -> Tensor:
         """Every process traces the whole batch's step."""
-        share = self.step.share
-        rows = share.batch if share and share.is_part(tensor) else None
+        shard = self.step.shard
+        rows = shard.batch if shard and shard.is_part(tensor) else None
         return self.recorder.placeholder(tensor, rows)
 
     def _values(self, tree: Any) -> Any:
@@ -128,15 +126,15 @@ class _Tracer:
         return private.tree_map_only(Tensor, self.recorder.value, tree)
 
     @contextmanager
-    def _recording(self, refusal: type[UntraceableError], guard: Guard) -> Iterator[None]:
-        recorder = self.recorder
+    def _recording(self, part: Literal["model", "loss"], guard: Guard) -> Iterator[None]:
+        recorder, self.part = self.recorder, part
         try:
             with ExitStack() as stack:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(private.views_replayed())
                 stack.enter_context(cumulative_averages_marked(guard.modules))
-                if self.step.share:
+                if self.step.shard:
                     stack.enter_context(sync_batch_norm_made_plain(guard.modules))
                 stack.enter_context(guard.watching())
                 for mode in (recorder, self.trace.meter, Interception(recorder)):
@@ -148,23 +146,21 @@ class _Tracer:
             if self.random_state.python_or_numpy_moved():
                 raise UntraceableError("it draws Python's or NumPy's random numbers")
             guard.freeze()
-        except UntraceableError as error:
-            raise refusal(str(error)) from None
+        except UntraceableError:
+            raise
         except Exception as error:
             # If the fault is in the user's code, it will come up again, unchanged, on real tensors.
             summary = str(error).strip().partition("\n")[0][:160]
-            raise refusal(f"tracing it raised {type(error).__name__}: {summary}") from None
+            raise UntraceableError(f"tracing it raised {type(error).__name__}: {summary}") from None
 
 
-def _refuse_shared_memory(trace: Trace) -> None:
+def _shared_memory(trace: Trace) -> str | None:
     """The graph takes its inputs to be independent, which is untrue if a written one has a twin."""
     owners: dict[int, list[Value]] = {}
     for value, tensor in trace.graph.captured.items():
         if tensor.numel() and not isinstance(tensor, private.FakeTensor):
             owners.setdefault(tensor.untyped_storage().data_ptr(), []).append(value)
-    if any(
-        len(values) > 1 and not trace.writes.keys().isdisjoint(values) for values in owners.values()
-    ):
-        raise UntraceableError("it writes to a tensor that shares its memory with another")
-    if not trace.writes.keys().isdisjoint(trace.model_inputs):
-        raise UntraceableError("it writes to its inputs")
+    written = trace.writes.keys()
+    if any(len(values) > 1 and not written.isdisjoint(values) for values in owners.values()):
+        return "it writes to a tensor that shares its memory with another"
+    return None if written.isdisjoint(trace.graph.model_inputs) else "it writes to its inputs"

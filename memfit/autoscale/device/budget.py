@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from memfit.autoscale.device.card import Card
+from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.device.host import host_memory
 
 _UNITS = {"": 1, "b": 1} | {
@@ -51,3 +52,29 @@ class Budget:
             free, total = host_memory()
             available = free + held
         return int(total * self.amount / 100 if self.unit == "%" else available * SHARE_OF_FREE)
+
+
+@dataclass(frozen=True)
+class MemoryLimit:
+    """Converts between the tensors that a step allocates and the memory that a budget covers."""
+
+    budget: int | None
+    """None asks for the smallest plan."""
+    resident: int
+    """Weights, gradients, optimiser state and whatever else is on the device between steps."""
+    hardware: Hardware
+
+    def peak(self, step_bytes: float, convolutions: int) -> int:
+        return round(self._fixed(convolutions) + self.hardware.allocator.reserved(step_bytes))
+
+    def for_tensors(self, convolutions: int) -> float | None:
+        if self.budget is None:
+            return None
+        return self.hardware.allocator.live(self.budget - self._fixed(convolutions))
+
+    def fits(self, peak: int) -> bool:
+        return self.budget is not None and peak <= self.budget
+
+    def _fixed(self, convolutions: int) -> int:
+        hardware = self.hardware
+        return self.resident + hardware.context_bytes + convolutions * hardware.convolution_bytes

@@ -18,14 +18,14 @@ _LARGEST_BUNDLED_BYTES = 1 << 20
 
 
 class PeerFailedError(Exception):
-    """Another process has failed. `Team.failures` must be called next."""
+    """Another process has failed. `Group.failures` must be called next."""
 
 
 class DisagreementError(RuntimeError):
     """The processes are not taking the same step."""
 
 
-class Team:
+class Group:
     def __init__(self, group: Any = None) -> None:
         self._group = group or dist.group.WORLD
         self.rank, self.size = dist.get_rank(self._group), dist.get_world_size(self._group)
@@ -54,13 +54,11 @@ class Team:
             for part, total in zip(parts, bundle.split([len(p) for p in parts]), strict=True):
                 part.copy_(total)
 
-    def failures(self, error: BaseException, report: T) -> dict[int, T]:
-        """Every process calls this from its handler. Returns the reports of those that failed."""
-        failed = not isinstance(error, PeerFailedError)
-        if failed:
+    def failures(self, report: T | None) -> dict[int, T]:
+        """Every process calls this, with None after a `PeerFailedError`. Returns the reports."""
+        if report is not None:
             self._highest(1, 0, 0)
-        reports = self._gathered((failed, report))
-        return {rank: report for rank, (failed, report) in enumerate(reports) if failed}
+        return {rank: each for rank, each in enumerate(self._gathered(report)) if each is not None}
 
     def _roll_call(self, topic: str) -> None:
         code = zlib.crc32(topic.encode())
@@ -87,6 +85,6 @@ class Team:
 class Replicated(nn.Module):
     """Marks a model of which each process has a copy, without DistributedDataParallel's buckets."""
 
-    def __init__(self, module: nn.Module, team: Team) -> None:
+    def __init__(self, module: nn.Module, group: Group) -> None:
         super().__init__()
-        self.module, self.team = module, team
+        self.module, self.group = module, group

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -36,6 +36,10 @@ VALUE_DEPENDENCE = (DataDependentOutputException, DynamicOutputShapeException)
 
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MODULE_FIELDS = frozenset({"training", "_parameters", "_buffers", "_modules", *_MODULE_HOOKS})
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, OpOverload | OpOverloadPacket)
 
 
 def named_arguments(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

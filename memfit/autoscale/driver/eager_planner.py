@@ -21,13 +21,13 @@ class EagerPlanner:
         self._training = step.loss_fn is not None
         self._store = store_for(step.device) if request.options.offload and self._training else None
         self._probe = Probe(
-            step, request.inputs, request.targets, request.room.hardware, self._store
+            step, request.inputs, request.targets, request.memory.hardware, self._store
         )
 
     def choices(self) -> Iterator[Choice]:
         """The exact ones from fast to small, and then the inexact ones."""
         options, batch = self._request.options, self._request.local_batch
-        if self._request.step.share and options.exact:
+        if self._request.step.shard and options.exact:
             raise UnsplittableError(
                 "Several processes need a model that can be split, and this one cannot be traced: "
                 f"{self._reason}. Train in one process, or set exact=False to accept plain data "
@@ -70,23 +70,23 @@ class EagerPlanner:
 
     def _choice(self, variant: _Variant, size: int, offload: bool) -> Choice:
         request, (measured, segments) = self._request, variant
-        share, whole = request.step.share, size == request.local_batch
-        exact = whole and not share
+        shard, whole = request.step.shard, size == request.local_batch
+        exact = whole and not shard
         route = EagerRoute(
             request.step, segments, self._store if offload else None, None if whole else size
         )
-        how = "runs unsplit" if exact else "is split without pooling BatchNorm or the loss"
+        how = "runs unsplit" if exact else "is split with BatchNorm and the loss of each part alone"
         return request.choice(
-            AveragedRoute(route, share) if share else route,
+            AveragedRoute(route, shard) if shard else route,
             self._peak(measured, size, offload),
             self._peak(self._probe.plain, request.local_batch, offload=False),
             micro_batch=size,
             exact=exact,
             recomputed=len(segments),
-            offloaded_bytes=round(measured.parked * size) * offload,
+            offloaded_bytes=round(measured.stored * size) * offload,
             notes=(f"the model {how}, as it cannot be traced: {self._reason}",),
         )
 
     def _peak(self, measured: Measurement, size: int, offload: bool) -> int:
         per_sample = measured.offloaded if offload else measured.kept
-        return self._request.room.peak(per_sample * size + measured.fixed, measured.convolutions)
+        return self._request.memory.peak(per_sample * size + measured.fixed, measured.convolutions)

@@ -1,139 +1,117 @@
-"""Chooses the route of a step: plain if it fits, else staged, else eager with savings."""
+"""Captures a step, and chooses among the ways of running it."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from memfit.autoscale.capture.fallbacks import Fallbacks, Untraceable
 from memfit.autoscale.capture.gathered_loss import GatheredLoss
-from memfit.autoscale.capture.trace import Trace, UntraceableLossError, trace_step
+from memfit.autoscale.capture.trace import Trace, trace_step
 from memfit.autoscale.driver.agreement import require_same_step
 from memfit.autoscale.driver.choice import Choice, Request
+from memfit.autoscale.driver.compiler import compile_graph
 from memfit.autoscale.driver.eager_planner import EagerPlanner
 from memfit.autoscale.driver.self_check import staging_fault
 from memfit.autoscale.eager.route import EagerRoute
-from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.partition.axes import split_graph
-from memfit.autoscale.partition.tiles import NotLocalError, Tiling, prove_tiling
-from memfit.autoscale.passes.fusion import fuse_activations
-from memfit.autoscale.passes.layout import prefer_channels_last
+from memfit.autoscale.ir.printer import Printer
+from memfit.autoscale.ops.losses import gathered_loss
+from memfit.autoscale.partition.tiles import Tiling, prove_tiling
 from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.tiled import TiledRoute
-from memfit.autoscale.schedule.actions import Kind, cut_into_stages
-from memfit.autoscale.schedule.schedule import Schedule
-from memfit.autoscale.schedule.scheduler import StagedPlanner
+from memfit.autoscale.schedule.options import Options
 
 
-@dataclass
-class Fallbacks:
-    """What has turned out not to be traceable, and why."""
-
-    model: str | None = None
-    loss: str | None = None
-    unused_outputs: frozenset[int] = frozenset()
-    """Those of the model's outputs that an untraced loss was last seen to ignore."""
-
-
-def choose(request: Request, fallbacks: Fallbacks) -> Choice:
-    """The fastest route that fits. If none does, the smallest."""
-    try:
-        choices = _traced_choices(request, _trace(request, fallbacks))
-    except UntraceableError as error:
-        choices = EagerPlanner(request, str(error)).choices()
+def choose(request: Request, fallbacks: Fallbacks) -> tuple[Choice, Fallbacks]:
+    """The fastest route that fits, or else the smallest. And the fallbacks to remember."""
+    trace = _capture(request, fallbacks)
+    if isinstance(trace, Untraceable) and trace.part == "loss":
+        return choose(request, fallbacks.after(trace))
+    if isinstance(trace, Untraceable):
+        choices = EagerPlanner(request, trace.reason).choices()
+    else:
+        choices = _traced_choices(request, trace)
     too_large = []
     for choice in choices:
-        if request.room.fits(choice.plan.peak_bytes):
-            return choice
+        if request.memory.fits(choice.plan.peak_bytes):
+            return choice, fallbacks
         too_large.append(choice)
-    return min(too_large, key=lambda choice: choice.plan.peak_bytes)
+    return min(too_large, key=lambda choice: choice.plan.peak_bytes), fallbacks
 
 
-def _trace(request: Request, fallbacks: Fallbacks) -> Trace:
-    step, hardware = request.step, request.room.hardware
+def _capture(request: Request, fallbacks: Fallbacks) -> Trace | Untraceable:
+    step, hardware = request.step, request.memory.hardware
     # The tests cover the CPU. Another device may use other operators and kernels.
-    reason = fallbacks.model or (step.device.type != "cpu" and staging_fault(step.device))
-    if reason:
-        raise UntraceableError(reason)
+    if reason := fallbacks.model or (step.device.type != "cpu" and staging_fault(step.device)):
+        return Untraceable("model", reason)
+    gathered = None
+    if fallbacks.loss:
+        gathered = GatheredLoss(step, fallbacks.loss, hardware, request.batch, fallbacks.unused)
     with step.for_tracing() as traced:
-        if fallbacks.loss is None:
-            try:
-                return trace_step(traced, request.inputs, request.targets, hardware)
-            except UntraceableLossError as error:
-                fallbacks.loss = str(error)
-        unused = fallbacks.unused_outputs
-        gathered = GatheredLoss(step, fallbacks.loss, hardware, request.batch, unused)
         return trace_step(traced, request.inputs, request.targets, hardware, gathered)
 
 
 def _traced_choices(request: Request, trace: Trace) -> Iterator[Choice]:
+    """From fast to small: plain, staged, and for a prediction in ever smaller tiles."""
     fraction = request.local_batch / request.batch
-    plain = request.room.peak(trace.meter.peak * fraction, len(trace.meter.convolutions))
-    if request.step.share:
-        require_same_step(request.step.share, trace)
+    plain = request.memory.peak(trace.meter.peak * fraction, len(trace.meter.convolutions))
+    if request.step.shard:
+        require_same_step(request.step.shard, trace)
     elif not request.options.asks_for_savings(request.batch):
-        yield request.choice(EagerRoute(request.step), plain, plain)
-    if request.step.loss_fn is not None:
-        yield _staged(request, trace, plain)
-        return
-    try:
-        tiling = prove_tiling(trace)
-    except NotLocalError as error:
-        staged = _staged(request, trace, plain)
-        if not request.room.fits(staged.plan.peak_bytes):
-            note = f"tiles would not give the whole image's output, because {error}"
-            staged.plan = replace(staged.plan, notes=(*staged.plan.notes, note))
-        yield staged
-    else:
-        tiled = [_tiled(request, trace, tiling, tile, plain) for tile in tiling.tile_sizes()]
-        yield _staged(request, trace, plain)  # After the tiles, as it rewrites the graph.
-        yield from tiled
+        choice = request.choice(EagerRoute(request.step), plain, plain)
+        if request.explain:
+            choice.explanation = ["Graph:", *Printer(trace.graph).graph()]
+            choice.explanation += ["Schedule: none, as the whole batch fits in one stage."]
+        yield choice
+
+    staged = _staged(request, trace, plain)
+    tiling = prove_tiling(trace) if request.step.loss_fn is None else None
+    if isinstance(tiling, str) and not request.memory.fits(staged.plan.peak_bytes):
+        note = f"tiles would not give the whole image's output, because {tiling}"
+        staged.plan = replace(staged.plan, notes=(*staged.plan.notes, note))
+    yield staged
+    if isinstance(tiling, Tiling):
+        yield from (_tiled(request, trace, tiling, tile, plain) for tile in tiling.tile_sizes())
 
 
 def _staged(request: Request, trace: Trace, plain: int) -> Choice:
-    room, device, convolutions = request.room, trace.device, len(trace.meter.convolutions)
-    fuse_activations(trace.graph)
-    if room.hardware.prefers_channels_last and request.step.loss_fn is not None:
-        prefer_channels_last(trace.graph)
-    split = split_graph(trace.graph, request.batch, request.local_batch)
-    planner = StagedPlanner(trace, split, request.options, room.hardware, device)
-    schedule = planner.fastest(room.limit(convolutions))
-    notes = []
+    memory, convolutions = request.memory, len(trace.meter.convolutions)
+    compiled = compile_graph(
+        trace.graph,
+        trace.device,
+        memory.hardware,
+        request.options,
+        memory.for_tensors(convolutions),
+        batches=(request.batch, request.local_batch),
+        training=request.step.loss_fn is not None,
+    )
+    schedule, notes = compiled.schedule, []
     if trace.gathered_loss:
         notes.append(f"the loss runs on the whole batch's output: {trace.gathered_loss.reason}")
-    if unsplit := [name for name in split.unsplit if name != "gathered_loss"]:
-        notes.append(f"these operators run on the whole batch: {', '.join(unsplit)}")
-    return request.choice(
-        StagedRoute(trace, split, schedule, device, request.step.share),
-        room.peak(schedule.peak, convolutions),
+    unsplit = (n.name for n in compiled.program.partition.unsplit if n.target is not gathered_loss)
+    if names := ", ".join(dict.fromkeys(unsplit)):
+        notes.append(f"these operators run on the whole batch: {names}")
+    choice = request.choice(
+        StagedRoute(trace, compiled.program, request.step.shard),
+        memory.peak(schedule.peak, convolutions),
         plain,
-        relative_time=round(schedule.total_seconds / planner.plain_seconds, 2),
+        micro_batch=min(schedule.micro_batches, default=request.local_batch),
+        stages=len(schedule.micro_batches),
+        recomputed=schedule.recomputed,
+        offloaded_bytes=schedule.offloaded_bytes,
+        relative_time=round(compiled.relative_time, 2),
         notes=tuple(notes),
-        **_summary(schedule),
     )
+    choice.explanation = compiled.explanation() if request.explain else []
+    return choice
 
 
 def _tiled(
     request: Request, trace: Trace, tiling: Tiling, tile: tuple[int, ...], plain: int
 ) -> Choice:
-    room, device = request.room, trace.device
-    part = tiling.trace_of_tile(trace, tile)
-    split = split_graph(part.graph, 1)
-    schedule = Schedule(cut_into_stages(split, part.model_inputs, room.hardware, device, False), 1)
-    outputs = sum(value.nbytes for value in trace.graph.outputs if value.device == device)
-    return request.choice(
-        TiledRoute(trace, tiling, tile, StagedRoute(part, split, schedule, device)),
-        room.peak(schedule.peak + outputs, len(trace.meter.convolutions)),
-        plain,
-        micro_batch=1,
-        tile=tile,
-    )
-
-
-def _summary(schedule: Schedule) -> dict[str, int]:
-    stages = schedule.stages
-    runs = [stages.tasks[index] for index, _ in schedule.runs()]
-    loops = [s for s, split in enumerate(stages.split) if split and schedule.tasks_at[s]]
-    return {
-        "micro_batch": min((schedule.micro[stage] for stage in loops), default=stages.batch),
-        "stages": len(loops),
-        "recomputed": schedule.recomputed,
-        "offloaded_bytes": sum(stages.size[t.inputs[0]] for t in runs if t.kind is Kind.SPILL),
-    }
+    memory, graph = request.memory, tiling.graph_of_tile(trace.graph, tile)
+    as_it_is = Options(micro_batch=1, checkpointing=False, offload=False)
+    compiled = compile_graph(graph, trace.device, memory.hardware, as_it_is, math.inf, (1, 1))
+    outputs = sum(value.nbytes for value in trace.graph.outputs if value.device == trace.device)
+    peak = memory.peak(compiled.schedule.peak + outputs, len(trace.meter.convolutions))
+    route = TiledRoute(tiling, tile, StagedRoute(trace, compiled.program))
+    return request.choice(route, peak, plain, micro_batch=1, tile=tile)

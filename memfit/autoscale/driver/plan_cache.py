@@ -5,17 +5,19 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
-from memfit.autoscale.device.budget import Budget
+from memfit.autoscale.capture.fallbacks import Fallbacks, Untraceable
+from memfit.autoscale.device.budget import Budget, MemoryLimit
 from memfit.autoscale.driver.agreement import agreed
 from memfit.autoscale.driver.choice import Choice, Request
-from memfit.autoscale.driver.pipeline import Fallbacks, choose
+from memfit.autoscale.driver.pipeline import choose
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import format_bytes
-from memfit.autoscale.schedule.options import Options, Room
+from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.step import Step, tensors_in
 
 log = logging.getLogger("memfit")
@@ -46,15 +48,22 @@ class Entry:
         trace = getattr(self.choice and self.choice.route, "trace", None)
         return 50 + (len(trace.graph.nodes) if trace else 0)
 
+    def shrink(self) -> None:
+        """After running out of memory."""
+        self.overdrawn = self.choice is None
+        if self.choice:
+            fixed = self.choice.resident + self.choice.context
+            self.ceiling = fixed + int((self.choice.plan.peak_bytes - fixed) * _SHRINK)
+            self.choice = None
+
 
 def capped(step: Step, entry: Entry) -> AbstractContextManager[None]:
     return step.card.capped(entry.cap) if step.card else nullcontext()
 
 
 class PlanCache:
-    def __init__(self, budget: Budget, options: Options) -> None:
-        self.options = options
-        self._budget = budget
+    def __init__(self, budget: Budget, options: Options, explain: bool = False) -> None:
+        self.budget, self.options, self._explain = budget, options, explain
         self._offload_failure: str | None = None
         self._card_is_short = False
         self._entries: OrderedDict[tuple[Hashable, tuple[Any, ...]], Entry] = OrderedDict()
@@ -62,7 +71,7 @@ class PlanCache:
     def entry(self, step: Step, inputs: Any, trainable: Hashable) -> Entry:
         tensors = tensors_in(inputs)
         modes = step.loss_fn is None, step.model.training
-        kind = (step.device, step.autocast, step.share, modes, trainable)
+        kind = (step.device, step.autocast, step.shard, modes, trainable)
         key = (
             (kind, *((t.dtype, t.device, t.ndim) for t in tensors)),
             tuple(t.shape for t in tensors),
@@ -82,18 +91,14 @@ class PlanCache:
             route = entry.choice and entry.choice.route
             plain = isinstance(route, EagerRoute) and route == EagerRoute(route.step)
             if plain and key[0] == kind:
-                sizes = (
-                    pair
-                    for old, new in zip(key[1], shapes, strict=True)
-                    for pair in zip(old, new, strict=True)
-                )
+                sizes = zip(chain(*key[1]), chain(*shapes), strict=True)
                 if all(new <= old for old, new in sizes):
                     return key
         return None
 
     def choice(self, entry: Entry, step: Step, inputs: Any, targets: Any, resident: int) -> Choice:
         """The entry's route, planned again if the code or the memory has changed."""
-        resident = agreed(step.share, "the resident bytes", resident, max)
+        resident = agreed(step.shard, "the resident bytes", resident, max)
         if entry.choice and not self._still_fits(entry.choice, resident):
             entry.choice = None
         if entry.choice and not self._still_holds(entry, entry.choice, step, inputs, targets):
@@ -102,14 +107,6 @@ class PlanCache:
             entry.choice = self._plan(entry, step, inputs, targets, resident)
             log.debug("%s", entry.choice.plan)
         return entry.choice
-
-    def shrink(self, entry: Entry) -> None:
-        """After running out of memory."""
-        entry.overdrawn = entry.choice is None
-        if entry.choice:
-            fixed = entry.choice.resident + entry.choice.context
-            entry.ceiling = fixed + int((entry.choice.plan.peak_bytes - fixed) * _SHRINK)
-            entry.choice = None
 
     def forbid_offload(self, reason: str) -> None:
         self._offload_failure = reason
@@ -123,7 +120,7 @@ class PlanCache:
             return True
         plan, growth = choice.plan, resident - choice.resident
         peak = plan.peak_bytes + growth
-        budget = peak if self._budget.unit == "min" else plan.budget_bytes
+        budget = peak if self.budget.unit == "min" else plan.budget_bytes
         plain = plan.plain_peak_bytes + growth
         choice.plan = replace(plan, peak_bytes=peak, plain_peak_bytes=plain, budget_bytes=budget)
         choice.resident = resident
@@ -138,39 +135,38 @@ class PlanCache:
         in_model = trace.model_guard.change(inputs)
         in_loss = trace.loss_guard and trace.loss_guard.change(targets)
         changes = in_model or "", in_loss or ""
-        in_model, in_loss = agreed(step.share, "changes to the code", changes, max)
+        in_model, in_loss = agreed(step.shard, "changes to the code", changes, max)
         change = in_model or in_loss
         entry.changes = entry.changes + 1 if change else 0
         if entry.changes >= _CHANGES_IN_A_ROW:
             reason, entry.changes = f"{change} changes from step to step", 0
-            if in_model:
-                entry.fallbacks.model = reason
-            else:
-                entry.fallbacks.loss = reason
+            finding = Untraceable("model" if in_model else "loss", reason)
+            entry.fallbacks = entry.fallbacks.after(finding)
         return not change
 
     def _plan(self, entry: Entry, step: Step, inputs: Any, targets: Any, resident: int) -> Choice:
         budget = self._budget_bytes(step, resident)
-        budget = budget and agreed(step.share, "the budget", budget, min)
+        budget = budget and agreed(step.shard, "the budget", budget, min)
         limit = budget and min(budget, entry.ceiling or budget)
         # Each card measures a little differently, and all the processes need one plan.
-        hardware = agreed(step.share, "the hardware", step.hardware, lambda each: each[0])
-        room = Room(limit, resident, hardware)
+        hardware = agreed(step.shard, "the hardware", step.hardware, lambda each: each[0])
+        memory = MemoryLimit(limit, resident, hardware)
         if step.card:
             entry.cap = budget if budget and not entry.overdrawn else step.card.available
         with capped(step, entry):
-            choice = choose(Request(step, inputs, targets, self.options, room), entry.fallbacks)
+            request = Request(step, inputs, targets, self.options, memory, self._explain)
+            choice, entry.fallbacks = choose(request, entry.fallbacks)
         entry.cap = budget or entry.cap
-        peak = agreed(step.share, "the peak", choice.plan.peak_bytes, max)
+        peak = agreed(step.shard, "the peak", choice.plan.peak_bytes, max)
         if budget is not None and peak > budget:
-            raise BudgetError(self._refusal(choice, budget), peak, budget, room.peak(0, 0))
-        entry.smallest = not room.fits(peak)
+            raise BudgetError(self._refusal(choice, budget), peak, budget, memory.peak(0, 0))
+        entry.smallest = not memory.fits(peak)
         choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
         return choice
 
     def _budget_bytes(self, step: Step, resident: int) -> int | None:
         """Never more than a card has free, or its cap would limit nothing."""
-        budget = self._budget.in_bytes(step.card, resident)
+        budget = self.budget.in_bytes(step.card, resident)
         if not (step.card and budget) or budget <= (available := step.card.available):
             return budget
         if not self._card_is_short:

@@ -3,8 +3,9 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,19 +13,18 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from memfit.autoscale.capture.snapshot import Buffers
-from memfit.autoscale.device.budget import SHARE_OF_FREE, Budget
-from memfit.autoscale.driver.agreement import agreed, shared_error
+from memfit.autoscale.device.budget import SHARE_OF_FREE
+from memfit.autoscale.driver.agreement import (
+    OutOfMemory,
+    Setback,
+    StoreFailed,
+    agreed,
+    tried_together,
+)
 from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.driver.plan_cache import Entry, PlanCache, capped
-from memfit.autoscale.errors import (
-    BudgetError,
-    OffloadError,
-    OutputsUsedChangedError,
-    UntraceableError,
-    is_out_of_memory,
-)
+from memfit.autoscale.errors import BudgetError, is_out_of_memory
 from memfit.autoscale.plan import Plan, format_bytes
-from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.commit import make_ready
 from memfit.autoscale.state.random_state import RandomState
 from memfit.autoscale.state.resident import Resident
@@ -67,57 +67,60 @@ class Attempt:
 
 
 class Runner:
-    def __init__(self, budget: Budget, options: Options, resident: Resident) -> None:
-        self._plans = PlanCache(budget, options)
-        self._resident = resident
+    def __init__(self, plans: PlanCache, resident: Resident) -> None:
+        self._plans, self._resident = plans, resident
 
-    def plan(self, attempt: Attempt) -> Plan:
-        def plan_once(entry: Entry) -> Plan:
-            plan = self._choice(attempt, entry, training=True).plan
-            return agreed(attempt.step.share, "the plan", plan, lambda plans: plans[0])
+    def plan(self, attempt: Attempt) -> Choice:
+        def plan_once(entry: Entry) -> Choice:
+            choice = self._choice(attempt, entry, training=True)
+            plan = agreed(attempt.step.shard, "the plan", choice.plan, lambda plans: plans[0])
+            return replace(choice, plan=plan)
 
         return self._persevere(attempt, plan_once)
 
     def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
-        return self._persevere(attempt, lambda entry: self._run_once(attempt, entry, scale))
+        return self._persevere(attempt, partial(self._run_once, attempt, scale))
 
-    def _persevere(self, attempt: Attempt, work: Callable[[Entry], T]) -> T:
+    def _persevere(self, attempt: Attempt, work: Callable[[Entry], T | Setback]) -> T:
         last_tries = 0
         while True:
             entry = self._entry(attempt)
             try:
-                with _failing_together(attempt.step):
-                    return work(entry)
-            except OutputsUsedChangedError as error:
-                entry.choice, entry.fallbacks.unused_outputs = None, error.args[0]
-            except UntraceableError as error:
-                entry.choice, entry.fallbacks.model = None, str(error)
-            except OffloadError as error:
-                log.warning("Going on without offload: %s.", error)
-                self._plans.forbid_offload(str(error))
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    attempt.undo()
-                    raise
-                last_tries += entry.choice is None or entry.smallest
-                cause = str(error).strip().partition("\n")[0]
-                if last_tries == _TRIES_OF_THE_SMALLEST_PLAN:
-                    attempt.undo()
-                    raise _exhausted(attempt.step, entry, cause) from error
-                log.warning("Out of memory; repeating the step under a smaller plan. (%s)", cause)
-                self._plans.shrink(entry)
-            # Only here, outside the handler, has the traceback let go of the step's tensors.
+                result = tried_together(attempt.step.shard, partial(work, entry))
+            except Exception:
+                attempt.undo()
+                raise
+            if not isinstance(result, Setback):
+                return result
             _free_memory(attempt.step.device)
             attempt.undo()
+            if isinstance(result, OutOfMemory):
+                last_tries += entry.choice is None or entry.smallest
+                if last_tries == _TRIES_OF_THE_SMALLEST_PLAN:
+                    raise _exhausted(attempt.step, entry, result.cause)
+                log.warning(
+                    "Out of memory; repeating the step under a smaller plan. (%s)", result.cause
+                )
+                entry.shrink()
+            elif isinstance(result, StoreFailed):
+                log.warning("Going on without offload: %s.", result.reason)
+                self._plans.forbid_offload(result.reason)
+            else:
+                entry.choice, entry.fallbacks = None, entry.fallbacks.after(result)
 
-    def _run_once(self, attempt: Attempt, entry: Entry, scale: float) -> tuple[Outcome, Plan]:
-        choice = self._choice(attempt, entry, training=attempt.step.loss_fn is not None)
-        with capped(attempt.step, entry):
+    def _run_once(
+        self, attempt: Attempt, scale: float, entry: Entry
+    ) -> tuple[Outcome, Plan] | Setback:
+        step = attempt.step
+        choice = self._choice(attempt, entry, training=step.loss_fn is not None)
+        with capped(step, entry):
             outcome = choice.route.run(attempt.inputs, attempt.targets, scale)
-            if attempt.step.loss_fn is not None:
+            if not isinstance(outcome, Outcome):
+                return outcome
+            if step.loss_fn is not None:
                 make_ready(outcome, scale, attempt.buffers.then_and_now())
         finite = outcome.forward_is_finite, outcome.is_finite
-        finite = agreed(attempt.step.share, "the end of the step", finite, min)
+        finite = agreed(step.shard, "the end of the step", finite, min)
         outcome.forward_is_finite, outcome.is_finite = finite
         return outcome, choice.plan
 
@@ -130,16 +133,6 @@ class Runner:
         buffers = [buffer for buffer, _ in attempt.buffers.then_and_now()]
         resident = self._resident.bytes(attempt.weights, buffers * 2, step.device, training)
         return self._plans.choice(entry, step, attempt.inputs, attempt.targets, resident)
-
-
-@contextmanager
-def _failing_together(step: Step) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if step.share is None or (shared := shared_error(step.share.team, error)) is error:
-            raise
-        raise shared from None
 
 
 def _free_memory(device: torch.device) -> None:

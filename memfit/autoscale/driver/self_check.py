@@ -1,21 +1,20 @@
 """Tries staged execution on a device before trusting it there."""
 
+import math
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale.capture.trace import trace_step
+from memfit.autoscale.capture.trace import Trace, trace_step
 from memfit.autoscale.device.hardware import CPU, GPU
+from memfit.autoscale.driver.compiler import compile_graph
 from memfit.autoscale.errors import is_out_of_memory
-from memfit.autoscale.partition.axes import split_graph
-from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.runtime.staged import StagedRoute
-from memfit.autoscale.schedule.actions import cut_into_stages
-from memfit.autoscale.schedule.schedule import Schedule
+from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.random_state import RandomState
-from memfit.autoscale.state.step import Step
+from memfit.autoscale.state.step import Outcome, Step
 
 _BATCH = 3
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
@@ -62,11 +61,12 @@ def _largest_error(device: torch.device, dtype: torch.dtype) -> float:
     hardware = CPU if device.type == "cpu" else GPU  # It makes no choice here.
 
     trace = trace_step(step, images, masks, hardware)
-    fuse_activations(trace.graph)
-    split = split_graph(trace.graph, _BATCH)
-    schedule = Schedule(cut_into_stages(split, trace.model_inputs, hardware, device, False), 2)
+    assert isinstance(trace, Trace), trace
+    options = Options(micro_batch=2, checkpointing=False, offload=False)
+    compiled = compile_graph(trace.graph, device, hardware, options, math.inf, (_BATCH, _BATCH))
     state = RandomState(device)
-    staged = StagedRoute(trace, split, schedule, device).run(images, masks, 1.0)
+    staged = StagedRoute(trace, compiled.program).run(images, masks, 1.0)
+    assert isinstance(staged, Outcome), staged
     state.restore()
     loss, _ = step.loss(step.forward(images), masks)
     loss.backward()

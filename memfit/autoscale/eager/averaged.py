@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from memfit.autoscale.eager.route import EagerRoute
-from memfit.autoscale.state.shard import Share
+from memfit.autoscale.state.shard import Shard
 from memfit.autoscale.state.step import Outcome
 
 
@@ -16,17 +16,17 @@ class AveragedRoute:
     """Averages gradients, losses and buffers over the processes, weighted by their samples."""
 
     local: EagerRoute
-    share: Share
+    shard: Shard
 
     def run(self, inputs: Any, targets: Any, scale: float) -> Outcome:
-        step, fraction = self.local.step, self.share.count / self.share.batch
+        step, fraction = self.local.step, self.shard.count / self.shard.batch
         outcome = self.local.run(inputs, targets, scale * fraction)
         modules = nn.ModuleList(m for m in (step.model, step.loss_fn) if isinstance(m, nn.Module))
         weights, gradients = list(modules.parameters()), dict(outcome.gradients)
-        used = self.share.team.exchange("the weights used", [w in gradients for w in weights])
+        used = self.shard.group.exchange("the weights used", [w in gradients for w in weights])
         sums = {
             weight: gradients[weight].contiguous() if own else weight.new_zeros(weight.shape)
-            for weight, own, *everywhere in zip(weights, used[self.share.team.rank], *used)  # noqa: B905
+            for weight, own, *everywhere in zip(weights, used[self.shard.group.rank], *used)  # noqa: B905
             if any(everywhere)
         }
         loss, extras = outcome.result
@@ -34,6 +34,6 @@ class AveragedRoute:
         buffers = [buffer for buffer in modules.buffers() if buffer.is_floating_point()]
         with torch.no_grad():
             means = [(buffer * fraction).contiguous() for buffer in buffers]
-        self.share.team.add_up([loss, *sums.values(), *means])
+        self.shard.group.add_up([loss, *sums.values(), *means])
         writes = list(zip(buffers, means, strict=True))
         return Outcome((loss, extras), list((gradients | sums).items()), writes, hooks_ran=True)

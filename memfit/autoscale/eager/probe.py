@@ -28,7 +28,7 @@ class Measurement:
     """Bytes per sample at the peak, with saved tensors in memory."""
     offloaded: float
     """The same, with them offloaded."""
-    parked: float
+    stored: float
     """Bytes per sample that go to the store."""
     fixed: int
     convolutions: int
@@ -83,14 +83,14 @@ class Probe:
         shapes = {shape for p in weights for shape in (tuple(p.shape), tuple(p.shape)[::-1])}
         kept, offloaded = (Meter(step.device, self._hardware, shapes) for _ in range(2))
         inputs, targets = self._batch
-        parked = 0
+        stored = 0
 
-        def on_park(tensor: Tensor, copy: object) -> None:
-            nonlocal parked
-            parked += tensor.nbytes
+        def on_offload(tensor: Tensor, copy: object) -> None:
+            nonlocal stored
+            stored += tensor.nbytes
             kept.hold(tensor, copy)
 
-        route = EagerRoute(step, segments, self._store, on_park=on_park, quiet=True)
+        route = EagerRoute(step, segments, self._store, on_offload=on_offload, quiet=True)
         with ExitStack() as stack:
             for module in () if segments else step.model.modules():
                 stack.enter_context(forward_wrapped(module, partial(self._watched, kept)))
@@ -99,7 +99,7 @@ class Probe:
         count = batch_size(inputs)
         fixed = kept.fixed_workspace + sum(weight.nbytes for weight in weights)
         return Measurement(
-            kept.peak / count, offloaded.peak / count, parked / count, fixed, len(kept.convolutions)
+            kept.peak / count, offloaded.peak / count, stored / count, fixed, len(kept.convolutions)
         )
 
     def _watched(self, meter: Meter, module: nn.Module, forward: Forward) -> Forward:

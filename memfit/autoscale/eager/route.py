@@ -25,7 +25,7 @@ class EagerRoute:
     store: Store | None = None
     micro_batch: int | None = None
     """Plain accumulation, which is not exact for a model or loss that looks across samples."""
-    on_park: Callable[[Tensor, object], None] | None = None
+    on_offload: Callable[[Tensor, object], None] | None = None
     quiet: bool = False
     """Keep gradient hooks from firing."""
 
@@ -62,7 +62,7 @@ class EagerRoute:
                     *step.model.buffers(),
                     *tensors_in((inputs, targets)),
                 ]
-                stack.enter_context(offloading_saved_tensors(self.store, resident, self.on_park))
+                stack.enter_context(offloading_saved_tensors(self.store, resident, self.on_offload))
             loss, extras = step.loss(step.forward(inputs), targets)
         # A reentrant checkpoint in the model hides its weights from the autograd graph.
         leaves = [*leaves_of(loss), *(p for p in step.model.parameters() if p.requires_grad)]

@@ -14,7 +14,7 @@ from memfit.autoscale.runtime.stores import Store
 _SMALLEST_BYTES = 1024
 
 
-class _Parked:
+class _Offloaded:
     def __init__(self, tensor: Tensor, store: Store) -> None:
         self.storage = weakref.ref(tensor.untyped_storage())
         self._value, self._store = Value.of(tensor), store
@@ -28,34 +28,34 @@ class _Parked:
 
 
 def offloading_saved_tensors(
-    store: Store, resident: list[Tensor], on_park: Callable[[Tensor, object], None] | None = None
+    store: Store, resident: list[Tensor], on_offload: Callable[[Tensor, object], None] | None = None
 ) -> torch.autograd.graph.saved_tensors_hooks:
     """`resident` tensors, such as weights, are in memory anyway and stay there."""
     staying = {id(tensor.untyped_storage()) for tensor in resident}
-    parked: weakref.WeakValueDictionary[Any, _Parked] = weakref.WeakValueDictionary()
+    stored: weakref.WeakValueDictionary[Any, _Offloaded] = weakref.WeakValueDictionary()
 
-    def pack(tensor: Tensor) -> Tensor | _Parked:
+    def pack(tensor: Tensor) -> Tensor | _Offloaded:
         # A CUDA operator may save a host tensor, such as an index.
-        if tensor.device != store.device or not _can_park(tensor):
+        if tensor.device != store.device or not _can_offload(tensor):
             return tensor.detach()
         if id(storage := tensor.untyped_storage()) in staying:
             return tensor.detach()
         place = (id(storage), tensor.storage_offset(), tensor.shape, tensor.stride())
         key = (*place, tensor.dtype, version(tensor))
-        copy = parked.get(key)
+        copy = stored.get(key)
         if copy is None or copy.storage() is not storage:
-            copy = parked[key] = _Parked(tensor, store)
-            if on_park:
-                on_park(tensor, copy)
+            copy = stored[key] = _Offloaded(tensor, store)
+            if on_offload:
+                on_offload(tensor, copy)
         return copy
 
-    def unpack(saved: Tensor | _Parked) -> Tensor:
-        return saved.load() if isinstance(saved, _Parked) else saved
+    def unpack(saved: Tensor | _Offloaded) -> Tensor:
+        return saved.load() if isinstance(saved, _Offloaded) else saved
 
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
-def _can_park(tensor: Tensor) -> bool:
+def _can_offload(tensor: Tensor) -> bool:
     plain = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_complex()
     if not plain or tensor.nbytes < _SMALLEST_BYTES:
         return False

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.ops.kernels import MASK_ALIGNMENT
+from memfit.autoscale.ops.attention import MASK_ALIGNMENT
 from memfit.autoscale.state.step import widened
 
 aten = torch.ops.aten

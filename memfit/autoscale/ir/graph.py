@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from memfit.autoscale.device.torch_private import OpOverload, named_arguments
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.torch_private import OpOverload
 
-if TYPE_CHECKING:
-    from memfit.autoscale.ops.rules import Split
+aten = torch.ops.aten
 
 CHANNELS_LAST = (0, 2, 3, 1)
 
@@ -28,8 +29,6 @@ class Value:
     order: tuple[int, ...]
     """Its axes as they lie in memory, outermost first."""
     node: Node | None = field(default=None, repr=False)
-    axis: int | None = None
-    """If set, the value only ever exists in micro-batches, cut along this axis."""
     dense: bool = True
     """False for a view with gaps or repeats, such as a slice of channels."""
 
@@ -94,7 +93,8 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
 class Node:
     """One call: `outputs = op(**args)`."""
 
-    name: str
+    target: Any
+    """Which operator it is: one of torch's, whatever the overload, or a function of ours."""
     op: Callable[..., Any]
     args: dict[str, Any]
     outputs: list[Value | None]
@@ -105,7 +105,10 @@ class Node:
     """It runs once, on the whole batch and in its turn, even if nothing reads it."""
     scratch: int = 0
     """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
-    split: Split | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.target)
 
     @property
     def inputs(self) -> list[Value]:
@@ -127,20 +130,36 @@ def values_in(arg: Any) -> Iterator[Value]:
         yield from (item for item in arg if isinstance(item, Value))
 
 
-def name_of(op: Callable[..., Any]) -> str:
-    if not isinstance(op, OpOverload):
-        return op.__name__
-    name: str = op.overloadpacket.__name__
-    return name if op.namespace == "aten" else f"{op.namespace}::{name}"
+def map_values(function: Callable[[Value], Value], arg: Any) -> Any:
+    if isinstance(arg, list | tuple) and any(values_in(arg)):
+        return [function(item) if isinstance(item, Value) else item for item in arg]
+    return function(arg) if isinstance(arg, Value) else arg
+
+
+def name_of(target: Any) -> str:
+    """For people to read."""
+    if not private.is_operator(target):
+        return str(target.__name__)
+    return str(getattr(target, "overloadpacket", target)).removeprefix("aten.")
+
+
+@cache
+def target_of(op: OpOverload) -> Any:
+    """`add` for `add_`. An overload with an `out` argument stands for itself alone."""
+    written = private.written_arguments(op)
+    if written == ["out"]:
+        return op
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return getattr(aten, name, op.overloadpacket) if written else op.overloadpacket
 
 
 def make_node(
     op: Callable[..., Any], args: dict[str, Any], outputs: Iterable[Value | None]
 ) -> Node:
     """A node for `op`, with new values shaped like `outputs`."""
-    node = Node(name_of(op), op, args, [value and value.like() for value in outputs])
+    node = Node(op, op, args, [value and value.like() for value in outputs])
     if isinstance(op, OpOverload):
-        node.view = op.is_view
+        node.target, node.view = target_of(op), op.is_view
         node.pointwise = torch.Tag.pointwise in op.tags
     for value in node.results:
         value.node = node
@@ -151,11 +170,9 @@ def node_of_call(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Iterable[Tensor]
 ) -> Node:
     """A call that a dispatch mode has seen, for the cost model."""
-    named = named_arguments(op, args, kwargs)
+    named = private.named_arguments(op, args, kwargs)
     values = {key: Value.of(arg) if is_strided(arg) else arg for key, arg in named.items()}
-    node = Node(name_of(op), op, values, [Value.of(tensor) for tensor in results], op.is_view)
-    node.pointwise = torch.Tag.pointwise in op.tags
-    return node
+    return make_node(op, values, map(Value.of, results))
 
 
 def is_strided(arg: Any) -> bool:
@@ -167,6 +184,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
     """Given anew at each step."""
+    model_inputs: list[Value] = field(default_factory=list)
+    """Those of them that the model is called with."""
     captured: dict[Value, Tensor] = field(default_factory=dict)
     """Weights, buffers and constants, read at each step from the tensors themselves."""
     outputs: list[Value] = field(default_factory=list)
@@ -177,6 +196,27 @@ class Graph:
 
     def call(self, op: Callable[..., Any], output: Value, /, **args: Any) -> Value:
         return self.add(op, [output], **args).output
+
+    def copy(self, shapes: Mapping[Value, tuple[int, ...]] | None = None) -> Graph:
+        """With nodes and results of its own, and any `shapes` in place of the old ones.
+
+        Inputs and outputs keep their places in their lists, which is how a caller finds them again.
+        """
+        shapes = shapes or {}
+        twins = {v: replace(v, shape=shapes[v]) for v in self.inputs if v in shapes}
+
+        def twin(arg: Any) -> Any:
+            return map_values(lambda value: twins.get(value, value), arg)
+
+        nodes = []
+        for old in self.nodes:
+            node = replace(old, args={key: twin(arg) for key, arg in old.args.items()})
+            for value in old.results:
+                twins[value] = replace(value, node=node, shape=shapes.get(value, value.shape))
+            node.outputs = twin(old.outputs)
+            nodes.append(node)
+        inputs = twin(self.inputs), twin(self.model_inputs)
+        return Graph(nodes, *inputs, self.captured, twin(self.outputs))
 
     def drop_unused(self) -> None:
         needed = set(self.outputs)

@@ -1,1 +1,4 @@
-"""All that is known of each operator."""
+"""All that is known of each operator, with a file for each family."""
+
+from memfit.autoscale.ops import allocation, attention, batch_norm, convolution, elementwise  # noqa: F401, I001
+from memfit.autoscale.ops import losses, matrices, norms, recurrent, resampling, shapes, sums  # noqa: F401

@@ -8,10 +8,19 @@ import torch
 from torch import Tensor
 
 from memfit.autoscale.ir.graph import Value
-from memfit.autoscale.ops.kernels import merged_moments, statistics_dtype
 
 
-class Pool(ABC):
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+def merged_moments(means: Tensor, variances: Tensor) -> Tensor:
+    """Of groups of equal size, by the law of total variance, which cancels no digits."""
+    between, mean = torch.var_mean(means, dim=0, correction=0)
+    return torch.stack([mean, variances.mean(dim=0) + between])
+
+
+class Reduction(ABC):
     def __init__(self, value: Value, batch: int, start: int) -> None:
         """`start` is the first sample that this process adds."""
         self._value, self._batch, self._start = value, batch, start
@@ -28,10 +37,10 @@ class Pool(ABC):
     def result(self) -> Tensor: ...
 
 
-PoolFactory = Callable[[Value, int, int], Pool]
+ReductionFactory = Callable[[Value, int, int], Reduction]
 
 
-class Sum(Pool):
+class Sum(Reduction):
     def add(self, part: Tensor, start: int, stop: int) -> None:
         if start == self._start:
             self._total = part.to(statistics_dtype(part.dtype), copy=True)
@@ -52,7 +61,7 @@ class Mean(Sum):
         super().add(part.to(statistics_dtype(part.dtype)) * share, start, stop)
 
 
-class Reduce(Pool):
+class Repeated(Reduction):
     """For a reduction that can be applied to its own partial results, like a maximum or a norm."""
 
     def __init__(self, reduce: Callable[..., Tensor], value: Value, batch: int, start: int) -> None:
@@ -74,11 +83,11 @@ class Reduce(Pool):
         return self._reduce(self._rows, dim=0).to(self._value.dtype)
 
 
-def reduced_by(reduce: Callable[..., Tensor]) -> PoolFactory:
-    return partial(Reduce, reduce)
+def reduced_by(reduce: Callable[..., Tensor]) -> ReductionFactory:
+    return partial(Repeated, reduce)
 
 
-class Moments(Pool):
+class Moments(Reduction):
     """A mean and a biased variance."""
 
     def add(self, part: Tensor, start: int, stop: int) -> None:
@@ -93,7 +102,7 @@ class Moments(Pool):
         return merged_moments(*self._rows.unbind(1))
 
 
-class Gather(Pool):
+class Gather(Reduction):
     """The whole value, for an operator that cannot be split or for the caller."""
 
     def __init__(self, axis: int, value: Value, batch: int, start: int) -> None:

@@ -2,22 +2,28 @@
 
 from collections import Counter
 
-from memfit.autoscale.ir.graph import Graph, Node, Value
+from memfit.autoscale.ir.graph import Graph, Node, Value, aten
+from memfit.autoscale.ops.batch_norm import bn_normalise
 
-_UNPOOLING = "max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward"
+_UNPOOLING = {
+    aten.max_pool2d_with_indices_backward: aten.max_pool2d_with_indices,
+    aten.max_pool3d_with_indices_backward: aten.max_pool3d_with_indices,
+}
 
 
-def fuse_activations(graph: Graph) -> None:
+def fuse_activations(graph: Graph) -> Graph:
+    graph = graph.copy()
     readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     _rectify_while_normalising(graph, readers)
     _mask_before_unpooling(graph, readers)
+    return graph
 
 
 def _rectify_while_normalising(graph: Graph, readers: Counter[Value]) -> None:
     nodes = []
     for node in graph.nodes:
-        source = node.args["self"].node if node.name == "relu" else None
-        if source and source.name == "bn_normalise" and readers[source.output] == 1:
+        source = node.args["self"].node if node.target is aten.relu else None
+        if source and source.target is bn_normalise and readers[source.output] == 1:
             source.args["rectify"], source.outputs = True, node.outputs
             node.output.node = source
         else:
@@ -48,12 +54,14 @@ def _mask_before_unpooling(graph: Graph, readers: Counter[Value]) -> None:
 
 def _unpooling_into(mask: Node) -> Node | None:
     """If `mask` is a ReLU's backward pass, that of the max pool which followed the ReLU."""
-    if mask.name != "threshold_backward":
+    if mask.target is not aten.threshold_backward:
         return None
     unpool: Node | None = mask.args["grad_output"].node
-    if not unpool or unpool.name not in _UNPOOLING:
+    if not unpool or unpool.target not in _UNPOOLING:
         return None
     pool, rectified = unpool.args["indices"].node, mask.args["self"]
-    follows = pool and pool.args.get("self") is rectified and f"{pool.name}_backward" == unpool.name
-    plain = rectified.node and rectified.node.name == "relu"
+    follows = (
+        pool and pool.args.get("self") is rectified and pool.target is _UNPOOLING[unpool.target]
+    )
+    plain = rectified.node and rectified.node.target is aten.relu
     return unpool if follows and plain and unpool.output.order == mask.output.order else None

@@ -7,13 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from memfit.autoscale.ir.graph import Node, Value, values_in
-from memfit.autoscale.ops.kernels import unambiguous
-from memfit.autoscale.ops.reductions import Pool, narrow
+from memfit.autoscale.ops.allocation import cut
+from memfit.autoscale.ops.batch_norm import unambiguous
+from memfit.autoscale.ops.reductions import Reduction, narrow
+from memfit.autoscale.ops.rules import Split
+from memfit.autoscale.partition.axes import Partition
 from memfit.autoscale.runtime.pieces import Kept, Offloaded
 from memfit.autoscale.runtime.stores import Store
-from memfit.autoscale.schedule.actions import Kind, is_derived
+from memfit.autoscale.schedule.actions import Kind
 from memfit.autoscale.schedule.schedule import Schedule
-from memfit.autoscale.state.shard import Share
+from memfit.autoscale.state.shard import Shard
 
 
 @dataclass(slots=True)
@@ -28,7 +31,7 @@ class _Frame:
     count: int
     kept: dict[Value, Kept] = field(default_factory=dict)
     offloaded: dict[Value, Offloaded] = field(default_factory=dict)
-    pools: dict[Value, Pool] = field(default_factory=dict)
+    reductions: dict[Value, Reduction] = field(default_factory=dict)
     start: int = 0
     stop: int = 0
 
@@ -45,29 +48,24 @@ class _Instruction:
 class _Stage:
     micro_batch: int
     before: list[_Instruction] = field(default_factory=list)
-    """Views of whole values, which all micro-batches share."""
+    """Views of whole values, which all micro-batches shard."""
     body: list[_Instruction] = field(default_factory=list)
     frees: list[Value] = field(default_factory=list)
     last_loads: list[Value] = field(default_factory=list)
 
 
 class Program:
-    def __init__(self, schedule: Schedule, outputs: list[Value], batch: int) -> None:
-        self._batch = batch
-        last = len(schedule.micro) - 1
-        builders = [_Builder(schedule, stage) for stage in range(last + 1)]
-        self._stages = [builder.build() for builder in builders[:last] if builder.has_work]
-        self._stages.append(builders[last].derive(outputs))
-        self.calls = sum(
-            len(stage.before) + len(stage.body) * -(-schedule.stages.batch // stage.micro_batch)
-            for stage in self._stages
-        )
+    def __init__(self, partition: Partition, schedule: Schedule) -> None:
+        self.partition, self._batch = partition, partition.batch
+        *builders, last = (_Builder(partition, schedule, i) for i in range(len(schedule.micro)))
+        self._stages = [builder.build() for builder in builders if builder.has_work]
+        self._stages.append(last.derive(partition.graph.outputs))
 
     def run(
-        self, inputs: dict[Value, Tensor], store: Store, share: Share | None
+        self, inputs: dict[Value, Tensor], store: Store, shard: Shard | None
     ) -> dict[Value, Tensor]:
-        """Returns the inputs and the outputs. An input that is only cut may be the share alone."""
-        offset, count = (share.start, share.count) if share else (0, self._batch)
+        """Returns the inputs and the outputs. An input that is only cut may be the shard alone."""
+        offset, count = (shard.start, shard.count) if shard else (0, self._batch)
         frame = _Frame(dict(inputs), store, self._batch, offset, count)
         tensors = frame.tensors
         for stage in self._stages:
@@ -84,31 +82,36 @@ class Program:
                 del tensors[value]
             for value in stage.last_loads:
                 del frame.offloaded[value]
-            if share and frame.pools:
-                team = share.team
-                team.add_up([pool.summand(team.rank, team.size) for pool in frame.pools.values()])
-            for value in list(frame.pools):
-                tensors[value] = frame.pools.pop(value).result()
+            if shard and frame.reductions:
+                group = shard.group
+                group.add_up(
+                    [each.summand(group.rank, group.size) for each in frame.reductions.values()]
+                )
+            for value in list(frame.reductions):
+                tensors[value] = frame.reductions.pop(value).result()
         return tensors
 
 
 class _Builder:
-    def __init__(self, schedule: Schedule, index: int) -> None:
-        self._schedule, self._stages, self._index = schedule, schedule.stages, index
+    def __init__(self, partition: Partition, schedule: Schedule, index: int) -> None:
+        self._partition, self._axes = partition, partition.axes
+        self._schedule, self._table, self._index = schedule, schedule.table, index
         self._stage = _Stage(schedule.micro[index])
-        self._looping = schedule.stages.split[index]
-        self._tasks = [schedule.stages.tasks[task] for task in sorted(schedule.tasks_at[index])]
+        self._looping = schedule.table.loops[index]
+        self._actions = [
+            schedule.table.actions[action] for action in sorted(schedule.actions_at[index])
+        ]
         self._present: set[Value] = set()
         self._leaves = {
             self._value(v): schedule.touches[v][index].leaves
-            for task in self._tasks
-            for v in task.inputs + task.outputs
-            if schedule.stages.values[v] is not None
+            for action in self._actions
+            for v in action.inputs + action.outputs
+            if schedule.table.values[v] is not None
         }
-        self.has_work = bool(self._tasks)
+        self.has_work = bool(self._actions)
 
     def _value(self, index: int) -> Value:
-        value = self._stages.values[index]
+        value = self._table.values[index]
         assert value is not None
         return value
 
@@ -118,38 +121,42 @@ class _Builder:
         return self._stage
 
     def build(self) -> _Stage:
-        body = self._stage.body
-        for task in self._tasks:
-            if task.kind is Kind.SPILL:
-                self._provide(self._value(task.inputs[0]))
-                body.append(_spill(self._value(task.inputs[0])))
+        body, axes = self._stage.body, self._axes
+        for action in self._actions:
+            if action.kind is Kind.STORE:
+                self._provide(value := self._value(action.inputs[0]))
+                body.append(_store(value, axes[value]))
                 continue
-            if task.node is None:
-                body.append(_load(self._value(task.outputs[0])))
-                if not self._schedule.touches[task.inputs[0]][self._index].leaves:
-                    self._stage.last_loads.append(self._value(task.outputs[0]))
+            if action.node is None:
+                body.append(_load(value := self._value(action.outputs[0])))
+                if not self._schedule.touches[action.inputs[0]][self._index].leaves:
+                    self._stage.last_loads.append(value)
             else:
-                for value in task.node.inputs:
+                for value in action.node.inputs:
                     self._provide(value)
-                pools = task.pools if task.home == self._index else ()
-                body.append(_call(task.node, [self._value(pool) for pool in pools]))
-            for value in map(self._value, task.outputs):
+                reduced = map(self._value, action.reduced if action.home == self._index else ())
+                split = self._partition.splits.get(action.node)
+                body.append(_call(action.node, split, list(reduced), action.chunk))
+            for value in map(self._value, action.outputs):
                 self._present.add(value)
                 if self._looping and self._leaves[value]:
-                    body.append(_keep(value, compact=task.slices))
+                    body.append(_keep(value, axes[value], compact=action.slices))
         self._free_after_last_use()
         return self._stage
 
     def _provide(self, value: Value) -> None:
-        if value in self._present or value.node is None:
+        node, axis = value.node, self._axes.get(value)
+        if value in self._present or node is None:
             return
         self._present.add(value)
-        if is_derived(value.node):
-            self._provide(value.node.args["self"])
-            shared = self._looping and value.axis is None
-            instruction = _cut(value.node) if value.node.name == "cut" else _call(value.node, [])
-            (self._stage.before if shared else self._stage.body).append(instruction)
-        elif value.axis is not None:
+        if self._partition.is_derived(node):
+            self._provide(node.args["self"])
+            place = self._stage.before if self._looping and axis is None else self._stage.body
+            split = self._partition.splits.get(node)
+            place.append(
+                _cut(node, self._axes[value]) if node.target is cut else _call(node, split, [])
+            )
+        elif axis is not None:
             self._stage.body.append(_take(value, release=not self._leaves[value]))
 
     def _free_after_last_use(self) -> None:
@@ -158,30 +165,31 @@ class _Builder:
             v: step for step in (*stage.before, *stage.body) for v in (*step.reads, *step.writes)
         }
         for value, instruction in last.items():
-            if value.axis is not None:
+            if value in self._axes:
                 instruction.frees.append(value)
             elif value.node is not None and not self._leaves.get(value, False):
                 (stage.frees if self._looping else instruction.frees).append(value)
 
 
-def _call(node: Node, pooled: list[Value]) -> _Instruction:
-    op, split = node.op, node.split
-    singles = [(key, arg) for key, arg in node.args.items() if isinstance(arg, Value)]
+def _call(node: Node, split: Split | None, reduced: list[Value], chunk: int = 0) -> _Instruction:
+    op = node.op
+    given: dict[str, Any] = node.args | {"chunk": chunk} if chunk else node.args
+    singles = [(key, arg) for key, arg in given.items() if isinstance(arg, Value)]
     lists = [
-        (key, arg)
-        for key, arg in node.args.items()
-        if not isinstance(arg, Value) and any(values_in(arg))
+        (k, arg) for k, arg in given.items() if not isinstance(arg, Value) and any(values_in(arg))
     ]
-    numbered = [(i, value) for i, value in enumerate(node.outputs) if value is not None]
-    results = [(i, value) for i, value in numbered if split is None or value.axis is not None]
-    pools: list[Any] = [
-        (i, value, split.outputs[i]) for i, value in numbered if split and value in pooled
-    ]
+    results: list[tuple[int, Value]] = []
+    reductions: list[Any] = []
+    for position, value in enumerate(node.outputs):
+        if value and (split is None or isinstance(split.outputs[position], int)):
+            results.append((position, value))
+        elif split and value in reduced:
+            reductions.append((position, value, split.outputs[position]))
     extent = split.extent if split else None
     cut_view = node.view and split is not None
 
     def run(frame: _Frame) -> None:
-        tensors, args = frame.tensors, node.args.copy()
+        tensors, args = frame.tensors, given.copy()
         for key, value in singles:
             args[key] = tensors[value]
         for key, items in lists:
@@ -193,11 +201,11 @@ def _call(node: Node, pooled: list[Value]) -> _Instruction:
             returned = (unambiguous(returned) if cut_view else returned,)
         for position, value in results:
             tensors[value] = returned[position]
-        for position, value, make_pool in pools:
+        for position, value, make_reduction in reductions:
             if frame.start == 0:
-                frame.pools[value] = make_pool(value, frame.batch, frame.offset)
+                frame.reductions[value] = make_reduction(value, frame.batch, frame.offset)
             start, stop = frame.offset + frame.start, frame.offset + frame.stop
-            frame.pools[value].add(returned[position], start, stop)
+            frame.reductions[value].add(returned[position], start, stop)
 
     return _Instruction(run, node.inputs, [value for _, value in results])
 
@@ -208,9 +216,8 @@ def _resized(size: Any, item: int | None, frame: _Frame) -> Any:
     return [*size[:item], _resized(size[item], None, frame), *size[item + 1 :]]
 
 
-def _cut(node: Node) -> _Instruction:
-    whole, piece, axis = node.args["self"], node.output, node.output.axis
-    assert axis is not None
+def _cut(node: Node, axis: int) -> _Instruction:
+    whole, piece = node.args["self"], node.output
 
     def run(frame: _Frame) -> None:
         tensor = frame.tensors[whole]
@@ -223,15 +230,10 @@ def _cut(node: Node) -> _Instruction:
     return _Instruction(run, [whole], [piece])
 
 
-def _as_made(value: Value, frame: _Frame) -> Value:
-    assert value.axis is not None
-    return value.as_made(frame.tensors[value], value.axis)
-
-
-def _keep(value: Value, compact: bool) -> _Instruction:
+def _keep(value: Value, axis: int, compact: bool) -> _Instruction:
     def run(frame: _Frame) -> None:
         if frame.start == 0:
-            frame.kept[value] = Kept(_as_made(value, frame), frame.batch)
+            frame.kept[value] = Kept(value.as_made(frame.tensors[value], axis), axis, frame.batch)
         if compact:  # A kept slice would hold its whole base alive.
             frame.tensors[value] = frame.tensors[value].clone()
         frame.kept[value].put(frame.tensors[value], frame.start, frame.stop)
@@ -246,11 +248,11 @@ def _take(value: Value, release: bool) -> _Instruction:
     return _Instruction(run, [], [value])
 
 
-def _spill(value: Value) -> _Instruction:
+def _store(value: Value, axis: int) -> _Instruction:
     def run(frame: _Frame) -> None:
         if frame.start == 0:
-            made = _as_made(value, frame)
-            frame.offloaded[value] = Offloaded(made, frame.batch, frame.count, frame.store)
+            made = value.as_made(frame.tensors[value], axis)
+            frame.offloaded[value] = Offloaded(made, axis, frame.batch, frame.count, frame.store)
         frame.offloaded[value].put(frame.tensors[value], frame.start, frame.stop)
 
     return _Instruction(run, [value], [])

@@ -5,85 +5,77 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.autoscale.capture.fallbacks import Untraceable, UnusedOutputs
 from memfit.autoscale.capture.trace import Trace
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.errors import UntraceableError
 from memfit.autoscale.ir.graph import Value
-from memfit.autoscale.partition.axes import SplitGraph
+from memfit.autoscale.ops.allocation import cut
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.runtime.stores import store_for
-from memfit.autoscale.schedule.actions import root_of
-from memfit.autoscale.schedule.schedule import Schedule
-from memfit.autoscale.state.shard import Share
+from memfit.autoscale.state.shard import Shard
 from memfit.autoscale.state.step import Outcome, tensors_in
 
 
 class StagedRoute:
     """Changes nothing but the random generators: gradients and buffers come back in the outcome."""
 
-    def __init__(
-        self,
-        trace: Trace,
-        split: SplitGraph,
-        schedule: Schedule,
-        device: torch.device,
-        share: Share | None = None,
-    ) -> None:
-        self.trace = trace
-        self.program = Program(schedule, split.graph.outputs, split.batch)
-        self._whole = split.whole_outputs
-        self._device = device
-        self._store = store_for(device)
-        self._share = share
-        self._draws = any(node.random for node in split.graph.nodes)
-        self._read_whole = set(split.graph.outputs).union(
-            *(n.inputs for n in split.graph.nodes if n.name != "cut" or n.output.axis != 0)
+    def __init__(self, trace: Trace, program: Program, shard: Shard | None = None) -> None:
+        self.trace, self.program, self._shard = trace, program, shard
+        self._store = store_for(trace.device)
+        graph, axes = program.partition.graph, program.partition.axes
+        self._compiled = dict(zip(trace.graph.outputs, graph.outputs, strict=True))
+        self._draws = any(node.random for node in graph.nodes)
+        self._read_whole = set(graph.outputs).union(
+            *(n.inputs for n in graph.nodes if n.target is not cut or axes[n.output] != 0)
         )
 
-    def run(self, inputs: Any, targets: Any, scale: float) -> Outcome:
-        if not (self._share and self._draws):
+    def run(self, inputs: Any, targets: Any, scale: float) -> Outcome | Untraceable | UnusedOutputs:
+        """A loss that runs as it is may turn out not to do what the trace took it to."""
+        if not (self._shard and self._draws):
             return self._run(inputs, targets, scale)
-        with self._share.same_random_numbers(self._device):
+        with self._shard.same_random_numbers(self.trace.device):
             return self._run(inputs, targets, scale)
 
-    def _run(self, inputs: Any, targets: Any, scale: float) -> Outcome:
-        trace, graph, gathered = self.trace, self.trace.graph, self.trace.gathered_loss
-        given = [
-            torch.full((), scale, dtype=torch.float32, device=self._device),
-            *tensors_in(inputs),
-        ]
-        given += tensors_in(targets) if trace.loss_guard else []
+    def _run(
+        self, inputs: Any, targets: Any, scale: float
+    ) -> Outcome | Untraceable | UnusedOutputs:
+        trace, partition = self.trace, self.program.partition
+        graph, gathered = partition.graph, trace.gathered_loss
+        given = [torch.full((), scale, dtype=torch.float32, device=trace.device)]
+        given += tensors_in((inputs, targets if trace.loss_guard else None))
         sources = dict(zip(graph.inputs, given, strict=True)) | graph.captured
         versions = [private.version(sources[value]) for value in trace.writes]
-        share, plain = self._share, {v: _plain(t) for v, t in sources.items()}
-        if share:
-            plain |= share.joined({v: plain[v] for v in graph.inputs if v in self._read_whole})
+        shard, plain = self._shard, {v: _plain(t) for v, t in sources.items()}
+        if shard:
+            plain |= shard.joined({v: plain[v] for v in graph.inputs if v in self._read_whole})
         if gathered:
-            gathered.targets = share.joined(targets) if share else targets
+            gathered.targets = shard.joined(targets) if shard else targets
         try:
             with torch.no_grad():
-                tensors = self.program.run(plain, self._store, share)
+                tensors = self.program.run(plain, self._store, shard)
         finally:
             self._store.flush()
             if gathered:
                 gathered.targets = None
         if versions != [private.version(sources[value]) for value in trace.writes]:
-            raise UntraceableError("the loss runs it again")
+            return Untraceable("model", "the loss runs it again")
 
         def real(value: Value) -> Tensor:
-            tensor = tensors[self._whole[value]]
+            tensor = tensors[self._compiled[value]]
             # Else a result could change under the caller when buffers or weights are written.
-            return tensor.clone() if root_of(self._whole[value]).node is None else tensor
+            return (
+                tensor.clone() if partition.root_of(self._compiled[value]).node is None else tensor
+            )
 
         def for_source(source: Value, value: Value) -> tuple[Tensor, Tensor]:
             tensor, new = sources[source], real(value)
-            return tensor, share.own_rows(new) if share and new.shape != tensor.shape else new
+            return tensor, shard.own_rows(new) if shard and new.shape != tensor.shape else new
 
-        outcome = (
-            gathered.take_outcome()
-            if gathered
-            else Outcome(private.tree_map_only(Value, real, trace.result))
-        )
+        outcome: Outcome | UnusedOutputs = Outcome(private.tree_map_only(Value, real, trace.result))
+        if gathered:
+            outcome = gathered.take_outcome()
+        if not isinstance(outcome, Outcome):
+            return outcome
         outcome.gradients += [for_source(*pair) for pair in trace.gradients.items()]
         outcome.writes = [for_source(*pair) for pair in trace.writes.items()]
         return outcome

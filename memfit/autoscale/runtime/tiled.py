@@ -17,11 +17,14 @@ from memfit.autoscale.state.step import Outcome, tensors_in
 
 @dataclass
 class TiledRoute:
-    trace: Trace
-    """Of the whole batch."""
     tiling: Tiling
     tile: tuple[int, ...]
     one_tile: StagedRoute
+
+    @property
+    def trace(self) -> Trace:
+        """Of the whole batch."""
+        return self.one_tile.trace
 
     def run(self, inputs: Any, targets: Any, scale: float) -> Outcome:
         (images,) = tensors_in(inputs)
@@ -34,11 +37,13 @@ class TiledRoute:
                 for (start, _, _), side in zip(places, self.tile, strict=True)
             )
             tile = images[sample : sample + 1][(slice(None), slice(None), *window)]
-            parts = tree_leaves(self.one_tile.run(tile, None, scale).result)
+            outcome = self.one_tile.run(tile, None, scale)
+            assert isinstance(outcome, Outcome)  # There is no loss to go wrong.
+            parts = tree_leaves(outcome.result)
             for whole, part in zip(tree_leaves(result), parts, strict=True):
                 if isinstance(whole, Tensor):
                     self._paste(part[0], whole[sample], places)
-            del parts
+            del parts, outcome
         return Outcome(result)
 
     def _paste(self, part: Tensor, whole: Tensor, places: Sequence[tuple[int, int, int]]) -> None:

@@ -2,46 +2,45 @@
 
 from dataclasses import replace
 
-from memfit.autoscale.schedule.actions import Stages, Task
+from memfit.autoscale.ops import cost
+from memfit.autoscale.ops.spec import spec_of
+from memfit.autoscale.schedule.actions import Action, ActionTable
 from memfit.autoscale.schedule.schedule import Schedule
 
 _NARROWING = 16
 
 
-def narrow_chunks(stages: Stages) -> None:
+def narrow_chunks(table: ActionTable) -> None:
     """For the smallest plan. Still narrower ones would save little, and take very long."""
-    for task in stages.tasks:
-        if task.chunk:
-            _resize(stages, task, max(1, task.chunk // _NARROWING))
+    for action in table.actions:
+        if action.chunk:
+            _resize(table, action, max(1, action.chunk // _NARROWING))
 
 
 def widen_chunks(schedule: Schedule, limit: float) -> None:
-    """Make them as wide as the limit allows, and tell the operators."""
-    stages = schedule.stages
-    for index, task in enumerate(stages.tasks):
-        if not (task.chunk and task.node):
+    """Make them as wide as the limit allows."""
+    table = schedule.table
+    for index, action in enumerate(table.actions):
+        if not (action.chunk and action.node and (rows := spec_of(action.node).chunked_rows)):
             continue
-        places = [stage for stage, tasks in enumerate(schedule.tasks_at) if index in tasks]
+        places = [stage for stage, actions in enumerate(schedule.actions_at) if index in actions]
         samples = max((schedule.micro[stage] for stage in places), default=0)
-        fitting = task.chunk
-        too_many = task.node.args["h"].shape[1] * samples // stages.batch + 1
+        fitting = action.chunk
+        too_many = rows(action.node) * samples // table.batch + 1
         while too_many - fitting > 1:
-            _resize(stages, task, (fitting + too_many) // 2)
+            _resize(table, action, (fitting + too_many) // 2)
             schedule.refresh(places)
             if schedule.memory[places].max() <= limit:
-                fitting = task.chunk
+                fitting = action.chunk
             else:
-                too_many = task.chunk
-        _resize(stages, task, fitting)
+                too_many = action.chunk
+        _resize(table, action, fitting)
         schedule.refresh(places)
-        task.node.args["chunk"] = fitting
 
 
-def _resize(stages: Stages, task: Task, rows: int) -> None:
-    assert task.node is not None
-    before, after = (
-        stages.hardware.workspace(replace(task.node, args=task.node.args | {"chunk": count}))[1]
-        for count in (task.chunk, rows)
-    )
-    task.chunk = rows
-    task.fixed_workspace += after - before
+def _resize(table: ActionTable, action: Action, rows: int) -> None:
+    assert action.node is not None
+    for count, sign in ((action.chunk, -1), (rows, 1)):
+        node = replace(action.node, args=action.node.args | {"chunk": count})
+        action.fixed_workspace += sign * cost.workspace(node, table.hardware)[1]
+    action.chunk = rows

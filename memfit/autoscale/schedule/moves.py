@@ -7,20 +7,20 @@ import numpy as np
 from memfit.autoscale.schedule.schedule import Schedule
 
 Runs = list[tuple[int, int]]
-"""Tasks, each with the stage to run it in."""
+"""Actions, each with the stage to run it in."""
 
 _LONGEST_CHAIN = 24
-"""The most tasks in a row that one move may recompute."""
+"""The most actions in a row that one move may recompute."""
 _NOTHING: tuple[float, Runs] = (inf, [])
 
 
-class Estimates:
+class MoveCosts:
     """Costs in seconds, for the schedule as it is now. Memory over `limit` costs `price`."""
 
     def __init__(
         self, schedule: Schedule, limit: float, price: float, recompute: bool, offload: bool
     ) -> None:
-        self._schedule, self._stages = schedule, schedule.stages
+        self._schedule, self._table = schedule, schedule.table
         self._price, self._recompute, self._offload = price, recompute, offload
         over = schedule.memory - limit
         self.excess = np.maximum(over, 0)
@@ -30,14 +30,14 @@ class Estimates:
         self._reliefs: dict[int, np.ndarray] = {}
 
     def seconds(self, index: int, stage: int) -> float:
-        task = self._stages.tasks[index]
-        return task.seconds + task.call_seconds * -(
-            -self._stages.batch // self._schedule.micro[stage]
+        action = self._table.actions[index]
+        return action.seconds + action.call_seconds * -(
+            -self._table.batch // self._schedule.micro[stage]
         )
 
     def holding(self, value: int, after: int, until: int) -> float:
         """What it would cost to keep a value in memory between two stages."""
-        size = self._stages.size[value]
+        size = self._table.size[value]
         if size not in self._overflows:
             self._overflows[size] = np.maximum(size - self._room, 0).cumsum()
         sums = self._overflows[size]
@@ -45,7 +45,7 @@ class Estimates:
 
     def freeing(self, value: int, after: int, until: int) -> float:
         """What it would save not to keep it."""
-        size = self._stages.size[value]
+        size = self._table.size[value]
         if size not in self._reliefs:
             self._reliefs[size] = np.minimum(self.excess, size).cumsum()
         sums = self._reliefs[size]
@@ -74,12 +74,12 @@ class Estimates:
         depth: int = 0,
     ) -> tuple[float, Runs]:
         """The cheapest way to compute a value in a stage, if it costs less than `bound`."""
-        index = self._stages.producer[value]
+        index = self._table.producer[value]
         cost, runs = self.seconds(index, stage), [(index, stage)]
         if not self._recompute or depth > _LONGEST_CHAIN or cost >= bound:
             return _NOTHING
         known = {} if known is None else known
-        for source in self._stages.tasks[index].inputs:
+        for source in self._table.actions[index].inputs:
             if source not in known:  # Two paths to one value pay for it once.
                 extra, needed = self._provision(source, stage, bound - cost, known, depth + 1)
                 cost += extra
@@ -104,28 +104,28 @@ class Estimates:
             if stays:
                 return 0.0, []
             best = min((self.holding(value, before, stage), []), self.reload(value, before, stage))
-        if self._stages.in_pieces[value]:
+        if self._table.in_pieces[value]:
             best = min(best, self.recomputation(value, stage, min(bound, best[0]), known, depth))
         return best
 
     def reload(self, value: int, before: int, stage: int) -> tuple[float, Runs]:
         """Loading a value that was last in memory in stage `before`."""
-        if not self._offload or value not in self._stages.offloading:
+        if not self._offload or value not in self._table.offloading:
             return _NOTHING
-        spill, load = self._stages.offloading[value]
+        store, load = self._table.offloading[value]
         births = self._schedule.births
-        if any(spilled < stage for spilled in births[self._stages.tasks[spill].outputs[0]]):
+        if any(stored < stage for stored in births[self._table.actions[store].outputs[0]]):
             return self.seconds(load, stage), [(load, stage)]
         born = max(born for born in births[value] if born <= before)
-        return self.seconds(load, stage) + self.seconds(spill, born), [(load, stage), (spill, born)]
+        return self.seconds(load, stage) + self.seconds(store, born), [(load, stage), (store, born)]
 
     def is_worth_removing(self, index: int, stage: int) -> bool:
-        """Whether to keep a task's earlier result rather than run it again in this stage."""
-        task, touches = self._stages.tasks[index], self._schedule.touches
-        if task.pinned and task.home == stage:
+        """Whether to keep an action's earlier result rather than run it again in this stage."""
+        action, touches = self._table.actions[index], self._schedule.touches
+        if action.pinned and action.home == stage:
             return False
         cost = 0.0
-        for value in task.outputs:
+        for value in action.outputs:
             before = max((met for met in touches[value] if met < stage), default=None)
             if before is None:
                 return False
@@ -135,7 +135,7 @@ class Estimates:
     def _saving(self, index: int, stage: int) -> float:
         """What is saved if a run goes: its time, and whatever only it needed."""
         schedule, saving = self._schedule, self.seconds(index, stage)
-        for value in self._stages.tasks[index].inputs:
+        for value in self._table.actions[index].inputs:
             piece, leaves = schedule.touches[value][stage]
             if schedule.uses[value][stage] > 1 or leaves:
                 continue

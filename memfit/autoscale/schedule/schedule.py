@@ -1,11 +1,11 @@
-"""Which tasks run in which stage, with the time and memory that follow from it."""
+"""Which actions run in which stage, with the time and memory that follow from it."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from memfit.autoscale.schedule.actions import Kind, Stages
+from memfit.autoscale.schedule.actions import ActionTable, Kind
 
 
 class Touch(NamedTuple):
@@ -24,33 +24,33 @@ class Schedule:
     `settle` updates the costs, and then `commit` keeps the change or `revert` undoes it.
     """
 
-    def __init__(self, stages: Stages, micro_batch: int) -> None:
-        self.stages = stages
-        count, batch = len(stages.split), stages.batch
-        self.micro = [micro_batch if split else batch for split in stages.split]
-        self.tasks_at: list[set[int]] = [set() for _ in range(count)]
-        self.births: list[dict[int, int]] = [{} for _ in stages.size]
-        """For each value, the task that produces it in each stage where one does."""
-        self.uses: list[dict[int, int]] = [{} for _ in stages.size]
-        self.touches: list[dict[int, Touch]] = [{} for _ in stages.size]
-        self.spans: list[list[tuple[int, int]]] = [[] for _ in stages.size]
+    def __init__(self, table: ActionTable, micro_batch: int) -> None:
+        self.table = table
+        count, batch = len(table.loops), table.batch
+        self.micro = [micro_batch if loops else batch for loops in table.loops]
+        self.actions_at: list[set[int]] = [set() for _ in range(count)]
+        self.births: list[dict[int, int]] = [{} for _ in table.size]
+        """For each value, the action that produces it in each stage where one does."""
+        self.uses: list[dict[int, int]] = [{} for _ in table.size]
+        self.touches: list[dict[int, Touch]] = [{} for _ in table.size]
+        self.spans: list[list[tuple[int, int]]] = [[] for _ in table.size]
         self.held = np.zeros(count)
         """Bytes in memory as each stage begins."""
         self.working = np.zeros(count)
         """The most that each stage adds to them."""
         self.seconds = np.zeros(count)
         self._unit = [
-            s / batch if p else s for s, p in zip(stages.size, stages.in_pieces, strict=True)
+            s / batch if p else s for s, p in zip(table.size, table.in_pieces, strict=True)
         ]
         self._stale_values: set[int] = set()
         self._stale_stages: set[int] = set()
         self._undo: list[tuple[Any, ...]] = []
 
-        for value in stages.outputs:
+        for value in table.outputs:
             self.uses[value][count - 1] = 1
-        for index, task in enumerate(stages.tasks):
-            if task.home is not None:
-                self.add(index, task.home)
+        for index, action in enumerate(table.actions):
+            if action.home is not None:
+                self.add(index, action.home)
         self.settle()
         self.commit()
 
@@ -70,26 +70,39 @@ class Schedule:
     @property
     def recomputed(self) -> int:
         """How many runs repeat an earlier one's work."""
-        tasks = self.stages.tasks
-        work = [i for i, _ in self.runs() if tasks[i].kind is Kind.COMPUTE and tasks[i].seconds]
+        actions = self.table.actions
+        work = [i for i, _ in self.runs() if actions[i].kind is Kind.COMPUTE and actions[i].seconds]
         return len(work) - len(set(work))
+
+    @property
+    def offloaded_bytes(self) -> int:
+        actions = (self.table.actions[index] for index, _ in self.runs())
+        return sum(self.table.size[a.inputs[0]] for a in actions if a.kind is Kind.STORE)
+
+    @property
+    def micro_batches(self) -> list[int]:
+        """Of the stages that loop, and have work."""
+        stages = zip(self.micro, self.table.loops, self.actions_at, strict=True)
+        return [micro for micro, loops, actions in stages if loops and actions]
 
     def runs(self) -> list[tuple[int, int]]:
         return [
-            (task, stage) for stage, tasks in enumerate(self.tasks_at) for task in sorted(tasks)
+            (action, stage)
+            for stage, actions in enumerate(self.actions_at)
+            for action in sorted(actions)
         ]
 
     def made_by(self, index: int, stage: int) -> tuple[int, ...]:
-        task = self.stages.tasks[index]
-        return task.outputs + task.pools if stage == task.home else task.outputs
+        action = self.table.actions[index]
+        return action.outputs + action.reduced if stage == action.home else action.outputs
 
     def add(self, index: int, stage: int) -> None:
         for value in self.made_by(index, stage):  # A load is pointless beside its producer.
             if stage in self.births[value]:
                 self.remove(self.births[value][stage], stage)
-        task = self.stages.tasks[index]
-        if task.kind is Kind.LOAD and stage in self.births[task.inputs[0]]:
-            self.remove(self.births[task.inputs[0]][stage], stage)  # An earlier spill serves.
+        action = self.table.actions[index]
+        if action.kind is Kind.LOAD and stage in self.births[action.inputs[0]]:
+            self.remove(self.births[action.inputs[0]][stage], stage)  # An earlier store serves.
         self._undo.append((self._toggle, index, stage))
         self._toggle(index, stage)
 
@@ -101,8 +114,8 @@ class Schedule:
         self._undo.append((self.micro.__setitem__, stage, self.micro[stage]))
         self.micro[stage] = micro_batch
         self._stale_stages.add(stage)
-        for index in self.tasks_at[stage]:
-            self._stale_values.update(self.stages.tasks[index].outputs)
+        for index in self.actions_at[stage]:
+            self._stale_values.update(self.table.actions[index].outputs)
 
     def settle(self) -> None:
         """Drop the runs that nothing reads any more, and work out the costs again."""
@@ -115,7 +128,7 @@ class Schedule:
         self._stale_stages.clear()
 
     def refresh(self, stages: Iterable[int]) -> None:
-        """After a change to their tasks' workspace."""
+        """After a change to their actions' workspace."""
         self._stale_stages.update(stages)
         self.settle()
         self.commit()
@@ -146,8 +159,8 @@ class Schedule:
         self.commit()
 
     def _toggle(self, index: int, stage: int) -> None:
-        adding = index not in self.tasks_at[stage]
-        self.tasks_at[stage] ^= {index}
+        adding = index not in self.actions_at[stage]
+        self.actions_at[stage] ^= {index}
         self._stale_stages.add(stage)
         for value in self.made_by(index, stage):
             if adding:
@@ -155,7 +168,7 @@ class Schedule:
             else:
                 del self.births[value][stage]
             self._stale_values.add(value)
-        for value in self.stages.tasks[index].inputs:
+        for value in self.table.actions[index].inputs:
             uses = self.uses[value]
             uses[stage] = uses.get(stage, 0) + (1 if adding else -1)
             if not uses[stage]:
@@ -167,18 +180,18 @@ class Schedule:
         return first is not None and not any(born < stage <= first for stage in self.births[value])
 
     def _drop_unread(self) -> None:
-        tasks, pending = self.stages.tasks, set(self._stale_values)
+        actions, pending = self.table.actions, set(self._stale_values)
         while pending:
             for stage, index in list(self.births[pending.pop()].items()):
-                task = tasks[index]
-                if task.pinned and stage == task.home:
+                action = actions[index]
+                if action.pinned and stage == action.home:
                     continue
-                if not any(self._is_read(value, stage) for value in task.outputs):
+                if not any(self._is_read(value, stage) for value in action.outputs):
                     self.remove(index, stage)
-                    pending.update(task.inputs)
+                    pending.update(action.inputs)
 
     def _update_value(self, value: int) -> None:
-        births, size = self.births[value], self.stages.size[value]
+        births, size = self.births[value], self.table.size[value]
         met = sorted(births.keys() | self.uses[value].keys())
         touches, spans, born = {}, [], -1
         for position, stage in enumerate(met, 1):
@@ -203,35 +216,35 @@ class Schedule:
 
     def _simulate(self, stage: int) -> tuple[float, float]:
         """The bytes that a stage adds at its worst moment, and its time."""
-        stages, touches = self.stages, self.touches
-        tasks = [stages.tasks[index] for index in sorted(self.tasks_at[stage])]
-        batch, micro, split = stages.batch, self.micro[stage], stages.split[stage]
-        count = micro if split else 1
+        table, touches = self.table, self.touches
+        actions = [table.actions[index] for index in sorted(self.actions_at[stage])]
+        batch, micro, loops = table.batch, self.micro[stage], table.loops[stage]
+        count = micro if loops else 1
         unit = self._unit
-        copy_seconds = 2 / stages.hardware.bytes_per_second
+        copy_seconds = 2 / table.hardware.bytes_per_second
 
         last: dict[int, int] = {}
-        for position in range(len(tasks) - 1, -1, -1):
-            task = tasks[position]
-            for value in task.outputs + task.inputs:
+        for position in range(len(actions) - 1, -1, -1):
+            action = actions[position]
+            for value in action.outputs + action.inputs:
                 last.setdefault(value, position)
-            if task.slices and task.inputs and not touches[task.outputs[0]][stage].leaves:
-                base = task.inputs[0]
-                last[base] = max(last[base], last[task.outputs[0]])
+            if action.slices and action.inputs and not touches[action.outputs[0]][stage].leaves:
+                base = action.inputs[0]
+                last[base] = max(last[base], last[action.outputs[0]])
 
-        live = peak = growth = pooled = seconds = call_seconds = 0.0
-        freed_after = [0.0] * len(tasks)
+        live = peak = growth = partial = seconds = call_seconds = 0.0
+        freed_after = [0.0] * len(actions)
         freed_per_sample: dict[int, float] = {}  # By the size of the pieces that are freed.
         met = set()
-        for position, task in enumerate(tasks):
-            for value in task.inputs:
-                if value in met or (split and not stages.in_pieces[value]):
+        for position, action in enumerate(actions):
+            for value in action.inputs:
+                if value in met or (loops and not table.in_pieces[value]):
                     continue
                 met.add(value)
                 piece, leaves = touches[value][stage]
                 size = unit[value] * count
                 if piece < micro:  # Smaller pieces are joined by a copy.
-                    seconds += stages.size[value] * copy_seconds
+                    seconds += table.size[value] * copy_seconds
                     peak = max(peak, live + size)
                     live += size if leaves else 0
                 if piece < micro or (piece == micro and not leaves):
@@ -239,21 +252,21 @@ class Schedule:
                 if not leaves:
                     piece = max(piece, micro)
                     freed_per_sample[piece] = freed_per_sample.get(piece, 0) + unit[value]
-            for value in task.outputs:
+            for value in action.outputs:
                 met.add(value)
                 if touches[value][stage].leaves:
                     live += unit[value] * count
                     growth += unit[value]
-                    seconds += stages.size[value] * copy_seconds if task.slices else 0
-                elif not task.slices:
+                    seconds += table.size[value] * copy_seconds if action.slices else 0
+                elif not action.slices:
                     live += unit[value] * count
                     freed_after[last[value]] += unit[value] * count
-            if task.pools and task.home == stage:
-                pooled += sum(stages.size[value] for value in task.pools)
-            peak = max(peak, live + task.workspace * count + task.fixed_workspace)
+            if action.reduced and action.home == stage:
+                partial += sum(table.size[value] for value in action.reduced)
+            peak = max(peak, live + action.workspace * count + action.fixed_workspace)
             live -= freed_after[position]
-            seconds += task.seconds
-            call_seconds += task.call_seconds
+            seconds += action.seconds
+            call_seconds += action.call_seconds
 
         # Earlier micro-batches have left their results and freed their inputs.
         worst = 0.0
@@ -265,7 +278,7 @@ class Schedule:
                     size * (start // piece * piece) for piece, size in freed_per_sample.items()
                 )
                 worst = max(worst, growth * start - freed)
-        if stages.hardware.overlaps_offload:  # The piece last written waits for its copy.
-            spilled = (unit[task.inputs[0]] for task in tasks if task.kind is Kind.SPILL)
-            peak += max(spilled, default=0) * count
-        return pooled + worst + peak, seconds + call_seconds * -(-batch // micro)
+        if table.hardware.overlaps_offload:  # The piece last written waits for its copy.
+            stored = (unit[action.inputs[0]] for action in actions if action.kind is Kind.STORE)
+            peak += max(stored, default=0) * count
+        return partial + worst + peak, seconds + call_seconds * -(-batch // micro)

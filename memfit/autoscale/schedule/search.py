@@ -14,7 +14,7 @@ from math import inf
 import numpy as np
 
 from memfit.autoscale.schedule.actions import Kind
-from memfit.autoscale.schedule.moves import Estimates, Runs
+from memfit.autoscale.schedule.moves import MoveCosts, Runs
 from memfit.autoscale.schedule.schedule import Schedule
 
 _PRICE_STEP = 2.2
@@ -24,7 +24,7 @@ _SLOWEST = 8.0
 
 
 @dataclass(frozen=True)
-class Freedom:
+class SearchSpace:
     micro_batches: tuple[int, ...]
     """In rising order. Each divides the next, unless that is the whole batch."""
     recompute: bool
@@ -32,13 +32,13 @@ class Freedom:
 
 
 class Search:
-    def __init__(self, schedule: Schedule, freedom: Freedom) -> None:
-        self.schedule, self._stages, self._freedom = schedule, schedule.stages, freedom
-        tasks = self._stages.tasks
-        loops = -(-self._stages.batch // freedom.micro_batches[0])
-        calls = loops * sum(task.call_seconds for task in tasks if task.home is not None)
-        spills = sum(task.seconds for task in tasks if task.home is None) * freedom.offload
-        self._longest = _SLOWEST * (schedule.total_seconds + calls) + 4 * spills
+    def __init__(self, schedule: Schedule, space: SearchSpace) -> None:
+        self.schedule, self._table, self._space = schedule, schedule.table, space
+        actions = self._table.actions
+        loops = -(-self._table.batch // space.micro_batches[0])
+        calls = loops * sum(action.call_seconds for action in actions if action.home is not None)
+        stores = sum(action.seconds for action in actions if action.home is None) * space.offload
+        self._longest = _SLOWEST * (schedule.total_seconds + calls) + 4 * stores
         # The price at which all the memory is worth about a hundredth of the time.
         self._first_price = 0.01 * schedule.total_seconds / max(1.0, schedule.memory.sum())
         self._round = self._last_useful_round = 0
@@ -49,11 +49,11 @@ class Search:
     def drop_values(self, heavy: bool) -> None:
         """Recompute what saves memory; unless `heavy`, only without convolutions and the like."""
         self._aim(0, 1e3 * self._first_price, offload=False)
-        for value in reversed(range(len(self._stages.size))):
+        for value in reversed(range(len(self._table.size))):
             for before, stage in self._gaps(value):
                 if stage > before + 1 and (before, stage) in self._gaps(value):
-                    _, runs = self._estimates.eviction(value, before, stage)
-                    if runs and (heavy or not any(self._stages.tasks[i].heavy for i, _ in runs)):
+                    _, runs = self._costs.eviction(value, before, stage)
+                    if runs and (heavy or not any(self._table.actions[i].heavy for i, _ in runs)):
                         self._attempt(partial(self._add, runs))
 
     def fit(self, limit: float, first_round: int = 0) -> bool:
@@ -90,9 +90,9 @@ class Search:
 
     def _aim(self, limit: float, price: float, offload: bool = True) -> None:
         self._limit, self._price = limit, price
-        freedom = self._freedom.recompute, self._freedom.offload and offload
-        self._estimate = partial(Estimates, self.schedule, limit, price, *freedom)
-        self._estimates = self._estimate()
+        means = self._space.recompute, self._space.offload and offload
+        self._price_moves = partial(MoveCosts, self.schedule, limit, price, *means)
+        self._costs = self._price_moves()
 
     def _is_due(self, move: Hashable) -> bool:
         return self._rejections.get(move, (0, -1))[1] <= self._round
@@ -100,7 +100,7 @@ class Search:
     def _attempt(self, change: Callable[[], None], move: Hashable = None) -> bool:
         """Make the change, work out exactly what it does, and keep it if it pays."""
         schedule = self.schedule
-        seconds, excess = schedule.total_seconds, self._estimates.excess.sum()
+        seconds, excess = schedule.total_seconds, self._costs.excess.sum()
         change()
         schedule.settle()
         overflow = np.maximum(schedule.memory - self._limit, 0).sum() - excess
@@ -113,20 +113,18 @@ class Search:
             self._rejections[move] = failures, self._round + wait
             return False
         schedule.commit()
-        self._estimates = self._estimate()
+        self._costs = self._price_moves()
         return True
 
     def _add(self, runs: Runs) -> None:
         for index, stage in runs:
-            if index not in self.schedule.tasks_at[stage]:
+            if index not in self.schedule.actions_at[stage]:
                 self.schedule.add(index, stage)
 
     def _gaps(self, value: int) -> list[tuple[int, int]]:
         """The pairs of stages between which a value of the batch lies idle in memory."""
         if not (
-            self.schedule.spans[value]
-            and self._stages.in_pieces[value]
-            and self._stages.size[value]
+            self.schedule.spans[value] and self._table.in_pieces[value] and self._table.size[value]
         ):
             return []
         touches = self.schedule.touches[value]
@@ -134,63 +132,61 @@ class Search:
 
     def _evict(self) -> int:
         gaps = (
-            (value, *gap) for value in range(len(self._stages.size)) for gap in self._gaps(value)
+            (value, *gap) for value in range(len(self._table.size)) for gap in self._gaps(value)
         )
-        ranked = sorted(
-            (self._estimates.eviction(*gap)[0], gap) for gap in gaps if self._is_due(gap)
-        )
+        ranked = sorted((self._costs.eviction(*gap)[0], gap) for gap in gaps if self._is_due(gap))
         accepted = 0
         for ratio, gap in ranked:
             if ratio < inf and gap[1:] in self._gaps(gap[0]):
-                _, runs = self._estimates.eviction(*gap)
+                _, runs = self._costs.eviction(*gap)
                 if runs:
                     accepted += self._attempt(partial(self._add, runs), gap) or self._reload(*gap)
         return accepted
 
     def _reload(self, value: int, before: int, stage: int) -> bool:
-        cost, runs = self._estimates.reload(value, before, stage)
-        promising = cost < self._estimates.freeing(value, before - 1, stage)
+        cost, runs = self._costs.reload(value, before, stage)
+        promising = cost < self._costs.freeing(value, before - 1, stage)
         move = f"load {value} in {stage}"
         return promising and self._is_due(move) and self._attempt(partial(self._add, runs), move)
 
     def _load_what_is_recomputed(self) -> int:
         """A long recomputation can itself fill a stage."""
-        schedule, tasks, accepted = self.schedule, self._stages.tasks, 0
-        for index, stage in schedule.runs()[::-1] if self._freedom.offload else ():
-            task = tasks[index]
-            present = self._estimates.excess[stage] and index in schedule.tasks_at[stage]
+        schedule, actions, accepted = self.schedule, self._table.actions, 0
+        for index, stage in schedule.runs()[::-1] if self._space.offload else ():
+            action = actions[index]
+            present = self._costs.excess[stage] and index in schedule.actions_at[stage]
             if (
                 present
-                and task.kind is Kind.COMPUTE
-                and len(task.outputs) == 1
-                and task.home != stage
+                and action.kind is Kind.COMPUTE
+                and len(action.outputs) == 1
+                and action.home != stage
             ):
-                earlier = [born for born in schedule.births[task.outputs[0]] if born < stage]
-                accepted += bool(earlier) and self._reload(task.outputs[0], max(earlier), stage)
+                earlier = [born for born in schedule.births[action.outputs[0]] if born < stage]
+                accepted += bool(earlier) and self._reload(action.outputs[0], max(earlier), stage)
         return accepted
 
     def _take_back(self) -> int:
-        schedule, tasks, accepted = self.schedule, self._stages.tasks, 0
+        schedule, actions, accepted = self.schedule, self._table.actions, 0
         runs = [
             (index, stage)
             for index, stage in schedule.runs()
-            if tasks[index].kind is not Kind.SPILL and tasks[index].home != stage
+            if actions[index].kind is not Kind.STORE and actions[index].home != stage
         ]
-        for run in sorted(runs, key=lambda run: -self._estimates.seconds(*run)):
-            present = run[0] in schedule.tasks_at[run[1]]
-            if present and self._is_due(run) and self._estimates.is_worth_removing(*run):
+        for run in sorted(runs, key=lambda run: -self._costs.seconds(*run)):
+            present = run[0] in schedule.actions_at[run[1]]
+            if present and self._is_due(run) and self._costs.is_worth_removing(*run):
                 accepted += self._attempt(partial(schedule.remove, *run), run)
         return accepted
 
     def _resize(self) -> int:
-        schedule, sizes, accepted = self.schedule, self._freedom.micro_batches, 0
-        for stage, split in enumerate(self._stages.split):
-            if not split or not schedule.tasks_at[stage]:
+        schedule, sizes, accepted = self.schedule, self._space.micro_batches, 0
+        for stage, loops in enumerate(self._table.loops):
+            if not loops or not schedule.actions_at[stage]:
                 continue
             at = sizes.index(schedule.micro[stage])
             # Smaller pieces are also freed sooner by the stages that follow.
-            crowded = self._estimates.excess[stage : stage + 3].any()
-            larger = sizes[at + 1 : at + 2] if not self._estimates.excess[stage] else ()
+            crowded = self._costs.excess[stage : stage + 3].any()
+            larger = sizes[at + 1 : at + 2] if not self._costs.excess[stage] else ()
             for size in (*(sizes[:at][::-1] if crowded else ()), *larger):
                 move = f"{stage}: {schedule.micro[stage]} to {size}"
                 if self._is_due(move):

@@ -4,7 +4,6 @@ import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
 import torch
@@ -17,19 +16,28 @@ from memfit.autoscale.state.step import tensors_in
 _STAND_IN_SHAPE = (7, 11)
 
 
-@cache
-def _stepped_optimizers() -> "weakref.WeakSet[Optimizer]":
-    """Every optimiser that has taken a step since the first call."""
-    seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-    register_optimizer_step_post_hook(lambda optimizer, args, kwargs: seen.add(optimizer))
-    return seen
+class _SteppedOptimizers:
+    """Notes every optimiser that takes a step, for as long as any `Resident` needs to know.
+
+    All share one hook. Were there several, collecting one could remove it while torch runs them.
+    """
+
+    def __init__(self) -> None:
+        seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        hook = register_optimizer_step_post_hook(lambda optimizer, *_: seen.add(optimizer))
+        weakref.finalize(self, hook.remove)
+        self.seen = seen
+        _watchers.add(self)
+
+
+_watchers: weakref.WeakSet[_SteppedOptimizers] = weakref.WeakSet()
 
 
 class Resident:
     def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
         self._copies: dict[int, float] = {}
-        self._stepped = _stepped_optimizers()
+        self._stepped = next(iter(_watchers), None) or _SteppedOptimizers()
 
     def bytes(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
@@ -37,9 +45,9 @@ class Resident:
         """In training, gradients and the given optimiser's state count before they exist."""
         own = set(weights)
         present = [*weights, *buffers, *(p.grad for p in weights if p.grad is not None)]
-        for optimizer in {self._optimizer, *self._stepped}:
+        for optimizer in {self._optimizer, *self._stepped.seen}:
             if optimizer is not None and not own.isdisjoint(optimizer.state):
-                present += [t for state in optimizer.state.values() for t in _state_tensors(state)]
+                present += tensors_in(list(optimizer.state.values()))
         total = float(_bytes_on(device, present))
         if device.type == "cuda":
             total = max(total, torch.cuda.memory_allocated(device))
@@ -57,12 +65,6 @@ class Resident:
                 self._copies[index] = _state_per_weight(optimizer, group)
             total += self._copies.get(index, 0) * _bytes_on(device, waiting)
         return total
-
-
-def _state_tensors(state: Any) -> list[Tensor]:
-    if isinstance(state, dict) and all(isinstance(item, Tensor) for item in state.values()):
-        return list(state.values())
-    return tensors_in(state)
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.autoscale.device.group import DisagreementError, Team
+from memfit.autoscale.device.group import DisagreementError, Group
 from memfit.autoscale.device.torch_private import tree_leaves, tree_map_only
 from memfit.autoscale.state.random_state import RandomState
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """The batch is the processes' samples, one after another in the order of their ranks."""
 
-    team: Team
+    group: Group
     counts: tuple[int, ...]
 
     @classmethod
-    def agree(cls, team: Team, batch: Any, count: int) -> "Share":
+    def agree(cls, group: Group, batch: Any, count: int) -> "Shard":
         """`batch` is this process's inputs and targets, of `count` samples."""
 
         def describe(leaf: Any) -> Any:
@@ -32,7 +32,7 @@ class Share:
             return tuple(leaf.shape), leaf.dtype, repr(float(leaf.detach().double().sum()))
 
         own = [item for item in map(describe, tree_leaves(batch)) if item is not None]
-        counts, descriptions = zip(*team.exchange("a new batch", (count, own)), strict=True)
+        counts, descriptions = zip(*group.exchange("a new batch", (count, own)), strict=True)
         for rank, description in enumerate(descriptions):
             if description != descriptions[0]:
                 raise DisagreementError(
@@ -40,7 +40,7 @@ class Share:
                     f"{descriptions[0]} against {description}. Samples must have one shape "
                     "everywhere, and whatever is not per sample must be equal."
                 )
-        return cls(team, counts)
+        return cls(group, counts)
 
     @property
     def batch(self) -> int:
@@ -48,11 +48,11 @@ class Share:
 
     @property
     def count(self) -> int:
-        return self.counts[self.team.rank]
+        return self.counts[self.group.rank]
 
     @property
     def start(self) -> int:
-        return sum(self.counts[: self.team.rank])
+        return sum(self.counts[: self.group.rank])
 
     def is_part(self, tensor: Tensor) -> bool:
         return tensor.shape[:1] == (self.count,)
@@ -68,7 +68,7 @@ class Share:
                 return part
             whole = torch.zeros((self.batch, *part.shape[1:]), dtype=part.dtype, device=part.device)
             self.own_rows(whole).copy_(part.detach())
-            self.team.add_up([whole.view(-1).view(torch.uint8)])
+            self.group.add_up([whole.view(-1).view(torch.uint8)])
             return whole
 
         return tree_map_only(Tensor, join, tree)
@@ -77,10 +77,10 @@ class Share:
     def same_random_numbers(self, device: torch.device) -> Iterator[None]:
         """Every process draws what the first does, and the others' generators stay untouched."""
         own = RandomState(device)
-        first = self.team.exchange("the random state", own)[0]
+        first = self.group.exchange("the random state", own)[0]
         first.restore(device)
         try:
             yield
         finally:
-            if self.team.rank:
+            if self.group.rank:
                 own.restore()

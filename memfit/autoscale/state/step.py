@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from memfit.autoscale.device.card import Card, card_of
 from memfit.autoscale.device.hardware import CPU, GPU, Hardware
 from memfit.autoscale.device.torch_private import tree_leaves, tree_map_only
-from memfit.autoscale.state.shard import Share
+from memfit.autoscale.state.shard import Shard
 
 LossFunction = Callable[[Any, Any], Any]
 
@@ -26,7 +26,7 @@ class Step:
     autocast: torch.dtype | None
     float32_loss: bool
     """The loss gets float32 outputs and runs outside autocast."""
-    share: Share | None = None
+    shard: Shard | None = None
     """Set if other processes hold the rest of the batch."""
 
     @property

@@ -1,0 +1,46 @@
+"""From a captured graph to a program: passes, partition, schedule."""
+
+from dataclasses import dataclass
+
+import torch
+
+from memfit.autoscale.device.hardware import Hardware
+from memfit.autoscale.ir.graph import Graph
+from memfit.autoscale.ir.printer import Printer
+from memfit.autoscale.partition.axes import partition_graph
+from memfit.autoscale.passes.fusion import fuse_activations
+from memfit.autoscale.passes.layout import prefer_channels_last
+from memfit.autoscale.runtime.program import Program
+from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.schedule.printer import format_schedule
+from memfit.autoscale.schedule.schedule import Schedule
+from memfit.autoscale.schedule.scheduler import find_schedule
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Program
+    schedule: Schedule
+    relative_time: float
+
+    def explanation(self) -> list[str]:
+        printer = Printer(self.program.partition.graph, self.program.partition.axes)
+        return ["Graph:", *printer.graph(), "Schedule:", *format_schedule(self.schedule, printer)]
+
+
+def compile_graph(
+    graph: Graph,
+    device: torch.device,
+    hardware: Hardware,
+    options: Options,
+    limit: float | None,
+    batches: tuple[int, int],
+    training: bool = False,
+) -> Compiled:
+    """`limit` is in bytes of tensors. `batches` are the whole one, and the most of one process."""
+    graph = fuse_activations(graph)
+    if training and hardware.prefers_channels_last:
+        graph = prefer_channels_last(graph)
+    partition = partition_graph(graph, *batches)
+    schedule, relative_time = find_schedule(partition, options, hardware, device, limit)
+    return Compiled(Program(partition, schedule), schedule, relative_time)

@@ -1,0 +1,99 @@
+"""Fused attention: the CPU's kernel and CUDA's three."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import sdpa_backward_flop_count, sdpa_flop_count
+
+from memfit.autoscale.ir.graph import Graph, Node
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.allocation import keeping
+from memfit.autoscale.ops.rules import (
+    Split,
+    broadcast,
+    tensor_arguments,
+)
+from memfit.autoscale.ops.spec import Outputs, define, unchanged
+
+MASK_ALIGNMENT = 8
+"""In elements, for the rows of the memory-efficient attention kernel's mask."""
+
+
+def _on_attention_layouts(op: Callable[..., Any], efficient: bool) -> Callable[..., Any]:
+    """CUDA's attention counts on strides that are lost when pieces are joined or offloaded."""
+
+    def call(**args: Any) -> Any:
+        if "logsumexp" in args:
+            args["logsumexp"] = args["logsumexp"].contiguous()
+        if efficient and "out" in args:
+            args["out"] = args["out"].transpose(1, 2).contiguous().transpose(1, 2)
+        if efficient and args["attn_bias"] is not None:
+            args["attn_bias"] = _with_aligned_rows(args["attn_bias"])
+        return op(**args)
+
+    return call
+
+
+def _with_aligned_rows(mask: Tensor) -> Tensor:
+    *outer, inner = mask.stride()
+    if inner == 1 and not any(n % MASK_ALIGNMENT for n in (*outer, mask.storage_offset())):
+        return mask
+    # What is only repeated, over heads for instance, is not copied.
+    distinct = mask[tuple(slice(None if stride else 1) for stride in outer)]
+    columns = mask.shape[-1]
+    padded = mask.new_zeros(*distinct.shape[:-1], columns + -columns % MASK_ALIGNMENT)
+    return padded[..., :columns].copy_(distinct).expand(mask.shape)
+
+
+def _lower(graph: Graph, node: Node, efficient: bool = False) -> Outputs:
+    """Without dropout, the kernels neither write nor read their seeds."""
+    node.op = _on_attention_layouts(node.op, efficient)
+    if node.random or "out" in node.args or node.args.get("return_debug_mask"):
+        return unchanged(graph, node)
+    return keeping(graph, node, 2 if node.args.get("compute_log_sumexp", True) else 1)
+
+
+def _splits(node: Node) -> Iterator[Split]:
+    """Dropout's mask would depend on the cut. Without it, the seeds are not read."""
+    tensors, query = tensor_arguments(node), node.args["query"]
+    masks = {key: value for key, value in tensors.items() if key.startswith("attn_")}
+    samples = {k: v for k, v in tensors.items() if not k.startswith(("attn_", "philox_"))}
+    batched = [*samples.values(), *node.results]
+    if not node.args["dropout_p"] and all(v.shape[:1] == query.shape[:1] for v in batched):
+        cut = dict.fromkeys(samples, 0) | broadcast(masks, query.shape, 0)
+        yield Split(cut, (0,) * len(node.outputs))
+
+
+def _flops(node: Node) -> int:
+    query, key, value = (node.args[name].shape for name in ("query", "key", "value"))
+    key, value = (*query[:2], *key[2:]), (*query[:2], *value[2:])  # Heads may share them.
+    if "out" in node.args:
+        return int(sdpa_backward_flop_count(node.args["out"].shape, query, key, value))
+    return int(sdpa_flop_count(query, key, value))
+
+
+def _on_cuda(node: Node) -> workspace.Bytes:
+    """A mask with its rows aligned again, and in the backward pass float32 sums and copies."""
+    args, total = node.args, 0
+    mask = args.get("attn_bias")
+    while mask and mask.node and mask.node.view:
+        mask = mask.node.args["self"]
+    if mask and mask.node and mask.shape[:1] == args["query"].shape[:1]:
+        total += mask.nbytes
+    if "out" in args:
+        total += 4 * sum(args[key].numel for key in ("query", "key", "value", "out"))
+        total += 2 * args["out"].nbytes
+    return total, 0
+
+
+for _kernel, _lowering in (
+    ("flash_attention_for_cpu", unchanged),
+    ("flash_attention", _lower),
+    ("cudnn_attention", _lower),
+    ("efficient_attention", partial(_lower, efficient=True)),
+):
+    _name = f"_scaled_dot_product_{_kernel}"
+    define(f"{_name}*", lower=_lowering, splits=_splits, flops=_flops, cuda_workspace=_on_cuda)
+    define(f"{_name}_backward", launches=3)

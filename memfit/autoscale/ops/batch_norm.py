@@ -1,0 +1,216 @@
+"""BatchNorm, taken apart into its reductions over the batch and its work on each sample.
+
+The parts are made of stock operators that every device has. Statistics and coefficients are float32
+or wider, whatever the activations are.
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.allocation import (
+    blank_like,
+)
+from memfit.autoscale.ops.reductions import (
+    Moments,
+    Sum,
+    merged_moments,
+    statistics_dtype,
+)
+from memfit.autoscale.ops.rules import (
+    by_sample,
+    per_pixel,
+)
+from memfit.autoscale.ops.spec import Layout, Outputs, define
+
+
+def unambiguous(x: Tensor) -> Tensor:
+    """The same view, where a leading axis of one has the stride it would have in a larger batch.
+
+    Views leave that stride arbitrary. Some kernels then mistake the layout, and the CPU's
+    BatchNorm backward silently returns wrong sums.
+    """
+    if x.ndim < 2 or len(x) != 1:
+        return x
+    inner = x.stride()[1:]
+    extent = max(size * stride for size, stride in zip(x.shape[1:], inner, strict=True))
+    return x if x.stride(0) >= extent else x.as_strided(x.shape, (extent, *inner))
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (x.ndim - 2))
+
+
+def bn_moments(x: Tensor) -> Tensor:
+    """Each channel's mean and biased variance, as two rows."""
+    if x.is_cuda:
+        return torch.stack(torch.batch_norm_update_stats(x, None, None, 0.0))
+    if x.ndim == 4 and x.stride(1) == 1 and x.dtype.itemsize >= 4:
+        # Column by column, so that no single sum grows long enough to lose digits.
+        rows = x.permute(0, 2, 3, 1).reshape(-1, x.shape[3] * x.shape[1])
+        columns = torch.batch_norm_update_stats(rows, None, None, 0.0)
+        return merged_moments(*(moment.view(-1, x.shape[1]) for moment in columns))
+    # Vectorised passes beat the CPU's scalar statistics kernel about fourfold.
+    axes = [0, *range(2, x.ndim)]
+    mean = x.mean(axes, dtype=statistics_dtype(x.dtype))
+    centred = x - _per_channel(mean, x)
+    if x.ndim > 2 and x.stride(-1) == 1:  # Row by row, for the same reason.
+        centred = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
+    return torch.stack([mean, centred.square_().sum(axes) / (x.numel() // x.shape[1])])
+
+
+def bn_running(running: Tensor, observed: Tensor, momentum: float, correction: float) -> Tensor:
+    return (running * (1 - momentum) + observed * (momentum * correction)).to(running.dtype)
+
+
+def bn_invstd(var: Tensor, eps: float) -> Tensor:
+    return (var + eps).rsqrt()
+
+
+def bn_normalise(
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rectify: bool = False,
+) -> Tensor:
+    y = torch.native_batch_norm(x, weight, bias, mean, var, False, 0.0, eps)[0]
+    return y.relu_() if rectify else y
+
+
+def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, ...]:
+    """Each channel's sums of `grad * normalised x` and of `grad`: the affine gradients."""
+    # The weight does not enter these sums. It only sets their dtype.
+    grad, x, wanted = unambiguous(grad), unambiguous(x), [False, True, True]
+    sums = aten.native_batch_norm_backward(
+        grad, x, invstd, None, None, mean, invstd, True, 0, wanted
+    )
+    return tuple(sums[1:])
+
+
+def bn_gain(invstd: Tensor, weight: Tensor | None) -> Tensor:
+    return invstd.clone() if weight is None else invstd * weight
+
+
+def bn_corrections(
+    gain: Tensor, invstd: Tensor, grad_weight: Tensor, grad_bias: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The slope and shift by which the batch's statistics act back on each input."""
+    share = gain / -count
+    return share * invstd * grad_weight, share * grad_bias, torch.ones_like(gain)
+
+
+def bn_input_gradient(
+    grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
+) -> Tensor:
+    """`gain * grad + slope * (x - mean) + shift`, in two passes."""
+    correction = torch.native_batch_norm(x, slope, shift, mean, ones, False, 0.0, 0.0)[0]
+    return correction.addcmul_(grad, _per_channel(gain, x))
+
+
+def bn_frozen_input_gradient(grad: Tensor, gain: Tensor) -> Tensor:
+    return (grad * _per_channel(gain, grad)).to(grad.dtype)
+
+
+def _cast(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
+    if value is None or value.dtype == dtype:
+        return value
+    return graph.call(aten._to_copy.default, value.like(dtype=dtype), self=value, dtype=dtype)
+
+
+def _channel_vector(x: Value) -> Value:
+    return x.like([x.shape[1]], statistics_dtype(x.dtype))
+
+
+def _lower(graph: Graph, node: Node) -> Outputs:
+    args = node.args
+    x, eps, vector = args["input"], args["eps"], _channel_vector(args["input"])
+    old_mean, old_var = args["running_mean"], args["running_var"]
+
+    def updated(old: Value | None, new: Value, correction: float) -> Value | None:
+        rates = dict(momentum=args["momentum"], correction=correction)
+        return old and graph.call(bn_running, old, running=old, observed=new, **rates)
+
+    if args["training"]:
+        moments = graph.call(bn_moments, vector.like([2, *vector.shape]), x=x)
+        mean = graph.call(aten.select.int, vector, self=moments, dim=0, index=0)
+        var = graph.call(aten.select.int, vector, self=moments, dim=0, index=1)
+        count = x.numel // x.shape[1]
+        running = [updated(old_mean, mean, 1), updated(old_var, var, count / (count - 1))]
+    else:
+        mean, var = _cast(graph, old_mean, vector.dtype), _cast(graph, old_var, vector.dtype)
+        running = []
+    affine = {key: _cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
+    y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **affine, eps=eps)
+    return [y, mean, graph.call(bn_invstd, vector, var=var, eps=eps), *running]
+
+
+def _lower_backward(graph: Graph, node: Node) -> Outputs:
+    args = node.args
+    grad, x, invstd = args["grad_out"], args["input"], args["save_invstd"]
+    vector, template = _channel_vector(x), node.outputs[0] or x
+    operands = dict(grad=grad, x=x, mean=args["save_mean"])
+    of_weight, of_bias = graph.add(
+        bn_gradient_sums, [vector] * 2, **operands, invstd=invstd
+    ).results
+    gain = graph.call(bn_gain, vector, invstd=invstd, weight=args["weight"])
+    if args["train"]:
+        sums = dict(grad_weight=of_weight, grad_bias=of_bias, count=x.numel // x.shape[1])
+        corrections = graph.add(bn_corrections, [vector] * 3, gain=gain, invstd=invstd, **sums)
+        named = dict(zip(("slope", "shift", "ones"), corrections.results, strict=True))
+        of_input = graph.call(bn_input_gradient, template, **operands, gain=gain, **named)
+    else:
+        of_input = graph.call(bn_frozen_input_gradient, template, grad=grad, gain=gain)
+    gradients = zip((of_input, of_weight, of_bias), node.outputs, strict=True)
+    return [wanted and _cast(graph, value, wanted.dtype) for value, wanted in gradients]
+
+
+def _lower_cudnn(graph: Graph, node: Node) -> Outputs:
+    """It differs in two names, and in a reserve that only its own backward pass reads."""
+    node.args |= {"momentum": node.args["exponential_average_factor"], "eps": node.args["epsilon"]}
+    y, mean, invstd, *running = _lower(graph, node)
+    return [y, mean, invstd, blank_like(graph, node.results[3]), *running]
+
+
+def _lower_cudnn_backward(graph: Graph, node: Node) -> Outputs:
+    args = node.args
+    args |= {"grad_out": args["grad_output"], "save_invstd": args["save_var"], "train": True}
+    return _lower_backward(graph, node)
+
+
+def _moments_on_cpu(node: Node) -> workspace.Bytes:
+    x = node.args["x"]
+    if x.order == CHANNELS_LAST and x.dense and x.dtype.itemsize >= 4:
+        return 0, 8 * x.nbytes // (x.shape[0] * x.shape[2])
+    return x.numel * max(4, x.dtype.itemsize), 0
+
+
+def _normalising_reach(node: Node, sources: list[Value], axis: int, rank: int) -> int:
+    """Its other operands hold a number for each channel."""
+    return per_pixel(replace(node, args={"x": node.args["x"]}), sources, axis, rank)
+
+
+_whole = partial(define, cuda_workspace=workspace.dense_copies)
+_whole("native_batch_norm", lower=_lower, cuda_workspace=workspace.nothing)
+_whole("native_batch_norm_backward", lower=_lower_backward)
+_whole("cudnn_batch_norm", lower=_lower_cudnn)
+_whole("cudnn_batch_norm_backward", lower=_lower_cudnn_backward)
+define("native_batch_norm cudnn_batch_norm", hidden_writes=("running_mean", "running_var"))
+
+_part = partial(define, launches=4, cuda_workspace=workspace.nothing)
+_part(bn_running, bn_invstd, bn_gain, bn_corrections)
+_part(bn_moments, splits=by_sample("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
+_part(bn_normalise, splits=by_sample("x", 0), layout=Layout.KEEPS, reach=_normalising_reach)
+_part(bn_gradient_sums, splits=by_sample("grad x", Sum, Sum), layout=Layout.REDUCES)
+_part(bn_input_gradient, splits=by_sample("grad x", 0), layout=Layout.KEEPS, cpu_slowness=2)
+_part(bn_frozen_input_gradient, splits=by_sample("grad", 0), layout=Layout.KEEPS)
+define(bn_moments, cpu_workspace=_moments_on_cpu)
+define(bn_gradient_sums, cuda_workspace=workspace.dense_copies)
+define(bn_frozen_input_gradient, cuda_workspace=lambda node: (4 * node.output.numel, 0))

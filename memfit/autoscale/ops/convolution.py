@@ -1,0 +1,115 @@
+"""Convolutions of every kind."""
+
+import math
+
+import torch
+from torch.utils.flop_counter import conv_flop_count
+
+from memfit.autoscale.ir.graph import Graph, Node, Value
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.allocation import blank_like
+from memfit.autoscale.ops.reductions import (
+    Sum,
+)
+from memfit.autoscale.ops.rules import (
+    by_sample,
+    window,
+)
+from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
+
+
+def _convolution_backward(graph: Graph, node: Node) -> Outputs:
+    wanted = node.args["output_mask"]
+    node.outputs = [
+        value if want else None for value, want in zip(node.outputs, wanted, strict=True)
+    ]
+    if not wanted[1]:
+        node.args["input"] = blank_like(graph, node.args["input"])
+    return unchanged(graph, node)
+
+
+def _maps(node: Node) -> tuple[Value, Value]:
+    """A convolution's input and output, in either pass."""
+    return node.args["input"], node.args.get("grad_output") or node.output
+
+
+def _flops(node: Node) -> int:
+    """Torch's own count for the backward pass ignores groups."""
+    (x, y), args = _maps(node), node.args
+    forward = conv_flop_count([*x.shape], [*args["weight"].shape], [*y.shape], args["transposed"])
+    return int(forward * sum(args.get("output_mask", [1])[:2]))
+
+
+def _is_dilated_in_groups(node: Node) -> bool:
+    """oneDNN has no direct kernel for such a convolution, and its fallback is slow."""
+    return bool(node.args["groups"] > 1 and max(node.args["dilation"]) > 1)
+
+
+def _slowness_on_cpu(node: Node) -> int:
+    if _is_dilated_in_groups(node):
+        return 20
+    return 1 if node.args["input"].is_channels_last else 3
+
+
+def _has_a_good_kernel(node: Node) -> bool:
+    """Fast, and found to agree with the usual layout's over thousands of shapes."""
+    args = node.args
+    if args["input"].dtype.itemsize < 4 or _is_dilated_in_groups(node):
+        return False
+    # With other channel counts, oneDNN's strided 1 x 1 kernel gives wrong gradients or crashes.
+    regular = args["input"].shape[1] % 16 == 0 and args["groups"] == 1 and not args["transposed"]
+    return bool(regular or max(args["stride"]) == 1 or max(args["weight"].shape[2:]) > 1)
+
+
+def _on_cpu(node: Node) -> workspace.Bytes:
+    args, backward = node.args, "grad_output" in node.args
+    (x, y), weight = _maps(node), node.args["weight"]
+    if x.dtype == torch.float64:  # Unfolds its input into columns.
+        positions = x if args["transposed"] else y
+        columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
+        return columns * 8 + y.nbytes * backward, weight.nbytes
+    if x.is_channels_last or weight.is_channels_last:
+        copied = (value for value in (x, y) if not (value.is_channels_last and value.dense))
+        weights = 1 + 2 * backward + (not weight.is_channels_last)
+        return sum(value.nbytes for value in copied), weights * weight.nbytes
+    # Otherwise oneDNN works on copies in a layout of its own.
+    copies = [_blocked(x), _blocked(y)]
+    if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
+        return copies[0] + max(copies), 3 * weight.nbytes
+    if backward:
+        return sum(copies), 3 * weight.nbytes
+    return max(copies[0] + copies[1] - y.nbytes, copies[1]), weight.nbytes
+
+
+def _blocked(value: Value) -> int:
+    """Its size with the channels padded to whole vector registers."""
+    channels = value.shape[1]
+    block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+    return (
+        value.nbytes if channels < 4 else value.nbytes // channels * -(-channels // block) * block
+    )
+
+
+def _on_cuda(node: Node) -> workspace.Bytes:
+    """cuDNN works on copies in a layout of its own."""
+    copies = sum(value.nbytes for value in _maps(node)) + workspace.dense_copies(node)[0]
+    return copies, 3 * node.args["weight"].nbytes
+
+
+define(
+    "convolution*",
+    layout=Layout.GAINS,
+    has_channels_last_kernel=_has_a_good_kernel,
+    flops=_flops,
+    cpu_slowness=_slowness_on_cpu,
+    is_convolution=True,
+    cpu_workspace=_on_cpu,
+    cuda_workspace=_on_cuda,
+)
+define("convolution", splits=by_sample("input", 0), reach=window)
+define(
+    "convolution_backward",
+    lower=_convolution_backward,
+    splits=by_sample("grad_output input", 0, Sum, Sum),
+    launches=3,
+)

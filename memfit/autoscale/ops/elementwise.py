@@ -1,0 +1,28 @@
+"""Elementwise operators. Those that torch tags as pointwise need no entry."""
+
+from memfit.autoscale.ir.graph import Graph, Node
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.allocation import keeping
+from memfit.autoscale.ops.rules import (
+    elementwise,
+    per_pixel,
+)
+from memfit.autoscale.ops.spec import Layout, Outputs, define
+
+
+def _log_sigmoid(graph: Graph, node: Node) -> Outputs:
+    """Only the CPU's kernel fills its buffer."""
+    return keeping(graph, node, 2 if node.results[1].numel else 1)
+
+
+define(
+    "_to_copy clone where masked_fill native_dropout_backward floor_divide _prelu_kernel*",
+    "elu* gelu* hardsigmoid* hardswish* hardtanh* leaky_relu* mish* silu* softplus* threshold*",
+    "log_sigmoid_forward log_sigmoid_backward",
+    splits=elementwise,
+    reach=per_pixel,
+    cuda_workspace=workspace.nothing,
+)
+define("threshold_backward leaky_relu_backward hardtanh_backward", layout=Layout.ELEMENTWISE)
+define("_to_copy", cuda_workspace=workspace.dense_copies)
+define("log_sigmoid_forward", lower=_log_sigmoid)

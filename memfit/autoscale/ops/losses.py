@@ -1,0 +1,118 @@
+"""Losses. Lowering turns the means that could not be reduced as they are into sums."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.ir.graph import Graph, Node, aten
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.allocation import (
+    filled,
+    reads_only_the_shape,
+)
+from memfit.autoscale.ops.reductions import (
+    Mean,
+    ReductionFactory,
+    Sum,
+)
+from memfit.autoscale.ops.rules import (
+    Split,
+    broadcast,
+    by_sample,
+    tensor_arguments,
+)
+from memfit.autoscale.ops.spec import Outputs, define, unchanged
+
+MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction.
+
+
+def target_weight(
+    target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
+) -> Tensor:
+    """What `nll_loss` divides by, from the labels alone."""
+    counted = target != ignore_index
+    if weight is None:
+        return counted.sum().to(dtype)
+    return (weight[(target * counted).long()] * counted).sum().to(dtype)
+
+
+def gathered_loss(run: Callable[..., Any], output: Any, scale: Tensor, workspace: int) -> Any:
+    """A loss that was not traced: from the model's outputs to their gradients."""
+    return run(output, scale)
+
+
+def _lower_nll_loss(graph: Graph, node: Node) -> Outputs:
+    """A mean is a sum over a weight that needs no logits, so the backward pass need not wait."""
+    if node.args["reduction"] != MEAN:
+        loss, weight = unchanged(graph, node)
+        return [loss, weight and graph.call(filled, weight, **weight.layout, fill=1)]
+    node.args["reduction"] = SUM
+    unchanged(graph, node)
+    total = node.output
+    labels = {key: node.args[key] for key in ("target", "weight", "ignore_index")}
+    weight = graph.call(target_weight, total, **labels, dtype=total.dtype)
+    return [graph.call(aten.div.Tensor, total, self=total, other=weight), weight]
+
+
+def _lower_elementwise_backward(graph: Graph, node: Node) -> Outputs:
+    if node.args["reduction"] == MEAN:
+        grad, count = node.args["grad_output"], node.output.numel
+        node.args["grad_output"] = graph.call(aten.div.Scalar, grad, self=grad, other=count)
+        node.args["reduction"] = SUM
+    return unchanged(graph, node)
+
+
+def _nll_loss(node: Node) -> Iterator[Split]:
+    if node.inputs[0].ndim > 1:
+        yield Split({"self": 0, "target": 0}, (Sum if node.args["reduction"] == SUM else 0, Sum))
+
+
+def _nll_loss_backward(node: Node) -> Iterator[Split]:
+    if node.output.ndim > 1:
+        unreduced = node.args["reduction"] not in (MEAN, SUM)
+        yield Split({"self": 0, "target": 0, **({"grad_output": 0} if unreduced else {})}, (0,))
+
+
+def _elementwise_loss(node: Node) -> Iterator[Split]:
+    tensors = tensor_arguments(node)
+    shape = tuple(torch.broadcast_shapes(*(value.shape for value in tensors.values())))
+    reductions: dict[int, ReductionFactory] = (
+        {} if "grad_output" in tensors else {MEAN: Mean, SUM: Sum}
+    )
+    for axis in range(len(shape)):
+        yield Split(
+            broadcast(tensors, shape, axis), (reductions.get(node.args["reduction"], axis),)
+        )
+
+
+def _counting(node: Node) -> workspace.Bytes:
+    return node.args["target"].numel * (17 if node.args["weight"] else 9), 0
+
+
+def _as_measured(node: Node) -> workspace.Bytes:
+    return 0, node.args["workspace"]
+
+
+define(gathered_loss, cpu_workspace=_as_measured, cuda_workspace=_as_measured)
+define(target_weight, splits=by_sample("target", Sum))
+define(target_weight, cpu_workspace=_counting, cuda_workspace=_counting)
+_nll = partial(define, cuda_workspace=workspace.contiguous_copies)
+_nll("nll_loss_forward nll_loss2d_forward", lower=_lower_nll_loss, splits=_nll_loss)
+_nll("nll_loss_backward nll_loss2d_backward", lower=reads_only_the_shape, splits=_nll_loss_backward)
+for _name in [
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "soft_margin_loss",
+    "binary_cross_entropy",
+]:
+    define(f"{_name}*", splits=_elementwise_loss, cuda_workspace=workspace.first_input)
+    define(f"{_name}_backward", lower=_lower_elementwise_backward, cuda_workspace=workspace.nothing)
+define(
+    "binary_cross_entropy_with_logits",
+    splits=_elementwise_loss,
+    cuda_workspace=lambda node: (3 * node.inputs[0].nbytes, 0),
+)

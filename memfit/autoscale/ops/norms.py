@@ -1,0 +1,55 @@
+"""The normalisations that look at one sample at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from memfit.autoscale.ir.graph import Graph, Node, aten
+from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.reductions import (
+    Sum,
+)
+from memfit.autoscale.ops.rules import (
+    Split,
+    by_sample,
+)
+from memfit.autoscale.ops.spec import Outputs, define, unchanged
+
+
+def _lower_group_norm(graph: Graph, node: Node) -> Outputs:
+    """Its kernels assume, without checking, that their inputs share one dense layout."""
+    op = node.op
+
+    def on_contiguous(**args: Any) -> Any:
+        return op(**{k: v.contiguous() if isinstance(v, Tensor) else v for k, v in args.items()})
+
+    node.op = on_contiguous
+    return unchanged(graph, node)
+
+
+def _layer_norm(node: Node) -> Iterator[Split]:
+    for axis in range(node.args["input"].ndim - len(node.args["normalized_shape"])):
+        if node.target is aten.native_layer_norm:
+            yield Split({"input": axis}, (axis, axis, axis))
+        else:
+            yield Split(
+                dict.fromkeys(("grad_out", "input", "mean", "rstd"), axis), (axis, Sum, Sum)
+            )
+
+
+define("native_layer_norm*", splits=_layer_norm)
+define("native_group_norm*", lower=_lower_group_norm)
+define("native_group_norm", splits=by_sample("input", 0, 0, 0, count="N"))
+define(
+    "native_group_norm_backward",
+    splits=by_sample("grad_out input mean rstd", 0, Sum, Sum, count="N"),
+)
+define(
+    "native_layer_norm* native_group_norm",
+    cpu_workspace=lambda node: (workspace.reordered(node.args["input"]), 0),
+)
+define(
+    "native_layer_norm* native_group_norm* _weight_norm_interface*",
+    cuda_workspace=workspace.contiguous_copies,
+)

@@ -1,0 +1,90 @@
+"""Cuts a partition into stages. One ends where a reduction over the whole batch is needed."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from memfit.autoscale.ir.graph import Node, Value
+from memfit.autoscale.ops.cost import flops
+from memfit.autoscale.partition.axes import Partition
+
+
+@dataclass(frozen=True)
+class Stage:
+    nodes: list[Node]
+    loops: bool
+    """Whether it runs once for each micro-batch, or once on whole values."""
+
+
+def cut_into_stages(partition: Partition, fine: bool = False) -> list[Stage]:
+    """With `fine`, a stage also ends after each convolution or matrix product.
+
+    That lets a step with few reductions, or a batch of one, recompute and offload in depth.
+    """
+    members = defaultdict(list)
+    for node, level in _Levels(partition, fine).of.items():
+        members[level].append(node)
+    return [Stage(members[level], level % 2 == 1) for level in sorted(members)]
+
+
+class _Levels:
+    """Whole operators get even levels, and the micro-batch loops between them odd ones."""
+
+    def __init__(self, partition: Partition, fine: bool) -> None:
+        self._partition = partition
+        self._inputs = {
+            node: [partition.root_of(value) for value in node.inputs]
+            for node in partition.graph.nodes
+            if not partition.is_derived(node)
+        }
+        self.of = dict.fromkeys(self._inputs, 0)
+        self._ready: dict[Value, int] = defaultdict(int)
+        self._from_model: set[Node] = set()
+        given = set(partition.graph.model_inputs)
+        for node, inputs in self._inputs.items():
+            if any(value in given or value.node in self._from_model for value in inputs):
+                self._from_model.add(node)
+        self._place_early(fine)
+        self._delay()
+
+    def _mismatch(self, node: Node, level: int) -> int:
+        return level % 2 != (node in self._partition.splits)
+
+    def _place(self, node: Node, floor: int) -> None:
+        level = max([floor, *(self._ready[value] for value in self._inputs[node])])
+        self.of[node] = level + self._mismatch(node, level)
+        for value in node.results:
+            self._ready[value] = self.of[node] + self._partition.is_reduced(value)
+
+    def _place_early(self, fine: bool) -> None:
+        # What depends on the labels alone, such as a count of valid pixels, is reduced first. Then
+        # a model without BatchNorm goes forward and back in a single loop: gradient accumulation.
+        for node in self._inputs:
+            if node not in self._from_model:
+                self._place(node, 0)
+        reduced = filter(self._partition.is_reduced, self._ready)
+        start = max((self._ready[value] for value in reduced), default=0)
+        last_draw = 0
+        for node in self._inputs:
+            floor = start if node in self._from_model else 0
+            self._place(node, max(floor, last_draw) if node.random else floor)
+            if node.random:
+                last_draw = self.of[node]
+            if fine and flops(node):
+                start = max(start, self.of[node] + 1)
+
+    def _delay(self) -> None:
+        """Masks, casts of weights and the like wait until they are needed."""
+        splits, is_reduced = self._partition.splits, self._partition.is_reduced
+        needed: dict[Node | None, int] = {}
+        next_draw = max(self.of.values(), default=0)
+        for node, inputs in reversed(self._inputs.items()):
+            reads_pieces_whole = node not in splits and any(v.node in splits for v in inputs)
+            early = node in self._from_model or any(map(is_reduced, node.results))
+            if node in needed and not early and not reads_pieces_whole:
+                level = min(needed[node], next_draw) if node.random else needed[node]
+                self.of[node] = level - self._mismatch(node, level)
+            if node.random:
+                next_draw = self.of[node]
+            for value in inputs:
+                level = self.of[node] - is_reduced(value)
+                needed[value.node] = min(needed.get(value.node, level), level)
