@@ -76,11 +76,11 @@ def _loading(root: Path, samples: int = 60) -> dict[str, float]:
     train_ids[_LABEL_IDS] = range(len(CLASSES))
 
     def with_pillow(index: int) -> tuple[np.ndarray, np.ndarray]:
-        pair = pairs[index][0]
+        pair = pairs[index].sample
         return np.array(Image.open(pair.image_name)), np.array(Image.open(pair.mask_name))
 
     def with_ours(index: int) -> tuple[np.ndarray, np.ndarray]:
-        image, mask = pairs[index][0].load(checked.masks)
+        image, mask = pairs[index].sample.load(checked.masks)
         return image, mask.values
 
     def resize_then_crop(image: np.ndarray, mask: np.ndarray) -> None:

@@ -72,7 +72,7 @@ def ours(recipe: str, overrides: list[str], folder: Path) -> tuple[dict, list[fl
 
 def _write_split(data, split: str, path: Path) -> None:
     """With the frames as grey PNG files, so that both tools see the same pixels."""
-    own, frames = data.facts.skeleton, data.split(split)
+    own, frames = data.facts.skeleton, data.frames(split)
     edges = [(own.nodes[a], own.nodes[b]) for a, b in own.edges]
     skeleton = sleap_io.Skeleton(list(own.nodes), edges=edges)
     files = [str(path.with_name(f"{split}-{number:04}.png")) for number in range(len(frames))]
@@ -106,7 +106,7 @@ def theirs(
     nodes = data.facts.skeleton.nodes
     found = {frame.frame_idx: frame for frame in sleap_io.load_slp(str(folder / "found.slp"))}
     scores = Scores(nodes, config.validation.oks_sigma, one_animal=recipe == "pose_single")
-    for number, frame in enumerate(data.split("val")):
+    for number, frame in enumerate(data.frames("val")):
         instances = found[number].predicted_instances if number in found else []
         instances = [instance for instance in instances if np.isfinite(instance.numpy()).any()]
         points = np.reshape([instance.numpy() for instance in instances], (-1, len(nodes), 2))

@@ -1,6 +1,6 @@
 """The error for a fault that the user can mend."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 
 class UserError(ValueError):
@@ -19,5 +19,14 @@ def require_choice(key: str, value: object, choices: Collection[str]) -> None:
 def listed(subject: str, problems: list[str], most: int = 20) -> str:
     if len(problems) == 1:
         return problems[0]
-    more = [f"and {len(problems) - most} more"] * (len(problems) > most)
-    return "\n  ".join([f"{subject} {len(problems)} problems:", *problems[:most], *more])
+    lines = [f"{subject} {len(problems)} problems:", *problems[:most]]
+    if len(problems) > most:
+        lines.append(f"and {len(problems) - most} more")
+    return "\n  ".join(lines)
+
+
+def first_of(items: Iterable[object], most: int = 8) -> str:
+    """On one line, with a count of those left out."""
+    texts = list(map(str, items))
+    shown = ", ".join(texts[:most])
+    return f"{shown} and {len(texts) - most} more" if len(texts) > most else shown

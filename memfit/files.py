@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from memfit.errors import UserError
+
+Record = dict[str, Any]
+"""In JSON's types."""
 
 FORMAT = 1
 """Of everything that memfit stores."""

@@ -15,7 +15,15 @@ LAYERS = [
     {"task"},
     {"models"},
     {"data"},
-    {"autoscale", "errors", "files", "importing"},
+    {"autoscale", "errors", "files", "importing", "tables"},
+]
+CORE = REPOSITORY / "memfit" / "autoscale"
+CORE_LAYERS = [
+    {"estimate"},
+    {"autoscaler"},
+    *({name} for name in ("driver", "eager", "runtime", "schedule", "partition", "passes")),
+    *({name} for name in ("capture", "ops", "ir", "state", "device")),
+    {"errors", "plan"},
 ]
 
 
@@ -37,6 +45,45 @@ def test_a_part_imports_only_what_lies_below_it(part):
     assert files
     assert {m.split(".")[1] for m in modules if m.startswith("memfit.")} <= allowed
     assert part == "cli" or not {m.split(".")[0] for m in modules} & {"hydra", "omegaconf"}
+
+
+@pytest.mark.parametrize("level", range(len(CORE_LAYERS)))
+def test_a_layer_of_the_core_imports_only_those_below_it(level):
+    for part in CORE_LAYERS[level]:
+        files = [*CORE.glob(f"{part}.py"), *CORE.glob(f"{part}/*.py")]
+        modules = {module for file in files for module in imports(file)}
+        inner = {m.split(".")[2] for m in modules if m.startswith("memfit.autoscale.")}
+        outer = {m.split(".")[0] for m in modules} - sys.stdlib_module_names
+        assert files
+        assert inner <= {part}.union(*CORE_LAYERS[level + 1 :])
+        assert outer <= {"memfit", "numpy", "torch"}
+
+
+def test_every_part_has_a_layer_and_a_row_in_the_docs():
+    described = (REPOSITORY / "docs" / "architecture.md").read_text(encoding="utf-8")
+    for folder, layers in ((CORE.parent, LAYERS), (CORE, CORE_LAYERS)):
+        parts = [path for path in folder.iterdir() if not path.name.startswith("__")]
+        assert {path.stem for path in parts} == set().union(*layers)
+        assert all(f"`{path.name}/`" in described for path in parts if path.is_dir())
+    assert len(list(CORE.glob("*.py"))) <= 6
+
+
+def test_the_product_mocks_nothing():
+    modules = {module for file in CORE.parent.rglob("*.py") for module in imports(file)}
+    assert not {"unittest", "unittest.mock"} & modules
+
+
+def test_no_optimiser_hook_outlives_the_autoscalers():
+    code = """
+import gc, memfit, torch
+from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+autos = [memfit.Autoscaler(torch.nn.Linear(1, 1), torch.dist) for _ in range(2)]
+print(len(hooks))
+del autos
+gc.collect()
+print(len(hooks))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["1", "0"]
 
 
 def test_the_library_loads_neither_hydra_nor_opencv_nor_tensorboard():

@@ -31,6 +31,8 @@ class Command:
                 f"{name} takes its recipe from run_dir, so {key} cannot be set. It accepts "
                 f"{', '.join(self.keys)}."
             )
+        if name != "plan" and is_under(key, ["plan"]):
+            raise UserError(f"{key} has no effect on {name}. Use it with memfit plan.")
         if not self.keys and is_under(key, USE_KEYS):
             raise UserError(
                 f"{key} has no effect on {name}. It is for eval, predict or export. The data is "

@@ -69,7 +69,7 @@ def require_known(key: str, where: str = "", task: str | None = None) -> None:
         pairs = (key, known), (key.rpartition(".")[2], known.rpartition(".")[2])
         return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
 
-    hint = " Your own model's arguments go under model.args." * key.startswith("model.")
+    hint = " Your own model's arguments go under model.args." if key.startswith("model.") else ""
     raise UserError(
         f"{where}{key} is not a key. Did you mean {max([*keys, 'conf'], key=likeness)}?{hint}"
     )

@@ -4,11 +4,10 @@ import os
 import sys
 import traceback
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -31,6 +30,7 @@ from memfit.training.processes import is_first
 
 _GOOD_ENDINGS = (stopping.FINISHED, stopping.STOPPED_EARLY)
 _WORST_SCORE = 0.0
+_FULL_ERROR = "HYDRA_FULL_ERROR"
 
 
 def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
@@ -60,11 +60,7 @@ def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
     Ranking.records = []
     try:
         argv = [f"memfit {command}", *for_hydra(command, summary, arguments, sweep)]
-        # With this variable set, Hydra raises its errors in place of printing them.
-        with (
-            mock.patch.object(sys, "argv", argv),
-            mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-        ):
+        with _seen_by_hydra(argv):
             hydra.main(str(conf_folder()), "config", version_base="1.3")(job)()
     except UserError as error:
         return _complain(str(error))
@@ -72,6 +68,20 @@ def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
         return _complain(explained(error))
     endings += [record["ended"] for record in Ranking.records]
     return int(any(ending not in _GOOD_ENDINGS for ending in endings))
+
+
+@contextmanager
+def _seen_by_hydra(argv: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv`. With the variable set, it raises its errors, and prints none."""
+    own_argv, own_value = sys.argv, os.environ.get(_FULL_ERROR)
+    sys.argv, os.environ[_FULL_ERROR] = argv, "1"
+    try:
+        yield
+    finally:
+        sys.argv = own_argv
+        del os.environ[_FULL_ERROR]
+        if own_value is not None:
+            os.environ[_FULL_ERROR] = own_value
 
 
 def _attempt(

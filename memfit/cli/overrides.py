@@ -76,7 +76,9 @@ def prepared(
         head = f"++{key}" if is_ours else head
         result.append(f"{head}{equals}{value}")
     keys = set(map(key_of, result))
-    return ["model=custom"] * ("model._target_" in keys and "model" not in keys) + result
+    if "model._target_" in keys and "model" not in keys:
+        result.insert(0, "model=custom")
+    return result
 
 
 def _alternatives(value: str, sweep: bool) -> list[str]:
@@ -111,13 +113,15 @@ def _register_file(path: Path) -> str:
             raise UserError(f"{path}: {section} holds a value. It takes keys, indented below it.")
 
     defaults = list(tree.pop("defaults", None) or [])
-    defaults += ["_self_"] * ("_self_" not in defaults)
+    if "_self_" not in defaults:
+        defaults.append("_self_")
     is_choice = isinstance(tree.get("model"), str)
     model = tree.pop("model") if is_choice else (tree.get("model") or {}).pop("name", None)
     if task := tree.pop("task", None):
         defaults.append({"override /task": str(task).lower()})
     model = model or ("custom" if "_target_" in (tree.get("model") or {}) else None)
-    defaults += [{"override /model": str(model).lower()}] * bool(model)
+    if model:
+        defaults.append({"override /model": str(model).lower()})
     name = f"{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_{zlib.crc32(bytes(path.absolute())):08x}"
     node = {"defaults": defaults} | {
         key: value for key, value in tree.items() if value not in ({}, None)

@@ -27,7 +27,7 @@ from memfit.segmentation.losses import LossSettings
 from memfit.segmentation.prediction import PredictSettings
 from memfit.segmentation.recipe import SegmentationRecipe
 from memfit.segmentation.settings import DataSettings, ValidationSettings
-from memfit.task import Recipe
+from memfit.task.interface import Recipe
 from memfit.training.optimisation import OptimSettings
 from memfit.training.settings import MemorySettings, TrainSettings
 
@@ -52,6 +52,11 @@ class EvalSettings:
 
 
 @dataclass
+class PlanSettings:
+    explain: bool = False
+
+
+@dataclass
 class Config(ABC):
     format: int = FORMAT
     task: str = MISSING
@@ -71,6 +76,7 @@ class Config(ABC):
     output: str | None = None
     checkpoint: str = "best"
     eval: EvalSettings = field(default_factory=EvalSettings)
+    plan: PlanSettings = field(default_factory=PlanSettings)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
@@ -98,7 +104,8 @@ class Config(ABC):
 
     def stored(self) -> dict[str, Any]:
         """What a run keeps, with paths that hold from any working folder."""
-        tree = {k: v for k, v in asdict(self).items() if k not in (*USE_KEYS, "run_dir", "resume")}
+        left_out = (*USE_KEYS, "plan", "run_dir", "resume")
+        tree = {key: value for key, value in asdict(self).items() if key not in left_out}
         for section, _, key in (path.rpartition(".") for path in _PATHS):
             holder = tree.get(section, {}) if section else tree
             if holder.get(key):

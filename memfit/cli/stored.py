@@ -11,7 +11,7 @@ from memfit.cli.checking import validated
 from memfit.cli.keys import is_under, without_stage
 from memfit.cli.schema import Config
 from memfit.errors import UserError
-from memfit.task import Model
+from memfit.task.interface import Model
 from memfit.training.reporting import flattened
 from memfit.training.run_folder import RunFolder, read_checkpoint
 

@@ -11,6 +11,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from memfit.tables import table
 from memfit.training.processes import is_first
 from memfit.training.reporting import say
 from memfit.training.run_folder import RunFolder
@@ -64,14 +65,12 @@ class Ranking(Callback):
             [[*header, "format"], *([*row, records[0]["format"]] for row in rows)]
         )
         RunFolder(folder, is_first()).write_bytes("sweep.csv", text.getvalue().encode())
-        say(_table([header[:-1], *([*row[:-2], Path(row[-2]).name] for row in rows)]))
+        cells = [[*map(_shown, row[:-2]), Path(row[-2]).name] for row in rows]
+        say(table(cells, "<" * len(cells[0]), header[:-1]))
         say(f"The ranking is in {folder / 'sweep.csv'}")
 
 
-def _table(rows: list[list[Any]]) -> str:
-    def cell(value: Any) -> str:
-        return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
-
-    cells = [[re.sub(r"^'(.*)'$", r"\1", cell(value)) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return "-" if value is None else re.sub(r"^'(.*)'$", r"\1", str(value))

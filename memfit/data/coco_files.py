@@ -71,7 +71,7 @@ def malformed_refused(file: Path) -> Iterator[None]:
 
 def _candidates(root: Path, preferred: str) -> list[Path]:
     if root.is_file():
-        return [root] * (root.suffix.lower() == ".json")
+        return [root] if root.suffix.lower() == ".json" else []
     folders = [root, *(p for p in root.iterdir() if p.is_dir() and any(folder_meaning(p.name)))]
     files = sorted(p for folder in folders for p in folder.iterdir() if p.suffix.lower() == ".json")
     files = [file for file in files if not folded(file.name).startswith(_OTHER_KINDS)]

@@ -154,7 +154,7 @@ def _deaths_reported() -> Iterator[None]:
         yield
     finally:
         during = signal.signal(signal.SIGCHLD, before)
-        _torchs_handler[:] = [during] * (callable(during) and during is not before)
+        _torchs_handler[:] = [during] if callable(during) and during is not before else []
 
 
 def _shared_memory() -> float:

@@ -5,7 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
 from memfit.errors import UserError
+
+SPLITS = ("train", "val", "test")
 
 
 def held_out(
@@ -16,20 +22,11 @@ def held_out(
     Samples with the same key stay on one side, and so do those with the same digest. The choice
     depends on the keys and the seed alone, whatever the machine or the files' order.
     """
-    leader: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while leader.setdefault(key, key) != key:
-            leader[key] = key = leader[leader[key]]
-        return key
-
-    first_with: dict[str, str] = {}
-    for key, digest in zip(keys, digests, strict=True):
-        low, high = sorted((root(key), root(first_with.setdefault(digest or key, key))))
-        leader[high] = low
+    if not names:
+        return set()
     groups = defaultdict(list)
-    for name, key in zip(names, keys, strict=True):
-        groups[root(key)].append(name)
+    for name, group in zip(names, _joined(keys, digests), strict=True):
+        groups[group].append(name)
 
     def rank(key: str) -> bytes:
         return hashlib.sha256(f"{seed} {key}".encode(errors="backslashreplace")).digest()
@@ -37,13 +34,25 @@ def held_out(
     chosen: set[str] = set()
     wanted = share * len(names)
     for key in sorted(groups, key=rank):
-        if len(chosen) + len(groups[key]) / 2 <= wanted and len(chosen) + len(groups[key]) < len(
-            names
-        ):
+        size = len(groups[key])
+        if len(chosen) + size / 2 <= wanted and len(chosen) + size < len(names):
             chosen.update(groups[key])
     if not chosen and len(groups) > 1:
         chosen.update(groups[min(groups, key=lambda key: (len(groups[key]), rank(key)))])
     return chosen
+
+
+def _joined(keys: Sequence[str], digests: Sequence[str]) -> list[str]:
+    """For each sample, the least of the keys that equal digests connect with its own."""
+    distinct = sorted(set(keys))
+    number = {key: index for index, key in enumerate(distinct)}
+    own = [number[key] for key in keys]
+    first: dict[str, int] = {}
+    twins = [first.setdefault(d, n) if d else n for n, d in zip(own, digests, strict=True)]
+    links = coo_array(([1] * len(own), (own, twins)), shape=(len(distinct), len(distinct)))
+    components = connected_components(links, directed=False)[1]
+    least = np.unique(components, return_index=True)[1]
+    return [distinct[least[components[index]]] for index in own]
 
 
 def digest_of_names(names: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Looks at every sample of a set once: in parallel, with a cache and a progress bar."""
 
+import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from memfit.data.cache import Cache
@@ -17,6 +19,10 @@ Found = dict[str, Any]
 """In JSON's types, with the image's `size`, or else an `error`."""
 
 _LARGE_PIXELS = 1 << 25
+
+
+def pixel_digest(image: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

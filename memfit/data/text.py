@@ -1,10 +1,11 @@
 """Reads text files as editors and spreadsheets save them."""
 
-import codecs
 import json
 import unicodedata
 from pathlib import Path
 from typing import Any
+
+from bs4 import UnicodeDammit
 
 from memfit.errors import UserError
 
@@ -15,16 +16,12 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if wide else ("utf-8", "cp1252"):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            text = text.replace("\ufeff", "").removesuffix("\x1a")
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
+    text = decoded.unicode_markup or ""
+    if decoded.contains_replacement_characters or "\0" in text:
+        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    text = text.replace("\ufeff", "").removesuffix("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> Any:

@@ -73,7 +73,7 @@ def _slots(spec: Spec, layers: dict[str, Any]) -> Iterator[tuple[str, list[Any]]
             weight, bias = layers[block.name].custom.weights
             yield from ((f"{index}.weight", [weight]), (f"{index}.bias", [bias]))
         elif block.kind[0] == "L":
-            layer = layers[block.name + "_transposed" * (block.kind[2] == "y")]
+            layer = layers[f"{block.name}_transposed" if block.kind[2] == "y" else block.name]
             both = block.kind[1] == "b"
             ways = (
                 layer.biDirectionalLSTM.weightParams
@@ -126,7 +126,8 @@ def _add_layers(layers: Any, spec: Spec, state: dict[str, Tensor]) -> None:
             for _ in ("weight", "bias"):
                 custom.weights.add()
         elif block.kind[0] == "L":
-            name, both = block.name + "_transposed" * (block.kind[2] == "y"), block.kind[1] == "b"
+            name = f"{block.name}_transposed" if block.kind[2] == "y" else block.name
+            both = block.kind[1] == "b"
             if name != block.name:
                 layers.add(name=block.name, output=[name]).permute.axis[:] = 0, 1, 3, 2
             layer = layers.add(name=name, input=[name])

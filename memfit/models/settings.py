@@ -140,7 +140,7 @@ class SmpSettings(ModelSettings):
                 encoder_weights=weights, **offered, **self.args
             )
         except Exception as error:  # The hub's clients raise types of their own.
-            remedy = ", or set model.pretrained=false if the hub cannot be reached" * bool(weights)
+            remedy = ", or set model.pretrained=false if the hub is unreachable" if weights else ""
             raise UserError(
                 f"model.encoder={self.encoder} cannot be built with model.arch={self.arch} "
                 f"({type(error).__name__}: {error}). Check them and model.args{remedy}."

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit.errors import UserError
+from memfit.errors import UserError, first_of
 from memfit.models.hardnet import FCHarDNet70
 
 Tensors = dict[str, Tensor]
@@ -63,7 +63,7 @@ def transfer(
     lines = [f"{len(counted) - len(fresh)} of {len(counted)} tensors from {given.source}, by {how}"]
     if fresh:
         layers = list(dict.fromkeys(".".join(key.split(".")[:-1][:2]) for key in fresh))
-        lines.append(f"not loaded: {', '.join(layers[:12])}{', ...' * (len(layers) > 12)}")
+        lines.append(f"not loaded: {first_of(layers, 12)}")
     if rows is not None:
         new = [name for row, name in enumerate(names) if row not in rows]
         lines.append(f"{len(rows)} classes matched by name; new: {', '.join(new) or 'none'}")

@@ -1,120 +1,104 @@
 """Finds every fault in a set of pages before training does."""
 
-import hashlib
 from collections import Counter
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from memfit.data.cache import stamp_of
 from memfit.data.geometry import Size
 from memfit.data.images import read_image
-from memfit.data.splitting import digest_of_names, held_out
-from memfit.data.surveying import Found, Survey
+from memfit.data.splitting import held_out
+from memfit.data.surveying import Found, Survey, pixel_digest
 from memfit.errors import UserError
+from memfit.files import Record
 from memfit.pages.facts import Facts
 from memfit.pages.layout import Layout, Shape
 from memfit.pages.readers import read_documents
 from memfit.pages.readers.documents import Document
 from memfit.pages.settings import PageDataSettings, PageSettings
+from memfit.tables import table
+from memfit.task.checking import CheckedSet, Entry
 
 _SURVEY = Survey("pages", version=1)
 _LARGEST_STRETCH = 0.03
 
 
 @dataclass(eq=False)
-class Page:
+class Page(Entry):
     document: Document
-    size: Size
-    digest: str
     layout: Layout
     """In the image's pixels, with the maps' names as types, and without the types not chosen."""
-    split: str
 
 
-@dataclass
-class Checked:
-    documents: list[Document] = field(default_factory=list)
-    pages: list[Page] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    held_out: list[str] | None = None
-    facts: Facts = field(init=False)
+class Checked(CheckedSet[Page, Facts]):
+    noun = "page"
 
-    def split(self, name: str) -> list[Page]:
-        """A set too small to part is validated on its training pages."""
-        own = [page for page in self.pages if page.split == name]
-        return own or (self.split("train") if name == "val" else [])
-
-    def count(self, split: str) -> int:
-        return len(self.split(split))
-
-    def map_names(self) -> list[str]:
+    def __init__(self) -> None:
+        super().__init__("PAGE or ALTO", [], [])
+        self.documents: list[Document] = []
+        self.map_names: list[str] = []
         """Those that the labels have, in the order in which they first appear."""
-        shapes = (s for page in self.pages for s in (*page.layout.lines, *page.layout.regions))
-        return list(dict.fromkeys(shape.type for shape in shapes))
 
-    def record(self) -> dict[str, Any]:
-        digest = digest_of_names(page.document.name for page in self.split("train"))
-        return asdict(self.facts) | {"training_digest": digest}
+    def types(self, kind: str) -> Counter[str]:
+        """Of all the lines or regions in the files, before any type is chosen or merged."""
+        layouts = (document.layout for document in self.documents)
+        return Counter(shape.type for layout in layouts for shape in getattr(layout, f"{kind}s"))
 
-    def report(self) -> dict[str, Any]:
-        """The counts are of all that the files hold, before any type is chosen or merged."""
-        lines, regions = (
-            Counter(shape.type for each in self.documents for shape in getattr(each.layout, kind))
-            for kind in ("lines", "regions")
-        )
-        sizes = Counter(page.size for page in self.pages)
+    def details(self) -> Record:
+        lines, regions = self.types("line"), self.types("region")
         return {
-            "layout": "PAGE or ALTO",
             "samples": len(self.documents),
             "lines": lines.total(),
             "regions": regions.total(),
             "line_types": dict(lines),
             "region_types": dict(regions),
-            "splits": {s: {"samples": n} for s, n in Counter(p.split for p in self.pages).items()},
-            "sizes": {f"{width}x{height}": n for (height, width), n in sizes.most_common()},
-            "held_out": self.held_out,
         }
 
     def overview(self) -> list[str]:
-        types = {kind: self.report()[f"{kind}_types"] for kind in ("line", "region")}
-        return [
-            f"  {count:>7,}  {kind}:{name}" for kind in types for name, count in types[kind].items()
+        rows = [
+            (f"{count:,}", f"{kind}:{name}")
+            for kind in ("line", "region")
+            for name, count in self.types(kind).items()
         ]
+        return [table(rows, "><")]
 
 
 def check(
     data: PageDataSettings, settings: PageSettings, known: Facts | None, foreign: bool
 ) -> Checked:
     """All but the facts."""
+
+    def choose(pages: list[Page]) -> set[str]:
+        names, digests = [page.name for page in pages], [page.digest for page in pages]
+        return held_out(names, names, digests, data.val_share, data.split_seed)
+
     checked = Checked()
-    for split, key in (("train", "root"), ("val", "val_root"))[: 1 + bool(data.val_root)]:
-        documents = read_documents(
-            f"data.{key}", getattr(data, key), checked.errors, checked.warnings
-        )
-        checked.documents += documents
-        documents = [document for document in documents if document.image]
-        findings = _SURVEY.over(documents, lambda d: stamp_of(d.image or d.file), _inspect)
-        for document, found in zip(documents, findings, strict=True):
-            if error := found.get("error") or _misfit(document, found["size"]):
-                checked.errors.append(error)
-            else:
-                layout = _layout(document, found["size"], settings)
-                checked.pages.append(
-                    Page(document, tuple(found["size"]), found["digest"], layout, split)
-                )
+    checked.splits["train"] = _read(checked, "data.root", data.root, settings)
+    if data.val_root:
+        checked.splits["val"] = _read(checked, "data.val_root", data.val_root, settings)
+    shapes = (s for page in checked.entries for s in (*page.layout.lines, *page.layout.regions))
+    checked.map_names = list(dict.fromkeys(shape.type for shape in shapes))
     _require_known_types(checked, settings)
     if not data.val_root:
-        _part(checked, data, known, foreign)
-    first: dict[str, Page] = {}
-    for page in checked.pages:
-        if (twin := first.setdefault(page.digest, page)) is not page:
-            checked.warnings.append(
-                f"{page.document.image} is a duplicate of {twin.document.image}."
-            )
+        checked.set_aside(choose, known, foreign)
+    checked.note_duplicates()
     return checked
+
+
+def _read(checked: Checked, key: str, root: str | None, settings: PageSettings) -> list[Page]:
+    documents = read_documents(key, root, checked.errors, checked.warnings)
+    checked.documents += documents
+    documents = [document for document in documents if document.image]
+    findings = _SURVEY.over(documents, lambda d: stamp_of(d.image or d.file), _inspect)
+    pages = []
+    for document, found in zip(documents, findings, strict=True):
+        if error := found.get("error") or _misfit(document, found["size"]):
+            checked.errors.append(error)
+            continue
+        identity = document.name, str(document.image), tuple(found["size"]), found["digest"]
+        pages.append(Page(*identity, document, _layout(document, found["size"], settings)))
+    return pages
 
 
 def _inspect(document: Document) -> Found:
@@ -123,8 +107,7 @@ def _inspect(document: Document) -> Found:
         image = read_image(document.image)
     except UserError as error:
         return {"error": str(error)}
-    digest = hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:16]
-    return {"size": image.shape[:2], "digest": digest}
+    return {"size": image.shape[:2], "digest": pixel_digest(image)}
 
 
 def _misfit(document: Document, size: Size) -> str | None:
@@ -155,30 +138,15 @@ def _layout(document: Document, size: Size, settings: PageSettings) -> Layout:
 
 def _require_known_types(checked: Checked, settings: PageSettings) -> None:
     for kind in ("line", "region"):
-        present, merge = (
-            checked.report()[f"{kind}_types"],
-            getattr(settings, f"merge_{kind}s") or {},
-        )
-        merged = {merge} if isinstance(merge, str) else set(merge.values())
-        named = {
-            *(getattr(settings, f"{kind}_types") or ()),
-            *([] if isinstance(merge, str) else merge),
-        }
+        present = checked.types(kind)
+        named = set(getattr(settings, f"{kind}_types") or ())
+        merge = getattr(settings, f"merge_{kind}s") or {}
+        if isinstance(merge, str):
+            merged = {merge}
+        else:
+            merged = set(merge.values())
+            named.update(merge)
         if unknown := sorted(map(str, named - merged - present.keys())):
             checked.warnings.append(
                 f"No {kind} has the type {', '.join(unknown)}. The types are {', '.join(present)}."
             )
-
-
-def _part(checked: Checked, data: PageDataSettings, known: Facts | None, foreign: bool) -> None:
-    names = [page.document.name for page in checked.pages]
-    if known:
-        chosen = set(names if foreign else known.held_out or ())
-    else:
-        digests = [page.digest for page in checked.pages]
-        chosen = held_out(names, names, digests, data.val_share, data.split_seed)
-    for page in checked.pages:
-        page.split = "val" if page.document.name in chosen else "train"
-    checked.held_out = sorted(chosen)
-    if names and not chosen:
-        checked.warnings.append("No page can be set aside, so validation uses the training pages.")

@@ -1,6 +1,6 @@
 """What is learnt from the pages, and how one is brought to the network."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memfit.data.geometry import Size
 from memfit.data.preprocessing import as_rgb
+from memfit.files import Record
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Facts:
     training_digest: str = ""
     held_out: list[str] | None = None
 
+    def plain(self) -> Record:
+        return asdict(self)
+
 
 @dataclass(frozen=True)
 class View:
@@ -36,10 +40,8 @@ class View:
     scale: float
 
     def size(self, original: Size, padded: bool = True) -> Size:
-        height, (sideways, vertical) = (
-            max(16, round(self.facts.height * self.scale)),
-            self.facts.padding,
-        )
+        height = max(16, round(self.facts.height * self.scale))
+        sideways, vertical = self.facts.padding
         width = max(16, int(original[1] * height / original[0]))
         return height + 2 * vertical * padded, width + 2 * sideways * padded
 

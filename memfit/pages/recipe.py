@@ -1,7 +1,7 @@
 """Page segmentation as the commands see it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from memfit.data.geometry import Size
 from memfit.data.preprocessing import Preprocessing
 from memfit.data.sheets import sheet, spread_over
 from memfit.errors import UserError
-from memfit.files import FORMAT
+from memfit.files import FORMAT, Record
 from memfit.models.kraken_files import SEPARATORS, coreml_bytes
 from memfit.models.outputs import class_tensors
 from memfit.models.settings import ModelSettings, VGSLSettings
@@ -25,7 +25,7 @@ from memfit.pages.datasets import Rendering, TrainingSet
 from memfit.pages.facts import Facts, View
 from memfit.pages.networks import AtQuarterSize
 from memfit.pages.pictures import drawn
-from memfit.pages.segmenter import Segmenter, Validation
+from memfit.pages.segmenter import Segmenter
 from memfit.pages.settings import (
     PageAugmentSettings,
     PageDataSettings,
@@ -34,7 +34,8 @@ from memfit.pages.settings import (
     PageSettings,
 )
 from memfit.pages.targets import PageLoss, positive_cells
-from memfit.task import Exportable, Model, Predictors, Record, Workload
+from memfit.pages.validation import PageValidation
+from memfit.task.interface import Exportable, Model, Predictors, Workload
 
 _HEIGHT, _ASSUMED_ASPECT = 1800, 1300 / 1800
 
@@ -60,9 +61,9 @@ class PageRecipe:
         facts = Facts(**known) if known else None
         checked = check(self.data, self.pages, facts, foreign)
         aspect = max((page.size[1] / page.size[0] for page in checked.split("train")), default=1.0)
-        own = self._facts([*SEPARATORS, *checked.map_names()], aspect, {})
+        own = self._facts([*SEPARATORS, *checked.map_names], aspect, {})
         checked.facts = facts or replace(own, held_out=checked.held_out)
-        if facts and (new := [n for n in checked.map_names() if n not in facts.class_names]):
+        if facts and (new := [n for n in checked.map_names if n not in facts.class_names]):
             checked.warnings.append(f"The run has no map for {', '.join(new)}.")
         if not checked.errors:
             self._require_targets(checked)
@@ -146,7 +147,7 @@ class PageRecipe:
         if self.data.root:
             return None
         facts = self._facts([*SEPARATORS, "line:default", "region:text"], _ASSUMED_ASPECT, {})
-        return asdict(facts), ["pages of 13 by 18", "one type of line and one of region"]
+        return facts.plain(), ["pages of 13 by 18", "one type of line and one of region"]
 
     def start_from(self, given: Pretrained, model: Model) -> list[str]:
         facts, network = Facts(**model.facts), model.workload.network
@@ -162,14 +163,14 @@ class PageRecipe:
     def describe(self, data: Checked) -> list[str]:
         counts = f"{data.count('train')} training and {data.count('val')} validation pages"
         lines = [counts, f"maps: {', '.join(data.facts.class_names)}"]
-        return lines + ["every page is padded to the widest, to make batches"] * (
-            self.batch_size > 1
-        )
+        if self.batch_size > 1:
+            lines.append("every page is padded to the widest, to make batches")
+        return lines
 
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
-    ) -> Validation:
-        return Validation(data.split(split), self._segmenter(model, predictors))
+    ) -> PageValidation:
+        return PageValidation(data.split(split), self._segmenter(model, predictors))
 
     def predict(
         self, model: Model, source: Path, output: Path, predictors: Predictors

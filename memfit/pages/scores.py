@@ -8,6 +8,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
 
 from memfit.pages.layout import Shape, resampled, spacings
+from memfit.tables import table
+from memfit.task.validation import Evaluation
 
 _TOLERANCE = 0.25
 """A point is on a line if it is within this share of the page's usual line spacing."""
@@ -42,6 +44,7 @@ class Scores:
         """By map: the intersection, the union and the truth."""
         self.lines = np.zeros(4)
         """The found lines' summed shares and their count, and the same for the true ones."""
+        self.non_finite = 0
 
     def add_maps(self, predicted: np.ndarray, truth: np.ndarray) -> None:
         self.cells += np.stack([predicted & truth, predicted | truth, truth]).sum(axis=(2, 3))
@@ -51,6 +54,17 @@ class Scores:
         shares, recalled = coverages(found, truth, height)
         paired = shares[linear_sum_assignment(shares, maximize=True)].sum()
         self.lines += np.array([paired, len(found), recalled.sum(), len(truth)])
+
+    def merge(self, other: "Scores") -> None:
+        self.cells += other.cells
+        self.lines += other.lines
+        self.non_finite += other.non_finite
+
+    def evaluation(self) -> Evaluation:
+        metrics, warning = self.metrics(), None
+        if self.non_finite:
+            warning = f"{self.non_finite} pages gave maps that were not finite."
+        return Evaluation(metrics["miou"], metrics, _table(metrics), warning)
 
     def metrics(self) -> dict[str, Any]:
         both, either, true = self.cells.tolist()
@@ -68,17 +82,13 @@ class Scores:
         }
 
 
-def table(metrics: dict[str, Any]) -> str:
+def _table(metrics: dict[str, Any]) -> str:
     rows = [
         *metrics["iou"].items(),
         ("mean IoU", metrics["miou"]),
         ("frequency-weighted IoU", metrics["weighted_iou"]),
-        *(
-            (f"baseline {key.replace('f_m', 'F-m')}", metrics[key])
-            for key in ("precision", "recall", "f_measure")
-        ),
+        ("baseline precision", metrics["precision"]),
+        ("baseline recall", metrics["recall"]),
+        ("baseline F-measure", metrics["f_measure"]),
     ]
-    width = max(len(name) for name, _ in rows)
-    return "\n".join(
-        f"  {name:<{width}}  {'absent' if s is None else f'{s:6.3f}'}" for name, s in rows
-    )
+    return table(((name, "absent" if s is None else f"{s:.3f}") for name, s in rows), "<>")

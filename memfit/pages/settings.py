@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memfit.data.augmentation import require_scale_range, require_valid_steps
+from memfit.data.settings import SharedDataSettings
 from memfit.errors import require, require_choice
 
 
@@ -40,20 +41,13 @@ class PageSettings:
 
 
 @dataclass
-class PageDataSettings:
-    root: str | None = None
+class PageDataSettings(SharedDataSettings):
     val_root: str | None = None
-    val_share: float = 0.1
-    split_seed: int = 0
     height: int | None = None
-    scale: float = 1.0
-    workers: int | None = None
 
     def __post_init__(self) -> None:
-        require(0 < self.val_share < 1, "data.val_share", self.val_share, "above 0 and below 1")
+        super().__post_init__()
         require(self.height is None or self.height >= 16, "data.height", self.height, "at least 16")
-        require(0 < self.scale < math.inf, "data.scale", self.scale, "above 0")
-        require((self.workers or 0) >= 0, "data.workers", self.workers, "0 or more")
 
 
 @dataclass

@@ -31,10 +31,8 @@ def _points(points: np.ndarray, within: str) -> str:
 
 
 def page_xml(blocks: list[Block], image: str, size: Size) -> Any:
-    make, now = (
-        ElementMaker(namespace=_PAGE, nsmap={None: _PAGE}),
-        f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
-    )
+    make = ElementMaker(namespace=_PAGE, nsmap={None: _PAGE})
+    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
     def custom(shape: Shape, index: int) -> str:
         name = re.sub(r"[{};:\\ ]", lambda mark: f"\\u{ord(mark[0]):04x}", _type(shape))

@@ -1,85 +1,66 @@
 """Finds every fault in a set of labels before training does, and learns what training needs."""
 
-import hashlib
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from memfit.data.cache import stamp_of
 from memfit.data.preprocessing import intensity_range
-from memfit.data.splitting import digest_of_names
-from memfit.data.surveying import Found, Survey
+from memfit.data.surveying import Found, Survey, pixel_digest
 from memfit.errors import UserError
+from memfit.files import Record
 from memfit.pose.facts import Facts
 from memfit.pose.labels import Frame, ImageFile, Labels
 from memfit.pose.readers import read_labels
 from memfit.pose.settings import PoseDataSettings
 from memfit.pose.splitting import held_out_frames
+from memfit.tables import table
+from memfit.task.checking import CheckedSet, Entry
 
 _SURVEY = Survey("frames", version=1)
 _FAR = 0.25
 """A point may lie outside its frame by this share of the frame's longer side."""
-_FEW_FRAMES = 10
 
 
-@dataclass
-class Checked:
-    labels: Labels
-    found: dict[Frame, Found]
-    """For each usable frame."""
-    held_out: list[str] | None = None
-    facts: Facts = field(init=False)
+@dataclass(eq=False)
+class LabelledFrame(Entry):
+    frame: Frame
+    channels: int
+    intensities: list[list[float]] | None
 
-    @property
-    def errors(self) -> list[str]:
-        return self.labels.errors
 
-    @property
-    def warnings(self) -> list[str]:
-        return self.labels.warnings
+class Checked(CheckedSet[LabelledFrame, Facts]):
+    noun = "frame"
 
-    def split(self, name: str) -> list[Frame]:
-        """A set too small to part is validated on its training frames."""
-        return self._own(name) or (self._own("train") if name == "val" else [])
+    def __init__(self, labels: Labels) -> None:
+        super().__init__(labels.layout, labels.errors, labels.warnings)
+        self.labels = labels
 
-    def count(self, split: str) -> int:
-        return len(self.split(split))
+    def frames(self, split: str) -> list[Frame]:
+        return [entry.frame for entry in self.split(split)]
 
-    def record(self) -> dict[str, Any]:
-        digest = digest_of_names(frame.name for frame in self.split("train"))
-        return self.facts.plain() | {"training_digest": digest}
+    def counts(self, entries: list[LabelledFrame]) -> Record:
+        instances = sum(len(entry.frame.points) for entry in entries)
+        return {"instances": instances, "points": int(self._points(entries).sum())}
 
-    def report(self) -> dict[str, Any]:
-        def counts(frames: list[Frame]) -> dict[str, int]:
-            return {
-                "samples": len(frames),
-                "instances": sum(len(frame.points) for frame in frames),
-                "points": sum(int(np.isfinite(frame.points[..., 0]).sum()) for frame in frames),
-            }
-
-        sizes = Counter(tuple(found["size"]) for found in self.found.values())
-        return {
-            "layout": self.labels.layout,
-            **counts(list(self.found)),
-            "splits": {s: counts(self._own(s)) for s in ("train", "val", "test") if self._own(s)},
-            "sizes": {f"{width}x{height}": n for (height, width), n in sizes.most_common()},
-            "nodes": self.facts.skeleton.nodes,
-            **{key: getattr(self.facts, key) for key in ("channels", "crop", "held_out")},
-        }
+    def details(self) -> Record:
+        facts = self.facts
+        return {"nodes": facts.skeleton.nodes, "channels": facts.channels, "crop": facts.crop}
 
     def overview(self) -> list[str]:
-        nodes, (height, width) = self.facts.skeleton.nodes, self.facts.crop
-        labelled = sum(np.isfinite(frame.points[..., 0]).sum(0) for frame in self.found)
-        total, longest = self.report()["instances"], max(map(len, nodes))
-        counts = zip(nodes, np.broadcast_to(labelled, len(nodes)), strict=True)
-        return [f"Crop: {height} × {width}", f"Instances: {total}, with these points:"] + [
-            f"  {node:<{longest}}  {count:>7,}" for node, count in counts
+        height, width = self.facts.crop
+        points = zip(self.facts.skeleton.nodes, self._points(self.entries), strict=True)
+        return [
+            f"Crop: {height} × {width}",
+            f"Instances: {self.counts(self.entries)['instances']}, with these points:",
+            table(((node, f"{count:,}") for node, count in points), "<>"),
         ]
 
-    def _own(self, split: str) -> list[Frame]:
-        return [frame for frame in self.found if frame.split == split]
+    def _points(self, entries: list[LabelledFrame]) -> np.ndarray:
+        """How often each node is labelled."""
+        none = np.zeros(len(self.labels.skeleton.nodes), int)
+        return sum((np.isfinite(entry.frame.points[..., 0]).sum(0) for entry in entries), none)
 
 
 def check(data: PoseDataSettings, known: Facts | None, foreign: bool) -> Checked:
@@ -91,14 +72,24 @@ def check(data: PoseDataSettings, known: Facts | None, foreign: bool) -> Checked
     if data.val_root:
         _add_validation(labels, read_labels("data.val_root", data.val_root))
     frames, parallel = labels.frames, all(isinstance(f.source, ImageFile) for f in labels.frames)
-    checked = Checked(labels, {})
+    usable = []
     for frame, found in zip(frames, _SURVEY.over(frames, _stamp, _inspect, parallel), strict=True):
         if _is_usable(frame, found, data, labels):
-            checked.found[frame] = found
-    if not checked.found and not labels.errors:
+            identity = frame.name, frame.name, tuple(found["size"]), found["digest"]
+            usable.append(LabelledFrame(*identity, frame, found["channels"], found["intensities"]))
+    if not usable and not labels.errors:
         labels.errors.append(f"{labels.file} has no instance with a usable point. Label some.")
-    _part(checked, data, known, foreign)
-    _note_oddities(checked, known)
+
+    checked = Checked(labels)
+    has_training = any(entry.frame.split == "train" for entry in usable)
+    for entry in usable:
+        checked.splits[entry.frame.split if has_training else "train"].append(entry)
+    if not checked.splits["val"]:
+        checked.set_aside(partial(_held_out, data), known, foreign)
+    checked.note_duplicates()
+    if checked.splits["train"] and not known:
+        checked.note_if_few()
+        _note_unseen_nodes(checked)
     return checked
 
 
@@ -122,21 +113,22 @@ def _inspect(frame: Frame) -> Found:
         return {"error": str(error)}
     # Compression tints a grey video by a level or two.
     sparse = image[::4, ::4].astype(np.float32)
-    is_grey = image.shape[2] == 3 and np.ptp(sparse, axis=2).max() <= 3 * (image.dtype == np.uint8)
+    is_deep = image.dtype != np.uint8
+    is_grey = image.shape[2] == 3 and np.ptp(sparse, axis=2).max() <= (0 if is_deep else 3)
+    planes = image[..., :1] if is_grey else image
     return {
         "size": image.shape[:2],
-        "channels": 1 if is_grey else image.shape[2],
-        "digest": hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:16],
-        "intensities": None
-        if image.dtype == np.uint8
-        else intensity_range(image[..., :1] if is_grey else image),
+        "channels": planes.shape[2],
+        "digest": pixel_digest(image),
+        "intensities": intensity_range(planes) if is_deep else None,
     }
 
 
 def _is_usable(frame: Frame, found: Found, data: PoseDataSettings, labels: Labels) -> bool:
     """Leaves the frame with its usable instances, in which every missing point is NaN."""
     if error := found.get("error"):
-        labels.errors += [error] * (error not in labels.errors)
+        if error not in labels.errors:
+            labels.errors.append(error)
         return False
     height, width = found["size"]
     if frame.stated_size not in (None, (height, width)):
@@ -167,41 +159,14 @@ def _is_usable(frame: Frame, found: Found, data: PoseDataSettings, labels: Label
     return bool(len(frame.points))
 
 
-def _part(checked: Checked, data: PoseDataSettings, known: Facts | None, foreign: bool) -> None:
-    frames = list(checked.found)
-    if not any(frame.split == "train" for frame in frames):
-        for frame in frames:
-            frame.split = "train"
-    if any(frame.split == "val" for frame in frames):
-        return
-    frames = checked.split("train")
-    if known:
-        chosen = {frame.name for frame in frames} if foreign else set(known.held_out or ())
-    else:
-        digests = [checked.found[frame]["digest"] for frame in frames]
-        chosen = held_out_frames(frames, digests, data.val_share, data.split_seed)
-    for frame in frames:
-        frame.split = "val" if frame.name in chosen else "train"
-    checked.held_out = sorted(chosen)
-    if frames and not chosen:
-        checked.warnings.append(
-            "No frame can be set aside, so validation uses the training frames."
-        )
+def _held_out(data: PoseDataSettings, entries: list[LabelledFrame]) -> set[str]:
+    frames, digests = [entry.frame for entry in entries], [entry.digest for entry in entries]
+    return held_out_frames(frames, digests, data.val_share, data.split_seed)
 
 
-def _note_oddities(checked: Checked, known: Facts | None) -> None:
-    first: dict[str, Frame] = {}
-    for frame, found in checked.found.items():
-        if (twin := first.setdefault(found["digest"], frame)) is not frame:
-            effect = " They are in different splits, which flatters the score."
-            checked.warnings.append(
-                f"{frame.name} is a duplicate of {twin.name}.{effect * (twin.split != frame.split)}"
-            )
-    training = checked.split("train")
-    if training and not known:
-        if len(training) < _FEW_FRAMES:
-            checked.warnings.append(f"There are only {len(training)} training frames.")
-        unseen = np.isnan(np.concatenate([frame.points for frame in training])).all(axis=(0, 2))
-        if unseen.any():
-            names = ", ".join(np.array(checked.labels.skeleton.nodes)[unseen])
-            checked.warnings.append(f"No training frame has a point for: {names}.")
+def _note_unseen_nodes(checked: Checked) -> None:
+    instances = np.concatenate([frame.points for frame in checked.frames("train")])
+    unseen = np.isnan(instances).all(axis=(0, 2))
+    if unseen.any():
+        names = ", ".join(np.array(checked.labels.skeleton.nodes)[unseen])
+        checked.warnings.append(f"No training frame has a point for: {names}.")

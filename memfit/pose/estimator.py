@@ -1,6 +1,5 @@
 """From a frame to its instances, inside the memory budget."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +8,13 @@ from torch import nn
 
 from memfit.autoscale import BudgetError, Plan
 from memfit.data.geometry import Size, resize_image, rounded_up, scaled
-from memfit.errors import UserError
 from memfit.pose.facts import Facts
 from memfit.pose.geometry import anchors, factors, rescaled
 from memfit.pose.grouping import grouped
 from memfit.pose.peaks import global_peaks, local_peaks
 from memfit.pose.settings import DecodeSettings, PoseSettings
-from memfit.task import Predictors
+from memfit.task.interface import Predictors
+from memfit.task.remedies import too_large
 
 _CROPS_AT_ONCE = 4
 
@@ -44,10 +43,7 @@ class Stage:
         try:
             return self._predictor.prepare_predict(torch.empty(shape, dtype=self._dtype))
         except BudgetError as error:
-            raise UserError(
-                f"memory.budget is too small for a frame of {size[1]}x{size[0]}. {error} Set "
-                f"memory.budget={math.ceil(error.minimum_bytes / 1e6)}MB, or lower data.scale."
-            ) from None
+            raise too_large("a frame", size, error) from None
 
     def view(self, image: np.ndarray, name: object) -> tuple[np.ndarray, np.ndarray]:
         """The scaled frame, and the factors from the frame's x and y to its."""
@@ -90,6 +86,11 @@ class Estimator:
 
     stages: dict[str, Stage]
     settings: DecodeSettings
+
+    @property
+    def non_finite(self) -> int:
+        """How many inputs have given maps that were not finite."""
+        return sum(stage.non_finite for stage in self.stages.values())
 
     def prepare(self, size: Size) -> Plan:
         return max(

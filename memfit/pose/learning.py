@@ -23,7 +23,7 @@ class Learning:
     stride: int
 
     def facts(self, checked: Checked) -> Facts:
-        frames, skeleton = checked.split("train"), self._skeleton(checked)
+        frames, skeleton = checked.frames("train"), self._skeleton(checked)
         count, given = len(skeleton.nodes), self.data.num_nodes
         require(given in (None, count), "data.num_nodes", given, f"the labels' {count}, or unset")
         anchor = (
@@ -31,14 +31,12 @@ class Learning:
         )
         if not frames:
             return Facts(self.stage, skeleton, [], anchor, 1, None, (0, 0), 0, 0.0)
-        found = [checked.found[frame] for frame in frames]
+        entries = checked.split("train")
         instances = np.concatenate([frame.points for frame in frames])
         reach = robust_reach(instances, anchor)
-        channels = 1 if all(own["channels"] == 1 for own in checked.found.values()) else 3
-        ranges = [
-            own["intensities"] for own in found if own["intensities"] and own["channels"] <= 3
-        ]
-        largest = scaled(np.max([own["size"] for own in found], axis=0).tolist(), self.data.scale)
+        channels = 1 if all(entry.channels == 1 for entry in checked.entries) else 3
+        ranges = [e.intensities for e in entries if e.intensities and e.channels <= 3]
+        largest = scaled(np.max([e.size for e in entries], axis=0).tolist(), self.data.scale)
         return Facts(
             self.stage,
             skeleton,

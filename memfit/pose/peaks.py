@@ -21,10 +21,8 @@ def local_peaks(maps: np.ndarray, stride: int, threshold: float, most: int) -> l
     which, rows, columns = np.nonzero(maps > threshold)
     padded = np.pad(maps, ((0, 0), (1, 1), (1, 1)), constant_values=-np.inf)
     for offset in np.ndindex(3, 3):
-        own, other = (
-            maps[which, rows, columns],
-            padded[which, rows + offset[0], columns + offset[1]],
-        )
+        own = maps[which, rows, columns]
+        other = padded[which, rows + offset[0], columns + offset[1]]
         highest = own > other if offset < (1, 1) else own >= other  # Of equal cells, the first.
         which, rows, columns = which[highest], rows[highest], columns[highest]
     peaks = _refined(maps, which, rows, columns, stride)

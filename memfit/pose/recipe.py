@@ -11,6 +11,7 @@ from torch import Tensor
 from memfit.data.geometry import Size, rounded_up, scaled
 from memfit.data.sheets import sheet, spread_over
 from memfit.errors import UserError
+from memfit.files import Record
 from memfit.models.outputs import class_tensors
 from memfit.models.settings import ModelSettings
 from memfit.models.transfer import Pretrained, transfer
@@ -24,8 +25,8 @@ from memfit.pose.pictures import drawn
 from memfit.pose.settings import DecodeSettings, PoseAugmentSettings, PoseDataSettings, PoseSettings
 from memfit.pose.skeleton import Skeleton
 from memfit.pose.targets import PoseLoss
-from memfit.pose.validation import Validation
-from memfit.task import Exportable, Model, Predictors, Record, Workload
+from memfit.pose.validation import PoseValidation
+from memfit.task.interface import Exportable, Model, Predictors, Workload
 
 _ASSUMED_NODES, _ASSUMED_FRAME, _ASSUMED_INSTANCE = 13, (1024, 1024), (256, 256)
 
@@ -52,7 +53,7 @@ class PoseRecipe:
         checked = check(self.data, facts, foreign)
         learning = Learning(self.stage, self.pose, self.data, self.augment, self._stride)
         checked.facts = facts or learning.facts(checked)
-        crowded = [frame.name for frame in checked.found if len(frame.points) > 1]
+        crowded = [entry.name for entry in checked.entries if len(entry.frame.points) > 1]
         if crowded and self.stage == "single":
             checked.errors.append(
                 f"{checked.labels.file}: {len(crowded)} frames have several animals, such as "
@@ -92,8 +93,10 @@ class PoseRecipe:
         return Workload(model, network, loss_fn, example, known.crop, self._stride)
 
     def _heads(self, facts: Facts, maps: int | None = None) -> networks.Heads:
-        fields = [(2 * len(facts.limbs), self.pose.paf_stride)] * bool(facts.limbs)
-        return [(maps or len(facts.map_names), self.pose.output_stride), *fields]
+        heads = [(maps or len(facts.map_names), self.pose.output_stride)]
+        if facts.limbs:
+            heads.append((2 * len(facts.limbs), self.pose.paf_stride))
+        return heads
 
     def assumed_facts(self) -> tuple[Record, list[str]] | None:
         data = self.data
@@ -104,12 +107,12 @@ class PoseRecipe:
         crop = rounded_up(data.crop_size or size, self._stride)
         limbs = [(0, node) for node in range(1, count) if self.stage == "bottomup"]
         facts = Facts(self.stage, Skeleton([""] * count), limbs, None, 1, None, crop, 2, 32.0)
-        assumed = [f"data.num_nodes={count}"] * (not data.num_nodes)
-        return facts.plain(), [
-            "grey frames",
-            *assumed,
-            *[f"data.crop={crop[0]}"] * (not data.crop_size),
-        ]
+        assumed = ["grey frames"]
+        if not data.num_nodes:
+            assumed.append(f"data.num_nodes={count}")
+        if not data.crop_size:
+            assumed.append(f"data.crop={crop[0]}")
+        return facts.plain(), assumed
 
     def start_from(self, given: Pretrained, model: Model) -> list[str]:
         facts, network = Facts.of(model.facts), model.workload.network
@@ -122,7 +125,7 @@ class PoseRecipe:
 
     def training_set(self, data: Checked) -> TrainingSet:
         return TrainingSet(
-            data.split("train"), data.facts, self.data.scale, self.augment, self.seed
+            data.frames("train"), data.facts, self.data.scale, self.augment, self.seed
         )
 
     def describe(self, data: Checked) -> list[str]:
@@ -138,8 +141,8 @@ class PoseRecipe:
 
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
-    ) -> Validation:
-        return Validation(data, split, self.estimator(model, predictors))
+    ) -> PoseValidation:
+        return PoseValidation(data, split, self.estimator(model, predictors))
 
     def predict(
         self, model: Model, source: Path, output: Path, predictors: Predictors
@@ -171,11 +174,8 @@ class PoseRecipe:
                 work.model, work.stride, facts, recipe.pose, recipe.data.scale, predictors
             )
         if len(stages) > 1:
-            centroid, instance = stages["centroid"].facts, stages["instance"].facts
-            if (centroid.skeleton.nodes, centroid.anchor) != (
-                instance.skeleton.nodes,
-                instance.anchor,
-            ):
+            first, second = stages["centroid"].facts, stages["instance"].facts
+            if first.skeleton.nodes != second.skeleton.nodes or first.anchor != second.anchor:
                 raise UserError(
                     "The reused stage was trained with other nodes or another pose.anchor. Set the "
                     "same anchor, or train both stages."

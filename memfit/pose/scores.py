@@ -7,6 +7,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from memfit.pose.geometry import extents
+from memfit.tables import table
+from memfit.task.validation import Evaluation
 
 _THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
@@ -32,6 +34,7 @@ class Scores:
     area: float | None = None
     """In place of each instance's own."""
     frames: dict[int, "_Frame"] = field(default_factory=dict)
+    non_finite: int = 0
 
     def add(
         self, number: int, predicted: np.ndarray, scores: np.ndarray, truth: np.ndarray
@@ -62,21 +65,25 @@ class Scores:
         rows, columns = linear_sum_assignment(costs)
         return rows[near[rows, columns]], columns[near[rows, columns]]
 
+    def merge(self, other: "Scores") -> None:
+        self.frames |= other.frames
+        self.non_finite += other.non_finite
+
+    def evaluation(self) -> Evaluation:
+        metrics, warning = self.metrics(), None
+        if self.non_finite:
+            warning = f"{self.non_finite} inputs gave maps that were not finite."
+        return Evaluation(metrics["oks"], metrics, _table(metrics), warning)
+
     def metrics(self) -> dict[str, Any]:
         frames = [self.frames[number] for number in sorted(self.frames)]
         errors = np.concatenate([frame.errors for frame in frames]).astype(float)
         paired = np.concatenate([frame.paired for frame in frames])
-        scores, hits = (
-            np.concatenate([getattr(f, key) for f in frames]) for key in ("scores", "hits")
-        )
-        precision, recall = _average_precision(
-            hits[np.argsort(-scores, kind="stable")], len(errors)
-        )
-        labelled, found, false = (
-            errors[~np.isnan(errors)],
-            errors[np.isfinite(errors)],
-            len(scores) - len(paired),
-        )
+        scores = np.concatenate([frame.scores for frame in frames])
+        hits = np.concatenate([frame.hits for frame in frames])[np.argsort(-scores, kind="stable")]
+        precision, recall = _average_precision(hits, len(errors))
+        labelled, found = errors[~np.isnan(errors)], errors[np.isfinite(errors)]
+        false = len(scores) - len(paired)
         return {
             "oks_map": precision,
             "oks_mar": recall,
@@ -134,25 +141,14 @@ def _average_precision(hits: np.ndarray, instances: int) -> tuple[float, float]:
     return float(np.mean(sampled)), float(hits.sum(0).mean() / instances)
 
 
-def table(metrics: dict[str, Any]) -> str:
+def _table(metrics: dict[str, Any]) -> str:
     def pixels(error: float | None) -> str:
         return "not found" if error is None else f"{error:.2f} px"
 
-    rows = [
-        *((node, pixels(error)) for node, error in metrics["error_px"].items()),
-        (
-            "mean error",
-            f"{pixels(metrics['mean_error_px'])}, of {metrics['points_found']:.1%} of the points",
-        ),
-        ("PCK, 1 to 10 px", f"{metrics['pck']:.3f}"),
-        (
-            "animals found",
-            f"{metrics['instances_found']:.1%}, and {metrics['false_instances']} false ones",
-        ),
-        (
-            "OKS mAP",
-            f"{metrics['oks_map']:.3f} (sigma {metrics['oks_sigma']}, area of the points' box)",
-        ),
-    ]
-    width = max(len(name) for name, _ in rows)
-    return "\n".join(f"  {name:<{width}}  {text}" for name, text in rows)
+    mean = f"{pixels(metrics['mean_error_px'])}, of {metrics['points_found']:.1%} of the points"
+    found = f"{metrics['instances_found']:.1%}, and {metrics['false_instances']} false ones"
+    oks = f"{metrics['oks_map']:.3f} (sigma {metrics['oks_sigma']}, area of the points' box)"
+    rows = [(node, pixels(error)) for node, error in metrics["error_px"].items()]
+    rows += [("mean error", mean), ("PCK, 1 to 10 px", f"{metrics['pck']:.3f}")]
+    rows += [("animals found", found), ("OKS mAP", oks)]
+    return table(rows, "<<")

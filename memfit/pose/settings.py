@@ -6,6 +6,7 @@ from typing import Any
 
 from memfit.data.augmentation import require_scale_range, require_valid_steps
 from memfit.data.geometry import Size, parse_size
+from memfit.data.settings import SharedDataSettings
 from memfit.errors import require, require_choice
 
 _STRIDES = [2**power for power in range(6)]
@@ -44,25 +45,18 @@ class PoseSettings:
 
 
 @dataclass
-class PoseDataSettings:
-    root: str | None = None
+class PoseDataSettings(SharedDataSettings):
     val_root: str | None = None
-    val_share: float = 0.1
-    split_seed: int = 0
     far_points: str = "refuse"
     num_nodes: int | None = None
     crop: Any = "auto"
-    scale: float = 1.0
-    workers: int | None = None
 
     def __post_init__(self) -> None:
-        require(0 < self.val_share < 1, "data.val_share", self.val_share, "above 0 and below 1")
+        super().__post_init__()
         require_choice("data.far_points", self.far_points, ("refuse", "missing"))
         nodes = self.num_nodes
         require(nodes is None or nodes >= 1, "data.num_nodes", nodes, "at least 1")
         require(self.crop == "auto" or self.crop_size, "data.crop", self.crop, "")
-        require(0 < self.scale < math.inf, "data.scale", self.scale, "above 0")
-        require((self.workers or 0) >= 0, "data.workers", self.workers, "0 or more")
 
     @property
     def crop_size(self) -> Size | None:

@@ -1,8 +1,9 @@
 """Works out the classes from the settings, the set's legend and the values in its masks."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memfit.errors import first_of
 from memfit.segmentation import IGNORE
 from memfit.segmentation.classes import Classes, distinct_colours
 from memfit.segmentation.corpus import Corpus, Legend, Sample
@@ -38,22 +39,17 @@ def unknown_values(sample: Sample, found: Findings, classes: Classes) -> str | N
     if unknown[-1] >= COLOURED:
         unknown = [v for v in unknown if classes.of_values.get(packed(unpacked(v))) is None]
         return (
-            f"{sample.mask_name} holds the colour {_listed(map(unpacked, unknown))}, which stands "
+            f"{sample.mask_name} holds the colour {first_of(map(unpacked, unknown))}, which stands "
             "for no class. Mend the mask, or list every class's colour in data.colours."
         )
     count = len(classes.names)
     allowed = sorted(v for v, label in classes.of_values.items() if label != IGNORE)
-    expected = f"0 to {count - 1}" if allowed == list(range(count)) else _listed(allowed)
-    hint = f" {_BINARY}" * (count == 2)
+    expected = f"0 to {count - 1}" if allowed == list(range(count)) else first_of(allowed)
+    hint = f" {_BINARY}" if count == 2 else ""
     return (
-        f"{sample.mask_name} holds the value {_listed(unknown)}, but the classes are {expected}. "
+        f"{sample.mask_name} holds the value {first_of(unknown)}, but the classes are {expected}. "
         f"Mend the mask, or set data.num_classes or data.ignore_index.{hint}"
     )
-
-
-def _listed(items: Iterable[object], most: int = 8) -> str:
-    texts = list(map(str, items))
-    return ", ".join(texts[:most]) + ", ..." * (len(texts) > most)
 
 
 @dataclass
@@ -73,7 +69,7 @@ class _Inference:
         count = self.count or max(2, max(table.values()) + 1)
         if count > 2 and (lossy := [s.mask_name for s, found in self.masks if found.lossy]):
             self.corpus.errors.append(
-                f"{_listed(lossy)}: lossy compression cannot hold {count} classes. Export as PNG."
+                f"{first_of(lossy)}: lossy compression cannot hold {count} classes. Export as PNG."
             )
         shown = next((c for c in (colours, legend.colours) if c and len(c) == count), None)
         names = names or [f"class {label}" for label in range(count)]
@@ -186,6 +182,6 @@ class _Inference:
         if white and not both and self.values <= {0, 1, 255} and self.settings.ignore_index == 255:
             doubtful = self.count is not None and 1 in self.values
             (self.corpus.warnings if doubtful else self.corpus.errors).append(
-                f"{_listed(white)}: only 0 and 255, and 255 is ignored. If it is the foreground, "
+                f"{first_of(white)}: only 0 and 255, and 255 is ignored. If it is the foreground, "
                 "set data.binary_threshold=1, with two classes. If not, set data.num_classes."
             )

@@ -8,10 +8,9 @@ import numpy as np
 
 from memfit.data.cache import stamp_of
 from memfit.data.images import read_image
+from memfit.data.splitting import SPLITS
 from memfit.errors import UserError
 from memfit.segmentation.masks import Colour, Mask, MaskFormat
-
-SPLITS = ("train", "val", "test")
 
 
 class Sample(Protocol):

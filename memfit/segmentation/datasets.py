@@ -20,13 +20,13 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
         self, checked: Checked, data: DataSettings, augment: AugmentSettings, seed: int
     ) -> None:
         facts, split = checked.facts, checked.splits["train"]
-        self._samples = [sample for sample, _ in split]
+        self._samples = [entry.sample for entry in split]
         self._masks, self._classes, self._crop = checked.masks, facts.classes, facts.crop
         self._preprocessing, self._scale = facts.preprocessing(data), data.scale
         self._settings, self._seed = augment, seed
         self._augment = Augmentation(augment, IGNORE)
         if augment.rare_class_share:
-            present = np.array([facts.classes.pixels(found.values) > 0 for _, found in split])
+            present = np.array([facts.classes.pixels(entry.found.values) > 0 for entry in split])
             self._holders = [np.flatnonzero(column) for column in present.T]
             pixels = np.maximum(facts.class_pixels, 1)
             rarity = present.any(axis=0) / np.sqrt(pixels)

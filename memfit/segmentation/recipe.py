@@ -13,6 +13,7 @@ from memfit.data.augmentation import AugmentSettings
 from memfit.data.geometry import Size, automatic_crop
 from memfit.data.preprocessing import as_rgb
 from memfit.data.sheets import sheet, spread_over
+from memfit.files import Record
 from memfit.models.outputs import class_tensors
 from memfit.models.settings import ModelSettings
 from memfit.models.transfer import Pretrained, transfer
@@ -28,8 +29,8 @@ from memfit.segmentation.prediction import MaskWriter, PredictSettings
 from memfit.segmentation.readers import find_corpus
 from memfit.segmentation.segmenter import Segmenter
 from memfit.segmentation.settings import DataSettings, ValidationSettings
-from memfit.segmentation.validation import Validation
-from memfit.task import Exportable, Model, Predictors, Record, Workload
+from memfit.segmentation.validation import MaskValidation
+from memfit.task.interface import Exportable, Model, Predictors, Workload
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,8 @@ class SegmentationRecipe:
     score_name = "miou"
 
     def check(self, known: Record | None = None, foreign: bool = False) -> Checked:
-        corpus = find_corpus(self.data)
-        checked = check(
-            corpus, self.data, self.model.input_stride(), Facts.of(known) if known else None
-        )
-        if foreign and not corpus.splits["val"]:
-            checked.splits["val"] += checked.splits["train"]
-        return checked
+        facts = Facts.of(known) if known else None
+        return check(find_corpus(self.data), self.data, self.model.input_stride(), facts, foreign)
 
     def adopt(self, data: Checked, given: Pretrained) -> None:
         """The data alone decides."""
@@ -71,10 +67,8 @@ class SegmentationRecipe:
 
         torch.manual_seed(self.seed)
         network = self.model.build(classes, channels, download)
-        model, loss_fn = (
-            FullSize(network, classes, self.model.padded_size),
-            self.loss.build(known.class_pixels),
-        )
+        model = FullSize(network, classes, self.model.padded_size)
+        loss_fn = self.loss.build(known.class_pixels)
         return Workload(model, network, loss_fn, example, known.crop, stride)
 
     def assumed_facts(self) -> tuple[Record, list[str]] | None:
@@ -83,9 +77,9 @@ class SegmentationRecipe:
         if (data.root or data._target_ or data.generated) and not (given and data.crop_size):
             return None
         crop = data.crop_size or automatic_crop([], self.model.input_stride())
-        assumed = ["data.num_classes=2"] * (not given) + [f"data.crop={crop[0]}"] * (
-            not data.crop_size
-        )
+        assumed = [] if given else ["data.num_classes=2"]
+        if not data.crop_size:
+            assumed.append(f"data.crop={crop[0]}")
         count, channels = given or 2, len(data.channels or data.mean or ()) or 3
         facts = Facts(Classes([""] * count, [], {}), [1] * count, channels, None, crop, "", None)
         return facts.plain(), assumed
@@ -119,8 +113,8 @@ class SegmentationRecipe:
 
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
-    ) -> Validation:
-        return Validation(data, split, self._segmenter(model, predictors))
+    ) -> MaskValidation:
+        return MaskValidation(data, split, self._segmenter(model, predictors))
 
     def predict(
         self, model: Model, source: Path, output: Path, predictors: Predictors

@@ -7,6 +7,8 @@ import torch
 
 from memfit.segmentation import IGNORE
 from memfit.segmentation.metrics import IoU, mean_of_present
+from memfit.tables import table
+from memfit.task.validation import Evaluation
 
 _PIXELS_AT_ONCE = 1 << 18
 _COLUMNS = {"iou": "IoU", "dice": "Dice", "image_iou": "IoU/image", "image_dice": "Dice/image"}
@@ -57,22 +59,24 @@ class Scores:
             **{key: dict(zip(self._names, s, strict=True)) for key, s in columns.items()},
         }
 
+    def evaluation(self) -> Evaluation:
+        metrics, warning = self.metrics(), None
+        if count := metrics["non_finite_pixels"]:
+            warning = f"{count:,} pixels had non-finite logits, and count as wrong."
+        return Evaluation(metrics["miou"], metrics, _table(metrics), warning)
+
 
 def _mean_key(key: str) -> str:
     prefix, separator, score = key.rpartition("_")
     return f"{prefix}{separator}m{score}"
 
 
-def table(metrics: dict[str, Any]) -> str:
+def _table(metrics: dict[str, Any]) -> str:
     def cell(score: float | None) -> str:
         return "absent" if score is None else f"{score:.3f}"
 
     rows = [
-        ["class", *_COLUMNS.values()],
         *([name, *(cell(metrics[key][name]) for key in _COLUMNS)] for name in metrics["iou"]),
         ["mean", *(cell(metrics[_mean_key(key)]) for key in _COLUMNS)],
     ]
-    width = max(len(row[0]) for row in rows)
-    return "\n".join(
-        f"  {name:<{width}}" + "".join(f"{text:>12}" for text in cells) for name, *cells in rows
-    )
+    return table(rows, "<>>>>", ["class", *_COLUMNS.values()])

@@ -1,6 +1,5 @@
 """From an image to its labels, inside the memory budget."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,12 +9,12 @@ from torch import Tensor
 from memfit.autoscale import BudgetError, Plan
 from memfit.data.geometry import Size, resize_image, scaled
 from memfit.data.preprocessing import Preprocessing
-from memfit.errors import UserError
 from memfit.segmentation.metrics import labels_from
 from memfit.segmentation.networks import FullSize, Labeller, padded
 from memfit.segmentation.settings import ValidationSettings
 from memfit.segmentation.windows import SlidingLogits
-from memfit.task import Predictor, Predictors
+from memfit.task.interface import Predictor, Predictors
+from memfit.task.remedies import too_large
 
 _BAND_LOGITS = 1 << 19
 
@@ -43,13 +42,9 @@ class Segmenter:
         try:
             return self._plan(self._predictor, seen)
         except BudgetError as error:
-            remedies = [f"memory.budget={math.ceil(error.minimum_bytes / 1e6)}MB"]
-            if side := self._window_that_fits(max(seen)):
-                remedies.append(f"validation.window={side} (sliding windows, which change scores)")
-            raise UserError(
-                f"memory.budget is too small for an image of {size[1]}x{size[0]}. {error}\n"
-                "Each of these would fit:\n  " + "\n  ".join(remedies)
-            ) from None
+            side = self._window_that_fits(max(seen))
+            changes = [f"validation.window={side}"] if side else []
+            raise too_large("an image", size, error, changes) from None
 
     def labels(self, image: np.ndarray) -> np.ndarray:
         """In int16, at the image's own size. `IoU.NON_FINITE` stands where the logits were that."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from memfit.data.geometry import Size, parse_size
+from memfit.data.settings import SharedDataSettings
 from memfit.errors import UserError, require, require_choice
 
 FORMATS = ("auto", "folders", "list", "coco", "cityscapes")
@@ -13,8 +14,7 @@ MOST_CLASSES = 2000
 
 
 @dataclass
-class DataSettings:
-    root: str | None = None
+class DataSettings(SharedDataSettings):
     format: str = "auto"
     generated: bool = False
     _target_: str | None = None
@@ -29,24 +29,20 @@ class DataSettings:
     binary_threshold: int | None = None
 
     val_share: float = 0.15
-    split_seed: int = 0
     group_by: str | None = None
 
     crop: Any = "auto"
-    scale: float = 1.0
     channels: list[int] | None = None
     window: list[float] | None = None
     mean: list[float] | None = None
     std: list[float] | None = None
     bgr: bool = False
-    workers: int | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_choice("data.format", self.format, FORMATS)
         self._require("args", self._target_, "empty unless data._target_ is set")
-        self._require("workers", (self.workers or 0) >= 0, "0 or more")
         self._check_classes()
-        self._require("val_share", 0 < self.val_share < 1, "above 0 and below 1")
         try:
             re.compile(self.group_by or "")
         except re.error as error:
@@ -75,7 +71,6 @@ class DataSettings:
 
     def _check_pixels(self) -> None:
         self._require("crop", self.crop == "auto" or self.crop_size, "")
-        self._require("scale", 0 < self.scale < math.inf, "above 0")
         self._require("channels", min(self.channels or [-1]) >= 0, "a list of indices from 0")
         bounds = self.window or []
         ordered = len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf

@@ -1,6 +1,5 @@
 """Decodes every sample once, and notes what is in it."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from memfit.data.geometry import Size
 from memfit.data.preprocessing import intensity_range
-from memfit.data.surveying import Survey
+from memfit.data.surveying import Survey, pixel_digest
 from memfit.errors import UserError
 from memfit.segmentation.corpus import Sample
 from memfit.segmentation.masks import MaskFormat
@@ -54,13 +53,12 @@ def _inspect(sample: Sample, masks: MaskFormat) -> Findings:
     except UserError as error:
         return Findings(error=str(error))
     height, width, channels = image.shape
-    digest = hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:16]
-    found = Findings((height, width), channels, image.dtype.name, digest, lossy=lossy)
+    found = Findings((height, width), channels, image.dtype.name, pixel_digest(image), lossy=lossy)
     if image.dtype != np.uint8:
         found.intensities, found.finite = intensity_range(image), bool(np.isfinite(image).all())
     found.values, found.blobs = _count_values(mask)
     if mask.shape != found.size:
-        turned = ", upright as its EXIF tag shows it" * (mask.shape[::-1] == found.size)
+        turned = ", upright as its EXIF tag shows it" if mask.shape[::-1] == found.size else ""
         found.error = (
             f"{sample.image_name} is {width}x{height}, but its mask {sample.mask_name} is "
             f"{mask.shape[1]}x{mask.shape[0]}. Export the mask at the image's size{turned}."

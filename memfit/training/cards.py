@@ -7,6 +7,7 @@ from memfit.autoscale import BudgetError, Plan
 from memfit.autoscale.device.budget import SHARE_OF_FREE, Budget
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.plan import format_bytes
+from memfit.tables import table
 from memfit.training.planning import Planning
 
 _GIB = 2**30
@@ -41,15 +42,13 @@ def survey_cards(planning: Planning) -> list[dict[str, Any]]:
 
 
 def cards_table(rows: list[dict[str, Any]]) -> str:
-    lines = ["On CUDA cards (estimates):", f"  {'card':>6}  {'peak':>8}  {'time':>6}  plan"]
+    lines = []
     for row in rows:
+        card = f"{row['gib']} GB"
         if row["plan"] is None:
-            cells = f"{format_bytes(row['minimum_bytes']):>8}  {'':>6}  none fits"
-        else:
-            plan = Plan(**row["plan"])
-            time = (
-                f"{plan.relative_time or 1:.2f} ×" if not plan.notes or plan.relative_time else ""
-            )
-            cells = f"{format_bytes(plan.peak_bytes):>8}  {time:>6}  {plan.means}"
-        lines.append(f"  {row['gib']:>3} GB  {cells}")
-    return "\n".join(lines)
+            lines.append((card, format_bytes(row["minimum_bytes"]), "", "none fits"))
+            continue
+        plan = Plan(**row["plan"])
+        time = f"{plan.relative_time or 1:.2f} ×" if not plan.notes or plan.relative_time else ""
+        lines.append((card, format_bytes(plan.peak_bytes), time, plan.means))
+    return "On CUDA cards (estimates):\n" + table(lines, ">>><", ("card", "peak", "time", "plan"))

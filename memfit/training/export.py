@@ -15,7 +15,7 @@ from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
 from memfit.files import FORMAT, replacing
 from memfit.importing import import_extra
-from memfit.task import Model
+from memfit.task.interface import Model
 
 SUFFIXES = (".onnx", ".safetensors")
 _LARGEST_ERROR = 1e-3

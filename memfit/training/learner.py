@@ -8,7 +8,7 @@ from torch import nn
 
 from memfit.autoscale import Autoscaler, Plan
 from memfit.autoscale.state.resident import Resident
-from memfit.task import Predictor, Workload
+from memfit.task.interface import Predictor, Workload
 from memfit.training.optimisation import OptimSettings
 from memfit.training.passes import MeasuredPredictor
 from memfit.training.peak import PeakMemory

@@ -12,7 +12,8 @@ from memfit.autoscale.plan import format_bytes
 from memfit.data.feeding import Batches, Feeder
 from memfit.data.order import Steps, seed_step
 from memfit.files import WriteError
-from memfit.task import Data, Model
+from memfit.task.checking import CheckedSet
+from memfit.task.interface import Model
 from memfit.training import stopping
 from memfit.training.devices import describe_device
 from memfit.training.learner import Learner
@@ -44,7 +45,7 @@ class Run:
 
 class Trainer:
     def __init__(
-        self, model: Model, data: Data, run: Run, checkpoint: dict[str, Any] | None
+        self, model: Model, data: CheckedSet[Any, Any], run: Run, checkpoint: dict[str, Any] | None
     ) -> None:
         self._model, self._data, self._run = model, data, run
         self._score_name = model.recipe.score_name
@@ -162,7 +163,8 @@ class Trainer:
         progress.validated(evaluation, run.train.min_delta, run.optim.patience)
         is_best = progress.best_step == progress.step
         self._reporter.evaluation(progress.step, evaluation, self._score_name, is_best)
-        self._try_to_save(*["best.pt"] * is_best, "last.pt")
+        names = ["best.pt", "last.pt"] if is_best else ["last.pt"]
+        self._try_to_save(*names)
 
     def _is_sound(self) -> bool:
         """One skipped step may be one bad batch. More, and the weights are in doubt."""

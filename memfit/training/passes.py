@@ -25,14 +25,10 @@ class SharedPass:
     cut_short: bool = False
 
     def items(self, load: Callable[[int], T], count: int) -> Iterator[T]:
-        numbers, quiet = (
-            range(self.processes.rank, count, self.processes.count),
-            self.processes.rank,
-        )
+        numbers = range(self.processes.rank, count, self.processes.count)
+        quiet = self.processes.rank > 0
         with closing(self.feeder.feed(load, numbers)) as items:
-            for item in tqdm(
-                items, "Validating", len(numbers), False, delay=2, disable=bool(quiet)
-            ):
+            for item in tqdm(items, "Validating", len(numbers), False, delay=2, disable=quiet):
                 if self.should_stop():
                     self.cut_short = True
                     return

@@ -12,7 +12,8 @@ from memfit.autoscale import Autoscaler, BudgetError, Plan
 from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.errors import UnsplittableError
 from memfit.errors import UserError
-from memfit.task import Workload
+from memfit.task.interface import Workload
+from memfit.task.remedies import over_budget
 from memfit.training.processes import Processes
 from memfit.training.settings import MemorySettings, TrainSettings
 
@@ -31,18 +32,19 @@ class Planning:
     kind: type[Autoscaler] = Autoscaler
 
     def autoscaler(self) -> Autoscaler:
-        model, options = (
-            self.processes.replicated(self.workload.model),
-            self.memory.options(self.train),
-        )
+        model = self.processes.replicated(self.workload.model)
+        options = self.memory.options(self.train)
         return self.kind(model, self.workload.loss_fn, optimizer=self.optimizer, **options)
 
-    def prepare(self, auto: Autoscaler) -> Plan:
+    def example(self) -> Any:
+        """Inputs and targets in the shape of this process's batches."""
         count = len(self.processes.shard_of(self.train.batch_size))
         with torch.random.fork_rng(devices=[]):
-            batch = self.workload.example(count, self.workload.crop)
+            return as_dtype(self.workload.example(count, self.workload.crop), self.train.dtype)
+
+    def prepare(self, auto: Autoscaler) -> Plan:
         try:
-            return auto.prepare(*as_dtype(batch, self.train.dtype))
+            return auto.prepare(*self.example())
         except UnsplittableError as error:
             keys = str(error).replace("micro_batch", "memory.micro_batch")
             raise UserError(keys.replace("exact=False", "memory.exact=false")) from None
@@ -52,13 +54,8 @@ class Planning:
         try:
             return self.prepare(auto)
         except BudgetError as error:
-            budget = f"memory.budget={math.ceil(error.minimum_bytes / 1e6)}MB"
-            changes = list(self._changes(error))
-            caution = " All but the first change the recipe, and so the result." * bool(changes)
-            raise UserError(
-                f"memory.budget={self.memory.budget}: {error}\nEach of these would fit.{caution}"
-                + "".join(f"\n  {override}" for override in (budget, *changes))
-            ) from None
+            cause = f"memory.budget={self.memory.budget}:"
+            raise over_budget(cause, error, list(self._changes(error))) from None
 
     def _changes(self, error: BudgetError) -> Iterator[str]:
         share = _share(error)
@@ -83,10 +80,10 @@ class Planning:
             if self.workload.scale:
                 factor = self.workload.scale * height / self.workload.crop[0]
                 yield f"data.scale={math.floor(100 * factor) / 100}"
+            elif height == width:
+                yield f"data.crop={height}"
             else:
-                yield (
-                    f"data.crop={height}" if height == width else f"'data.crop=[{height},{width}]'"
-                )
+                yield f"'data.crop=[{height},{width}]'"
 
         def with_batch(size: int) -> BudgetError | None:
             return self._error(train=replace(self.train, batch_size=size))

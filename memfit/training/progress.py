@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from memfit.task import Evaluation
+from memfit.task.validation import Evaluation
 
 
 @dataclass

@@ -9,8 +9,9 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from memfit.autoscale.device.torch_private import tree_flatten_with_path
 from memfit.autoscale.plan import format_bytes
-from memfit.task import Evaluation
+from memfit.task.validation import Evaluation
 from memfit.training import stopping
 from memfit.training.processes import is_first
 from memfit.training.run_folder import RunFolder
@@ -30,21 +31,20 @@ def warn(text: object) -> None:
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    """By dotted keys. A list is one value, and so is an empty mapping."""
+    leaves: list[Any] = tree_flatten_with_path(tree, lambda x: not isinstance(x, dict) or not x)[0]
+    for path, value in leaves if tree else ():
+        yield prefix + ".".join(str(entry.key) for entry in path), value
 
 
 def conclusion(summary: dict[str, Any]) -> Iterator[str]:
     plain, planned = (summary["plan"][key] for key in ("plain_peak_bytes", "peak_bytes"))
-    saved = (
-        f" The plan saved about {format_bytes(plain - planned)} of the plain step's "
-        f"{format_bytes(plain)}."
-    )
     if summary["peak_bytes"]:
-        yield f"Memory: {format_bytes(summary['peak_bytes'])} measured.{saved * (plain > planned)}"
+        text = f"Memory: {format_bytes(summary['peak_bytes'])} measured."
+        if plain > planned:
+            saved, whole = format_bytes(plain - planned), format_bytes(plain)
+            text += f" The plan saved about {saved} of the plain step's {whole}."
+        yield text
     if summary["skipped_steps"]:
         yield f"Warning: {summary['skipped_steps']} non-finite steps were skipped."
     reason = summary["reason"].partition("\n")[0].rstrip(".")
@@ -87,7 +87,7 @@ class Reporter:
             self._log("add_image", f"val/overlay_{number}", picture, step, dataformats="HWC")
         self._log("flush")
         score = "none" if evaluation.score is None else f"{evaluation.score:.4f}"
-        say(f"Step {step}: {name} {score}{' (best so far)' * best}")
+        say(f"Step {step}: {name} {score}{' (best so far)' if best else ''}")
         if evaluation.non_finite:
             warn(evaluation.non_finite)
 

@@ -14,13 +14,12 @@ from memfit.autoscale.device.host import host_memory
 from memfit.autoscale.plan import format_bytes
 from memfit.data.feeding import Feeder
 
-FINISHED, STOPPED_EARLY = "finished", "stopped early"
-INTERRUPTED, DIVERGED, OUT_OF_HOST_MEMORY, FAILED = (
-    "interrupted",
-    "diverged",
-    "out of host memory",
-    "failed",
-)
+FINISHED = "finished"
+STOPPED_EARLY = "stopped early"
+INTERRUPTED = "interrupted"
+DIVERGED = "diverged"
+OUT_OF_HOST_MEMORY = "out of host memory"
+FAILED = "failed"
 
 _RESERVE_BYTES = 200 * 10**6
 _RESERVE_SHARE = 0.02

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from memfit.autoscale import Plan
 from memfit.data.geometry import rounded_up
 from memfit.data.order import seed_step
-from memfit.task import Workload
+from memfit.task.interface import Workload
 from memfit.training.optimisation import OptimSettings
 from memfit.training.planning import Planning, as_dtype
 from memfit.training.processes import Processes

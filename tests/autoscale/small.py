@@ -22,7 +22,9 @@ def net(*middle):
 
 
 def batch(size=5, side=8, seed=0):
-    return images(size, 3, side, side, seed=seed), labels(size, (side, side), CLASSES, seed)
+    """Half as wide again as it is high, so that a rule cannot mix the two axes up unseen."""
+    shape = side, side * 3 // 2
+    return images(size, 3, *shape, seed=seed), labels(size, shape, CLASSES, seed)
 
 
 class Apply(nn.Module):

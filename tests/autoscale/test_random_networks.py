@@ -72,7 +72,8 @@ def test_any_plan_gives_the_plain_step(blocks, size, share, offload, channels_la
     plan = assert_parity(
         model, cross_entropy, inputs, targets, steps=2, budget=budget, offload=offload
     ).plan
-    assert plan.peak_bytes <= budget
+    is_staged = plan.relative_time is not None
+    assert is_staged == (budget < plan.plain_peak_bytes)
     assert not any("traced" in note for note in plan.notes)
 
 

@@ -32,6 +32,15 @@ def test_the_table_trades_time_for_memory_and_says_what_it_assumed():
     assert re.search(r"2 GB .* gradient accumulation", text)
 
 
+def test_explain_prints_the_graph_and_the_schedule(monkeypatch):
+    monkeypatch.setattr(cards, "_SIZES", ())
+    recipe = *NET, "data.crop=16", "memory.micro_batch=1", "run_dir=."
+    assert "Graph:" not in memfit("plan", *recipe).succeeded().text
+    text = memfit("plan", *recipe, "plan.explain=true").succeeded().text
+    assert re.search(r"(?s)Graph:.*= convolution\(.*Schedule:.*micro-batches of 1", text)
+    memfit("train", "plan.explain=true").refused("plan.explain has no effect on train")
+
+
 def test_a_budget_of_a_kilobyte_is_refused_with_both_figures():
     memfit("plan", "memory.budget=1kB").refused("(1000 bytes)", "the smallest needs")
 

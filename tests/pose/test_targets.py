@@ -12,7 +12,7 @@ from memfit.pose.geometry import anchors, factors, rescaled
 from memfit.pose.settings import DecodeSettings, PoseSettings
 from memfit.pose.skeleton import Skeleton
 from memfit.pose.targets import Grid, PoseLoss, affinity_fields, confidence_maps
-from memfit.task import Model
+from memfit.task.interface import Model
 from tests.parity import assert_fully_split, assert_parity
 from tests.pose.animals import NODES, animals, make_project
 from tests.runs import config, save

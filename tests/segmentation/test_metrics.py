@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from memfit import IoU
-from memfit.segmentation.scores import Scores, table
+from memfit.segmentation.scores import Scores
 
 
 def test_an_absent_class_is_left_out_of_the_mean():
@@ -54,4 +54,4 @@ def test_dice_and_iou_pooled_and_per_image():
     assert metrics["image_iou"] == pytest.approx({"a": 3 / 4, "b": 2 / 3, "c": None})
     assert metrics["image_mdice"] == pytest.approx((5 / 6 + 4 / 5) / 2)
     assert (metrics["pixel_accuracy"], metrics["pixels"]) == (7 / 8, 8)
-    assert table(metrics).splitlines()[3].split() == ["c", *["absent"] * 4]
+    assert scores.evaluation().table.splitlines()[3].split() == ["c", *["absent"] * 4]

@@ -69,7 +69,9 @@ class Meter(private.TorchDispatchMode):
         node = node_of_call(op, args, kwargs, results)
         workspace, fixed = cost.workspace(node, self._hardware)
         self.fixed_workspace = max(self.fixed_workspace, fixed)
-        self.peak = max(self.peak, self.live + workspace + fixed * (self._weight_shapes is None))
+        if self._weight_shapes is None:
+            workspace += fixed
+        self.peak = max(self.peak, self.live + workspace)
         if spec_of(node).is_convolution:
             self.convolutions.add(
                 (node.target, node.args["input"].shape, node.args["weight"].shape)

@@ -83,7 +83,7 @@ class EagerPlanner:
             micro_batch=size,
             exact=exact,
             recomputed=len(segments),
-            offloaded_bytes=round(measured.stored * size) * offload,
+            offloaded_bytes=round(measured.stored * size) if offload else 0,
             notes=(f"the model {how}, as it cannot be traced: {self._reason}",),
         )
 

@@ -48,7 +48,7 @@ class _Instruction:
 class _Stage:
     micro_batch: int
     before: list[_Instruction] = field(default_factory=list)
-    """Views of whole values, which all micro-batches shard."""
+    """Views of whole values, which all micro-batches share."""
     body: list[_Instruction] = field(default_factory=list)
     frees: list[Value] = field(default_factory=list)
     last_loads: list[Value] = field(default_factory=list)

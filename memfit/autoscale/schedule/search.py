@@ -37,7 +37,7 @@ class Search:
         actions = self._table.actions
         loops = -(-self._table.batch // space.micro_batches[0])
         calls = loops * sum(action.call_seconds for action in actions if action.home is not None)
-        stores = sum(action.seconds for action in actions if action.home is None) * space.offload
+        stores = sum(action.seconds for action in actions if action.home is None and space.offload)
         self._longest = _SLOWEST * (schedule.total_seconds + calls) + 4 * stores
         # The price at which all the memory is worth about a hundredth of the time.
         self._first_price = 0.01 * schedule.total_seconds / max(1.0, schedule.memory.sum())

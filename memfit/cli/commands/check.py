@@ -8,8 +8,9 @@ from PIL import Image
 
 from memfit.cli.schema import Config
 from memfit.data.images import CONTACT_SHEET
-from memfit.errors import UserError, listed
-from memfit.task import Data, Recipe, Workload
+from memfit.errors import UserError, first_of, listed
+from memfit.task.checking import CheckedSet
+from memfit.task.interface import Recipe, Workload
 from memfit.training.reporting import say, warn
 from memfit.training.run_folder import RunFolder
 
@@ -19,7 +20,7 @@ _MOST_WARNINGS = 20
 def check(config: Config, run_dir: Path) -> dict[str, Any]:
     folder, recipe = RunFolder(run_dir), config.stage(config.stages()[-1]).recipe()
     try:
-        data: Data = recipe.check()
+        data: CheckedSet[Any, Any] = recipe.check()
     except UserError as error:
         nothing = {"samples": 0, **config.empty_report(), "errors": [str(error)], "warnings": []}
         folder.write_json("check.json", nothing)
@@ -37,13 +38,13 @@ def check(config: Config, run_dir: Path) -> dict[str, Any]:
     splits = ", ".join(f"{split['samples']} {name}" for name, split in report["splits"].items())
     sizes = [f"{count} of {size}" for size, count in report["sizes"].items()]
     say(f"Samples: {report['samples']} ({splits}), read as {report['layout']}")
-    say(f"Sizes: {', '.join(sizes[:4])}{f' and {len(sizes) - 4} others' * (len(sizes) > 4)}")
+    say(f"Sizes: {first_of(sizes, 4)}")
     say("\n".join([*data.overview(), f"The full report is in {run_dir}"]))
     require_sound(data, set())
     return report
 
 
-def require_sound(data: Data, warned: set[str]) -> None:
+def require_sound(data: CheckedSet[Any, Any], warned: set[str]) -> None:
     """Shows the warnings that are not among those already `warned` of."""
     warnings = [text for text in data.warnings if text not in warned]
     warned.update(warnings)

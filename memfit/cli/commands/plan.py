@@ -41,7 +41,8 @@ def _plan_stage(config: Config) -> dict[str, Any]:
 
     if is_estimate:
         sized = Budget.parse(config.memory.budget).unit in ("auto", "%")
-        say(f"Device: cuda{f' of {ASSUMED_SIZE} GB' * sized}. An estimate, with no GPU here.")
+        card = f"cuda of {ASSUMED_SIZE} GB" if sized else "cuda"
+        say(f"Device: {card}. An estimate, with no GPU here.")
     else:
         device = choose_device(config.device) if device.type == "cuda" else device
         say(f"Device: {describe_device(device)}")
@@ -50,7 +51,10 @@ def _plan_stage(config: Config) -> dict[str, Any]:
     if assumed:
         say(f"Without data, this assumes {' and '.join(assumed)}.")
     planning = on_card(planning_on(torch.device("cpu"))) if is_estimate else planning_on(device)
-    chosen = planning.plan(planning.autoscaler())
+    auto = planning.autoscaler()
+    chosen = planning.plan(auto)
+    if config.plan.explain:
+        say(auto.explain(*planning.example()))
     say(chosen)
     cards = survey_cards(planning_on(torch.device("cpu")))
     say(cards_table(cards))

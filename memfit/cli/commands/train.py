@@ -9,7 +9,7 @@ from memfit.cli.commands.check import require_sound
 from memfit.cli.schema import Config
 from memfit.cli.stored import require_same_recipe, restored, stage_record
 from memfit.errors import UserError
-from memfit.task import Model
+from memfit.task.interface import Model
 from memfit.training import stopping
 from memfit.training.devices import choose_device, default_workers
 from memfit.training.loop import Run, Trainer

@@ -11,7 +11,7 @@ from memfit.cli.schema import Config
 from memfit.cli.stored import checkpoint_of, restored
 from memfit.data.feeding import Feeder
 from memfit.errors import UserError, require
-from memfit.task import Model, Predictors
+from memfit.task.interface import Model, Predictors
 from memfit.training.devices import choose_device, default_workers
 from memfit.training.export import SUFFIXES, write_model
 from memfit.training.passes import SharedPass

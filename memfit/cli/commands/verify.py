@@ -5,6 +5,7 @@ from pathlib import Path
 from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
 from memfit.errors import UserError
+from memfit.tables import table
 from memfit.training.devices import choose_device
 from memfit.training.reporting import say
 from memfit.training.verification import TOLERANCE, Verification
@@ -22,16 +23,13 @@ def _verify_stage(config: Config) -> None:
     name, (height, width) = type(workload.network).__name__, trial.crop
     say(f"{name} in float64, batch {trial.batch_size}, {height} × {width}")
     say(trial.plan)
-    say("Relative difference from the plain step:")
-    say(f"  step{'loss':>10}{'gradients':>12}{'buffers':>10}  plain accumulation's gradients")
-    steps = []
-    for number, found in enumerate(trial.steps(config.seed), 1):
-        control = found.accumulated_gradients
-        say(
-            f"  {number:>4}{found.loss:>10.1e}{found.gradients:>12.1e}{found.buffers:>10.1e}  "
-            + ("-" if control is None else f"{control:.1e}")
-        )
-        steps.append(found)
+    steps = list(trial.steps(config.seed))
+    rows = []
+    for number, found in enumerate(steps, 1):
+        differences = found.loss, found.gradients, found.buffers, found.accumulated_gradients
+        rows.append([str(number), *("-" if d is None else f"{d:.1e}" for d in differences)])
+    header = "step", "loss", "gradients", "buffers", "plain accumulation's gradients"
+    say("Relative difference from the plain step:\n" + table(rows, ">>>><", header))
     if not all(found.are_rounding for found in steps):
         remedy = (
             "Some models compute in float32 whatever their weights are, which leaves about 1e-6. "

@@ -10,7 +10,7 @@ import numpy as np
 from lxml import etree
 
 from memfit.data.text import read_text
-from memfit.errors import UserError
+from memfit.errors import UserError, first_of
 from memfit.pages.layout import Layout, Shape
 
 LARGEST_BYTES = 64 * 10**6
@@ -30,9 +30,10 @@ class Document:
 
     @property
     def warnings(self) -> list[str]:
-        shown = ", ".join(self.skipped[:5]) + ", ..." * (len(self.skipped) > 5)
-        text = f"{self.file}: {len(self.skipped)} without a baseline or outline skipped: {shown}"
-        return [text] * bool(self.skipped)
+        if not self.skipped:
+            return []
+        count, shown = len(self.skipped), first_of(self.skipped, 5)
+        return [f"{self.file}: {count} without a baseline or outline skipped: {shown}"]
 
     def add(self, kind: str, identifier: object, type_name: str, points: str | None) -> None:
         """`kind` is "line" or "region"."""

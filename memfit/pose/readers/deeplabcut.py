@@ -57,7 +57,7 @@ def read(root: Path) -> Labels | None:
 
 def _files(root: Path) -> list[Path]:
     if root.is_file():
-        return [root] * (root.suffix.lower() in (".csv", ".tsv", ".txt"))
+        return [root] if root.suffix.lower() in (".csv", ".tsv", ".txt") else []
     found = sorted(p for pattern in ("*", "*/*", "*/*/*") for p in root.glob(pattern))
     collected = [path for path in found if folded(path.name).startswith("collecteddata")]
     files = [path for path in collected if path.suffix.lower() == ".csv"]
@@ -73,28 +73,27 @@ def _files(root: Path) -> list[Path]:
 def _table(file: Path) -> _Table:
     text = read_text(file)
     axes_line = next((line for line in text.split("\n") if "coords" in folded(line[:20])), "")
-    reader = csv.reader(
-        io.StringIO(text), delimiter=max(",;\t|", key=axes_line.count), skipinitialspace=True
-    )
+    no_header = f"{file} lacks DeepLabCut's header rows, bodyparts and coords. Export it again."
+    try:
+        delimiter = csv.Sniffer().sniff(axes_line[:1000], ",;\t|").delimiter
+    except csv.Error:
+        raise UserError(no_header) from None
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise UserError(f"{file}, line {reader.line_num}: {error}. Mend it.") from None
     headers = {folded(next(filter(None, row), "")): (number, row) for number, row in rows[:12]}
     if not {"bodyparts", "coords"} <= headers.keys():
-        raise UserError(
-            f"{file} lacks DeepLabCut's header rows, bodyparts and coords. Export it again."
-        )
+        raise UserError(no_header)
     last_line, axes = headers["coords"]
     individuals, parts = (headers.get(key, (0, []))[1] for key in ("individuals", "bodyparts"))
     columns: dict[tuple[str, str, str], int] = {}
     individual = part = ""
     for column, axis in enumerate(map(folded, axes)):
         if axis in ("x", "y"):  # A spreadsheet writes a merged cell only once.
-            individual, part = (
-                _cell(individuals, column) or individual,
-                _cell(parts, column) or part,
-            )
+            individual = _cell(individuals, column) or individual
+            part = _cell(parts, column) or part
             if columns.setdefault((individual, part, axis), column) != column:
                 raise UserError(f"{file} has two columns for the {axis} of {part}. Remove one.")
     lone = [part for who, part, axis in columns if (who, part, "xy"[axis == "x"]) not in columns]
@@ -117,10 +116,8 @@ def _add_rows(labels: Labels, table: _Table, index: FileIndex) -> None:
     individuals = [*dict.fromkeys(who for who, _, _ in table.columns if who != _SCENERY)]
     nodes, beside = labels.skeleton.nodes, FileIndex(table.file.parent)
     for line, row in table.rows:
-        where, name = (
-            f"{table.file}, line {line}",
-            "/".join(filter(None, row[: table.first_number])),
-        )
+        where = f"{table.file}, line {line}"
+        name = "/".join(filter(None, row[: table.first_number]))
         if not name.lower().endswith(tuple(SUFFIXES)):
             labels.errors.append(f"{where}: {name!r} is not an image's path. Mend the row.")
             continue

@@ -59,7 +59,8 @@ def _meaning(root: Path, folder: Path) -> tuple[str | None, tuple[str, ...], str
     for name in folder.relative_to(root).parts:
         own_split, own_role = folder_meaning(name)
         split, role = own_split or split, role if role == OTHER else own_role or role
-        place += [folded(name)] * (not own_split and not own_role)
+        if not own_split and not own_role:
+            place.append(folded(name))
     return split, tuple(place), role
 
 

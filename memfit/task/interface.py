@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from torch import nn
@@ -14,11 +14,9 @@ from torch.utils.data import Dataset
 from memfit.autoscale import Plan
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
+from memfit.files import Record
 from memfit.models.transfer import Pretrained
-
-T = TypeVar("T")
-Record = dict[str, Any]
-"""In JSON's types."""
+from memfit.task.validation import Validation
 
 
 @dataclass
@@ -60,17 +58,6 @@ class Model:
 
 
 @dataclass
-class Evaluation:
-    score: float | None
-    """Higher is better."""
-    metrics: Record
-    table: str
-    pictures: list[np.ndarray]
-    non_finite: str | None
-    """A warning, if any output was not finite."""
-
-
-@dataclass
 class Exportable:
     module: nn.Module
     """It takes normalised images whose sides are multiples of the stride."""
@@ -92,43 +79,6 @@ class Predictor(Protocol):
 Predictors = Callable[[nn.Module], Predictor]
 
 
-class Pass(Protocol):
-    """One pass over a set, of which each process takes a part."""
-
-    def items(self, load: Callable[[int], T], count: int) -> Iterator[T]:
-        """This process's part of `load(0)` to `load(count - 1)`. Workers may call `load`."""
-
-    def gathered(self, result: T) -> list[T]:
-        """Every process's result."""
-
-
-class Validation(Protocol):
-    def prepare(self) -> Plan:
-        """Plans for the largest input, or raises a `UserError` with the remedies."""
-
-    def run(self, over: Pass) -> Evaluation: ...
-
-
-class Data(Protocol):
-    """A set that has been read and checked."""
-
-    @property
-    def errors(self) -> list[str]: ...
-
-    @property
-    def warnings(self) -> list[str]: ...
-
-    def record(self) -> Record:
-        """The facts. `training_digest` among them is of the training samples' names as they are."""
-
-    def report(self) -> Record:
-        """What `check.json` holds."""
-
-    def overview(self) -> list[str]: ...
-
-    def count(self, split: str) -> int: ...
-
-
 class Recipe(Protocol):
     """A task's settings, and all that the commands do with them. `data` is what `check` gave."""
 
@@ -136,7 +86,7 @@ class Recipe(Protocol):
     def score_name(self) -> str: ...
 
     def check(self, known: Record | None = None, foreign: bool = False) -> Any:
-        """Returns `Data`.
+        """Returns the task's own `CheckedSet`.
 
         Args:
             known: The facts of an earlier run, which then hold.
@@ -163,7 +113,7 @@ class Recipe(Protocol):
 
     def validation(
         self, data: Any, split: str, model: Model, predictors: Predictors
-    ) -> Validation: ...
+    ) -> Validation[Any, Any]: ...
 
     def predict(
         self, model: Model, source: Path, output: Path, predictors: Predictors

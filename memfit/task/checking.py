@@ -1,0 +1,144 @@
+"""A set that has been read and checked: its splits, its faults and its report."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from memfit.data.geometry import Size
+from memfit.data.splitting import SPLITS, digest_of_names
+from memfit.files import Record
+
+_FEW_SAMPLES = 10
+
+
+@dataclass(eq=False)
+class Entry:
+    """A sample that has been decoded once. A task adds what it found."""
+
+    name: str
+    """The same wherever the set is moved to."""
+    location: str
+    """As a message gives it."""
+    size: Size
+    digest: str
+    """Of its pixels. Empty if they could not be read."""
+
+
+class StoredFacts(Protocol):
+    @property
+    def held_out(self) -> list[str] | None: ...
+
+    def plain(self) -> Record: ...
+
+
+E = TypeVar("E", bound=Entry)
+F = TypeVar("F", bound=StoredFacts)
+
+
+class CheckedSet(ABC, Generic[E, F]):
+    noun: str
+    """What the task calls a sample."""
+    facts: F
+    """What was learnt from the data."""
+
+    def __init__(self, layout: str, errors: list[str], warnings: list[str]) -> None:
+        self.layout, self.errors, self.warnings = layout, errors, warnings
+        self.splits: dict[str, list[E]] = {name: [] for name in SPLITS}
+        self.held_out: list[str] | None = None
+        """The validation samples' names, if memfit chose them."""
+
+    @abstractmethod
+    def overview(self) -> list[str]:
+        """The task's part of what `check` prints."""
+
+    @abstractmethod
+    def details(self) -> Record:
+        """The task's part of the report on the whole set."""
+
+    def counts(self, entries: list[E]) -> Record:
+        """The task's part of the report on each split, and on all of them."""
+        return {}
+
+    @property
+    def entries(self) -> list[E]:
+        return [entry for split in self.splits.values() for entry in split]
+
+    def split(self, name: str) -> list[E]:
+        """A set too small to part is validated on its training samples."""
+        if name == "val" and not self.splits["val"]:
+            return self.splits["train"]
+        return self.splits[name]
+
+    def count(self, split: str) -> int:
+        return len(self.split(split))
+
+    def training_digest(self) -> str:
+        return digest_of_names(entry.name for entry in self.splits["train"])
+
+    def record(self) -> Record:
+        """The facts, with the digest of the training samples as they are now."""
+        return self.facts.plain() | {"training_digest": self.training_digest()}
+
+    def report(self) -> Record:
+        """What `check.json` holds."""
+        entries = self.entries
+        sizes = Counter(entry.size for entry in entries if entry.digest)
+        return {
+            "layout": self.layout,
+            "samples": len(entries),
+            **self.counts(entries),
+            "splits": {
+                name: {"samples": len(split), **self.counts(split)}
+                for name, split in self.splits.items()
+                if split
+            },
+            "sizes": {f"{width}x{height}": n for (height, width), n in sizes.most_common()},
+            "held_out": self.held_out,
+            **self.details(),
+        }
+
+    def set_aside(
+        self,
+        choose: Callable[[list[E]], Collection[str]],
+        known: F | None,
+        foreign: bool,
+        remedy: str = "Add more.",
+    ) -> None:
+        """Makes a validation split of the training samples whose names `choose` returns.
+
+        An earlier run's choice holds for its own set. All of a foreign set is for validation.
+        """
+        entries = self.splits["train"]
+        if foreign:
+            chosen = {entry.name for entry in entries}
+        elif known:
+            chosen = set(known.held_out or ())
+        else:
+            chosen = set(choose(entries))
+        self.splits["train"] = [entry for entry in entries if entry.name not in chosen]
+        self.splits["val"] = [entry for entry in entries if entry.name in chosen]
+        self.held_out = sorted(chosen)
+        if entries and not chosen:
+            self.warnings.append(
+                f"No {self.noun} can be set aside, so validation uses the training {self.noun}s "
+                f"and flatters the model. {remedy}"
+            )
+
+    def note_duplicates(self) -> None:
+        """An entry that equals its twin was listed twice, which gives it twice the weight."""
+        first: dict[str, tuple[str, E]] = {}
+        for split, entries in self.splits.items():
+            for entry in entries:
+                twin_split, twin = first.setdefault(entry.digest, (split, entry))
+                if not entry.digest or (twin_split, twin) == (split, entry):
+                    continue
+                text = f"{entry.location} is a duplicate of {twin.location}."
+                if twin_split != split:
+                    text += f" It is in both {twin_split} and {split}, which flatters the score."
+                self.warnings.append(f"{text} Remove one.")
+
+    def note_if_few(self) -> None:
+        if 0 < self.count("train") < _FEW_SAMPLES:
+            self.warnings.append(f"There are only {self.count('train')} training {self.noun}s.")
