@@ -56,13 +56,13 @@ def test_a_layer_of_the_core_imports_only_those_below_it(level):
         outer = {m.split(".")[0] for m in modules} - sys.stdlib_module_names
         assert files
         assert inner <= {part}.union(*CORE_LAYERS[level + 1 :])
-        assert outer <= {"memfit", "numpy", "torch"}
+        assert outer <= {"memfit", "numpy", "torch", "psutil"}  # The last only off Linux.
 
 
 def test_every_part_has_a_layer_and_a_row_in_the_docs():
     described = (REPOSITORY / "docs" / "architecture.md").read_text(encoding="utf-8")
     for folder, layers in ((CORE.parent, LAYERS), (CORE, CORE_LAYERS)):
-        parts = [path for path in folder.iterdir() if not path.name.startswith("__")]
+        parts = [path for path in folder.iterdir() if not path.name.startswith(("__", "py."))]
         assert {path.stem for path in parts} == set().union(*layers)
         assert all(f"`{path.name}/`" in described for path in parts if path.is_dir())
     assert len(list(CORE.glob("*.py"))) <= 6

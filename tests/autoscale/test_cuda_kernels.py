@@ -14,7 +14,7 @@ from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_fully_split, assert_parity, cross_entropy
 
 aten = torch.ops.aten
-SIDE, TOKENS = 7, 49
+SIDE, TOKENS = 7, 70
 
 
 def scores(query, key, mask):

@@ -141,7 +141,7 @@ def test_a_micro_batch_cannot_be_forced():
 
 def test_inexact_splitting_is_on_request_and_labelled():
     model, (inputs, _) = nn.Sequential(nn.Conv2d(3, 6, 1), hooked()).double(), batch()
-    targets = torch.zeros(5, 6, 8, 8, dtype=torch.float64)
+    targets = torch.zeros(5, 6, 8, 12, dtype=torch.float64)
     # Without BatchNorm, and with a plain mean, accumulation by samples happens to be right.
     plan = assert_parity(model, nn.MSELoss(), inputs, targets, micro_batch=2, exact=False).plan
     assert (plan.micro_batch, plan.exact) == (2, False)

@@ -61,7 +61,7 @@ def test_bad_arguments_are_refused_by_name(options):
 
 def test_a_loss_that_is_not_one_number_is_explained():
     auto = Autoscaler(net(), nn.CrossEntropyLoss(reduction="none", ignore_index=255))
-    with pytest.raises(TypeError, match=r"one-element tensor.*\(5, 8, 8\)"):
+    with pytest.raises(TypeError, match=r"one-element tensor.*\(5, 8, 12\)"):
         auto.backward(*batch())
 
 

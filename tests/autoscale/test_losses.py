@@ -128,7 +128,7 @@ def test_is_split_and_exact(name):
     ],
 )
 def test_losses_on_dense_targets(loss, reduction):
-    model, targets = nn.Sequential(net(), nn.Sigmoid()), images(5, CLASSES, 8, 8, seed=1).sigmoid()
+    model, targets = nn.Sequential(net(), nn.Sigmoid()), images(5, CLASSES, 8, 12, seed=1).sigmoid()
     auto = assert_parity(model, loss(reduction=reduction), batch()[0], targets, micro_batch=2)
     assert_fully_split(auto.plan, 2)
 

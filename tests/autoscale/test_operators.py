@@ -48,7 +48,8 @@ def clamp_the_weight(x, m):
 
 def attention(x, m):
     heads = x.flatten(2).view(len(x), 2, 3, -1).transpose(2, 3).contiguous()
-    bias = torch.linspace(0, 1, 64, dtype=x.dtype, device=x.device).expand(64, 64)
+    count = heads.shape[2]
+    bias = torch.linspace(0, 1, count, dtype=x.dtype, device=x.device).expand(count, count)
     out = F.scaled_dot_product_attention(heads, heads * 2, heads + 1, bias)
     return out.transpose(2, 3).reshape(x.shape)
 
@@ -67,7 +68,7 @@ def squeeze_and_excite(x, m):
 
 def resized(mode, **options):
     return lambda x, m: F.interpolate(
-        F.interpolate(x, 13, mode=mode, **options), 8, mode=mode, **options
+        F.interpolate(x, (13, 7), mode=mode, **options), x.shape[2:], mode=mode, **options
     )
 
 
@@ -110,7 +111,7 @@ FUNCTIONS = {
         x * x.std(1, keepdim=True) + x.max(1, True)[0] + x.var((2, 3), keepdim=True)
     ),
     "the batch axis moved": lambda x, m: (x.permute(1, 2, 0, 3).softmax(0) * 2).permute(2, 0, 1, 3),
-    "the batch axis merged": lambda x, m: x.reshape(-1, 64).cumsum(1).view(x.shape),
+    "the batch axis merged": lambda x, m: x.reshape(-1, x[0, 0].numel()).cumsum(1).view(x.shape),
     "chunks and stacks": lambda x, m: (
         torch.stack(x.chunk(2, 1)[::-1], 0).transpose(0, 1).flatten(1, 2)
     ),
@@ -119,21 +120,22 @@ FUNCTIONS = {
     "sorting": lambda x, m: x.sort(2)[0] + x.topk(2, 1)[0].repeat(1, 3, 1, 1),
     "index_select": lambda x, m: x.index_select(1, x.new_tensor([5, 4, 3, 3, 1, 0]).long()),
     "padding": lambda x, m: sum(
-        F.pad(x, (1, 0, 0, 1), mode)[..., 1:, :8] for mode in ("constant", "reflect", "replicate")
+        F.pad(x, (1, 0, 0, 1), mode)[..., 1:, :-1] for mode in ("constant", "reflect", "replicate")
     ),
     "pooling": lambda x, m: (
         F.max_pool2d(x, 3, 1, 1) + F.avg_pool2d(x, 3, 1, 1) + F.adaptive_max_pool2d(x, 1)
     ),
-    "adaptive pooling": lambda x, m: F.interpolate(F.adaptive_avg_pool2d(x, 3), 8),
+    "adaptive pooling": lambda x, m: F.interpolate(F.adaptive_avg_pool2d(x, 3), x.shape[2:]),
     "unpooling": lambda x, m: F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2),
     "pixel shuffle": lambda x, m: F.pixel_shuffle(F.pixel_unshuffle(x, 2).flip(1), 2),
-    "folding": lambda x, m: F.fold(F.unfold(x, 3, padding=1).tanh(), 8, 3, padding=1),
+    "folding": lambda x, m: F.fold(F.unfold(x, 3, padding=1).tanh(), x.shape[2:], 3, padding=1),
     "nearest": resized("nearest"),
     "bilinear": resized("bilinear", align_corners=True),
     "bicubic": resized("bicubic"),
     "grid_sample": warp,
     "matrix products": lambda x, m: (
-        x @ x.transpose(2, 3).tanh() + torch.einsum("bchw,bdhw->bcd", x, x).mean(2)[..., None, None]
+        (x @ x.transpose(2, 3)).tanh() @ x
+        + torch.einsum("bchw,bdhw->bcd", x, x).mean(2)[..., None, None]
     ),
     "attention": attention,
     "a custom autograd function": lambda x, m: Twice.apply(x),
@@ -168,10 +170,10 @@ LAYERS = {name: lambda f=function: [Apply(f)] for name, function in FUNCTIONS.it
         nn.Flatten(2),
         nn.Conv1d(6, 6, 1),
         nn.BatchNorm1d(6),
-        nn.Unflatten(2, (8, 8)),
+        nn.Unflatten(2, (8, -1)),
     ],
     "3-D BatchNorm": lambda: [
-        nn.Unflatten(3, (2, 4)),
+        nn.Unflatten(3, (2, -1)),
         nn.Conv3d(6, 6, 3, 1, 1),
         nn.BatchNorm3d(6),
         nn.Flatten(3),

@@ -44,11 +44,11 @@ def between_convolutions(*layers):
 
 
 def up(mode="nearest"):
-    return nn.Upsample(8, mode=mode)
+    return nn.Upsample((8, 12), mode=mode)
 
 
 def skip(x, m):
-    return torch.cat([x[:, :2], F.interpolate(F.avg_pool2d(x[:, 2:], 2), 8)], 1)
+    return torch.cat([x[:, :2], F.interpolate(F.avg_pool2d(x[:, 2:], 2), x.shape[2:])], 1)
 
 
 LAYERS = {
@@ -61,7 +61,7 @@ LAYERS = {
     "transposed": lambda: [nn.MaxPool2d(2), nn.ConvTranspose2d(6, 6, 2, 2)],
     "one channel": lambda: [nn.Conv2d(6, 1, 1), nn.BatchNorm2d(1), nn.Conv2d(1, 6, 1)],
     "one row": lambda: [nn.AvgPool2d((8, 1)), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), up()],
-    "one column": lambda: [nn.AvgPool2d((1, 8)), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), up()],
+    "one column": lambda: [nn.AvgPool2d((1, 12)), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), up()],
     "slices": lambda: [Apply(skip), nn.BatchNorm2d(6)],
     "gate": lambda: [Apply(lambda x, m: x * x.mean((2, 3), keepdim=True).sigmoid())],
     "dropout": lambda: [nn.Dropout(0.3)],
@@ -127,5 +127,5 @@ POOLS = {
 def test_maxima_stand_in_for_a_relu_that_only_a_max_pool_reads(name):
     model = between_convolutions(Apply(lambda x, m: POOLS[name](x)), up())
     auto = assert_parity(model, cross_entropy, *batch(), budget="min")
-    masked_when_pooled = min(calls_of(auto, *batch()).masked_widths) < 8
+    masked_when_pooled = min(calls_of(auto, *batch()).masked_widths) < 12
     assert masked_when_pooled == (name not in ("read again", "shifted between"))

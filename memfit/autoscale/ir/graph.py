@@ -171,8 +171,15 @@ def node_of_call(
 ) -> Node:
     """A call that a dispatch mode has seen, for the cost model."""
     named = private.named_arguments(op, args, kwargs)
-    values = {key: Value.of(arg) if is_strided(arg) else arg for key, arg in named.items()}
+    # A node and its values are a cycle, which would keep a tensor in it until the next collection.
+    values = {key: _described(arg) for key, arg in named.items()}
     return make_node(op, values, map(Value.of, results))
+
+
+def _described(arg: Any) -> Any:
+    if isinstance(arg, list | tuple):
+        return [_described(item) for item in arg]
+    return Value.of(arg) if is_strided(arg) else arg
 
 
 def is_strided(arg: Any) -> bool:

@@ -8,11 +8,7 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Graph, Node, Value
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.rules import (
-    Split,
-    broadcast,
-    tensor_arguments,
-)
+from memfit.autoscale.ops.rules import Split, broadcast, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 

@@ -10,11 +10,7 @@ from torch.utils.flop_counter import sdpa_backward_flop_count, sdpa_flop_count
 from memfit.autoscale.ir.graph import Graph, Node
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import keeping
-from memfit.autoscale.ops.rules import (
-    Split,
-    broadcast,
-    tensor_arguments,
-)
+from memfit.autoscale.ops.rules import Split, broadcast, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 MASK_ALIGNMENT = 8

@@ -13,19 +13,9 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.allocation import (
-    blank_like,
-)
-from memfit.autoscale.ops.reductions import (
-    Moments,
-    Sum,
-    merged_moments,
-    statistics_dtype,
-)
-from memfit.autoscale.ops.rules import (
-    by_sample,
-    per_pixel,
-)
+from memfit.autoscale.ops.allocation import blank_like
+from memfit.autoscale.ops.reductions import Moments, Sum, merged_moments, statistics_dtype
+from memfit.autoscale.ops.rules import by_sample, per_pixel
 from memfit.autoscale.ops.spec import Layout, Outputs, define
 
 

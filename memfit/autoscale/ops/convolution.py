@@ -8,13 +8,8 @@ from torch.utils.flop_counter import conv_flop_count
 from memfit.autoscale.ir.graph import Graph, Node, Value
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
-from memfit.autoscale.ops.reductions import (
-    Sum,
-)
-from memfit.autoscale.ops.rules import (
-    by_sample,
-    window,
-)
+from memfit.autoscale.ops.reductions import Sum
+from memfit.autoscale.ops.rules import by_sample, window
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
 
 

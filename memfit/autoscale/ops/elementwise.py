@@ -3,10 +3,7 @@
 from memfit.autoscale.ir.graph import Graph, Node
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import keeping
-from memfit.autoscale.ops.rules import (
-    elementwise,
-    per_pixel,
-)
+from memfit.autoscale.ops.rules import elementwise, per_pixel
 from memfit.autoscale.ops.spec import Layout, Outputs, define
 
 

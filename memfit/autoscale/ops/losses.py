@@ -9,21 +9,9 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.allocation import (
-    filled,
-    reads_only_the_shape,
-)
-from memfit.autoscale.ops.reductions import (
-    Mean,
-    ReductionFactory,
-    Sum,
-)
-from memfit.autoscale.ops.rules import (
-    Split,
-    broadcast,
-    by_sample,
-    tensor_arguments,
-)
+from memfit.autoscale.ops.allocation import filled, reads_only_the_shape
+from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum
+from memfit.autoscale.ops.rules import Split, broadcast, by_sample, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction.

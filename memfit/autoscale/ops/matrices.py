@@ -6,14 +6,8 @@ from torch.utils.flop_counter import flop_registry
 
 from memfit.autoscale.ir.graph import Node, aten
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.reductions import (
-    Sum,
-)
-from memfit.autoscale.ops.rules import (
-    Split,
-    alike,
-    broadcast,
-)
+from memfit.autoscale.ops.reductions import Sum
+from memfit.autoscale.ops.rules import Split, alike, broadcast
 from memfit.autoscale.ops.spec import define
 
 

@@ -7,13 +7,8 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.reductions import (
-    Sum,
-)
-from memfit.autoscale.ops.rules import (
-    Split,
-    by_sample,
-)
+from memfit.autoscale.ops.reductions import Sum
+from memfit.autoscale.ops.rules import Split, by_sample
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 

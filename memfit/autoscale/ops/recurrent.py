@@ -13,12 +13,8 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Node
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.reductions import (
-    Sum,
-)
-from memfit.autoscale.ops.rules import (
-    Split,
-)
+from memfit.autoscale.ops.reductions import Sum
+from memfit.autoscale.ops.rules import Split
 from memfit.autoscale.ops.spec import define
 
 Options = tuple[bool, int, float, bool, bool, bool]

@@ -5,15 +5,8 @@ from functools import partial
 
 from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.allocation import (
-    reads_only_the_shape,
-)
-from memfit.autoscale.ops.rules import (
-    NotLocalError,
-    Split,
-    alike,
-    window,
-)
+from memfit.autoscale.ops.allocation import reads_only_the_shape
+from memfit.autoscale.ops.rules import NotLocalError, Split, alike, window
 from memfit.autoscale.ops.spec import Layout, define
 
 

@@ -6,16 +6,10 @@ from functools import partial
 
 import torch
 
-from memfit.autoscale.ir.graph import Graph, Node
+from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import overwritten
-from memfit.autoscale.ops.rules import (
-    Split,
-    alike,
-    along_channels,
-    along_other_axes,
-    named_axes,
-)
+from memfit.autoscale.ops.rules import Split, alike, along_channels, along_other_axes, named_axes
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
 
 
@@ -135,3 +129,4 @@ define(
 )
 define("sort", cpu_slowness=100, cuda_workspace=_sort_on_cuda)
 define("topk", cpu_slowness=30, cuda_workspace=workspace.first_input)
+define(aten.cat.out, cuda_workspace=workspace.nothing)  # It joins pieces at run time.

@@ -7,12 +7,7 @@ import torch
 
 from memfit.autoscale.ir.graph import Node, aten
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.reductions import (
-    Mean,
-    ReductionFactory,
-    Sum,
-    reduced_by,
-)
+from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum, reduced_by
 from memfit.autoscale.ops.rules import (
     Split,
     along_channels,
