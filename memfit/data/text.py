@@ -1,5 +1,6 @@
 """Reads text files as editors and spreadsheets save them."""
 
+import codecs
 import json
 import unicodedata
 from pathlib import Path
@@ -9,6 +10,9 @@ from bs4 import UnicodeDammit
 
 from memfit.errors import UserError
 
+_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+"""UnicodeDammit takes an empty result for a failure."""
+
 
 def read_text(path: Path) -> str:
     """In UTF-8, UTF-16 or Windows' Western encoding, with any line ends made newlines."""
@@ -16,6 +20,8 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+    if raw in _EMPTY:
+        return ""
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
     text = decoded.unicode_markup or ""
     if decoded.contains_replacement_characters or "\0" in text:

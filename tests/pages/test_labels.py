@@ -27,7 +27,7 @@ def targets(root, *overrides):
     data = recipe.check()
     assert data.errors == []
     rendering = recipe._rendering(data.facts)
-    pages = [(rendering.layout(page), rendering.view.size(page.size)) for page in data.pages]
+    pages = [(rendering.layout(page), rendering.view.size(page.size)) for page in data.entries]
     return data.facts.class_names, [(*page, rendering.counts(*page)) for page in pages]
 
 

@@ -20,7 +20,7 @@ def checked(root, *overrides, conf="pose_topdown"):
 
 def points_of(data):
     assert data.errors == []
-    return np.concatenate([frame.points for frame in data.found])
+    return np.concatenate([entry.frame.points for entry in data.entries])
 
 
 @pytest.mark.parametrize(
@@ -56,8 +56,8 @@ def test_a_video_gives_the_frames_that_its_package_holds(shared_data):
         checked(shared_data / "sleap-fly-pair" / f"centered_pair{kind}.slp")
         for kind in ("", ".pkg")
     )
-    for first, second in list(zip(video.found, package.found, strict=True))[::-9]:
-        difference = video.facts.levels(first.read(), "").astype(int) - second.read()
+    for first, second in list(zip(video.entries, package.entries, strict=True))[::-9]:
+        difference = video.facts.levels(first.frame.read(), "").astype(int) - second.frame.read()
         assert np.abs(difference).max() <= 2
     assert (video.facts.channels, len(video.facts.skeleton.edges)) == (1, 23)
 
@@ -92,7 +92,9 @@ def test_deeplabcut_files_as_they_are_saved(change, encoding, count):
     file.write_bytes(change(file.read_text()).encode(encoding))
     variant = checked("project")
     np.testing.assert_array_equal(points_of(variant), points_of(clean))
-    assert [frame.name for frame in variant.found] == [frame.name for frame in clean.found]
+    assert [each.frame.name for each in variant.entries] == [
+        each.frame.name for each in clean.entries
+    ]
     assert np.isnan(points_of(clean)).sum() == 2 * count
 
 

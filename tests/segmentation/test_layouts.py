@@ -97,9 +97,10 @@ def test_a_list_that_names_a_missing_file_gives_the_line():
     assert "train.txt, line 2: images/9.png is not found" in check(root)["errors"][0]
 
 
-def test_an_empty_training_list_is_not_passed_over_and_masks_may_come_first():
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_training_list_is_not_passed_over_and_masks_may_come_first(encoding):
     root = make_set()
-    (root / "train.txt").write_text("")
+    (root / "train.txt").write_bytes("".encode(encoding))
     (root / "val.txt").write_text("masks/val/6.png images/val/6.png")
     (error,) = check(root)["errors"]
     assert "train.txt names no image" in error
