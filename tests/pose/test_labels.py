@@ -56,7 +56,11 @@ def test_a_video_gives_the_frames_that_its_package_holds(shared_data):
         checked(shared_data / "sleap-fly-pair" / f"centered_pair{kind}.slp")
         for kind in ("", ".pkg")
     )
-    for first, second in list(zip(video.entries, package.entries, strict=True))[::-9]:
+    in_order = (
+        sorted(data.entries, key=lambda entry: np.nansum(entry.frame.points))
+        for data in (video, package)
+    )
+    for first, second in list(zip(*in_order, strict=True))[::-9]:
         difference = video.facts.levels(first.frame.read(), "").astype(int) - second.frame.read()
         assert np.abs(difference).max() <= 2
     assert (video.facts.channels, len(video.facts.skeleton.edges)) == (1, 23)
