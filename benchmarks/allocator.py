@@ -19,7 +19,7 @@ from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops import cost
-from memfit.autoscale.state.step import tensors_in
+from memfit.autoscale.state.batch import tensors_in
 
 MIB = 2**20
 _STEPS = 3

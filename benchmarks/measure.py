@@ -20,7 +20,7 @@ from memfit.autoscale.device.calibration import synchronize
 from memfit.autoscale.device.hardware import GPU
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops.cost import flops
-from memfit.autoscale.state.step import tensors_in
+from memfit.autoscale.state.batch import tensors_in
 
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
 _FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}

@@ -1,13 +1,14 @@
 """Runs an estimate's plan on fake CUDA tensors, to see the calls that a card would get."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
-from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.driver import plan_cache
 from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.estimate import CudaEstimator, fake_card
@@ -32,30 +33,36 @@ class _Nowhere(Store):
         self._in_flight = None
 
 
-def choice_of(auto: CudaEstimator, inputs: Any, targets: Any) -> Choice:
-    """What `prepare` finds, with its route."""
-    choices, choose = [], plan_cache.choose
+@dataclass
+class Planned:
+    choice: Choice
+    tape: Tape
+    inputs: dict[int, Tensor]
 
-    def noting(*args: Any) -> Any:
-        choices.append(choose(*args))
-        return choices[-1]
+
+def planned(auto: CudaEstimator, inputs: Any, targets: Any) -> Planned:
+    """What `prepare` finds, with its route."""
+    found, choose = [], plan_cache.choose
+
+    def noting(request: Any, tape: Tape, *args: Any) -> Choice:
+        found.append(Planned(choose(request, tape, *args), tape, dict(tape.inputs)))
+        return found[-1].choice
 
     with (
         mock.patch.object(plan_cache, "choose", noting),
         mock.patch.object(staged, "store_for", _Nowhere),
     ):
         auto.prepare(inputs, targets)
-    return choices[-1][0]
+    return found[-1]
 
 
-def replay(choice: Choice, inputs: Any, targets: Any, watch: AbstractContextManager) -> Outcome:
+def replay(step: Planned, watch: AbstractContextManager) -> list[Tensor]:
     """`watch` is a dispatch mode."""
-    mode = next(t for t in choice.route.trace.graph.captured.values() if t.is_cuda).fake_mode
-    mode.allow_non_fake_inputs = True
-    batch = private.tree_map_only(Tensor, mode.from_tensor, (inputs, targets))
+    mode = next(tensor for tensor in step.inputs.values() if tensor.is_cuda).fake_mode
+    inputs = {slot: t if t.is_cuda else mode.from_tensor(t) for slot, t in step.inputs.items()}
     statistics = mock.patch.object(torch, "batch_norm_update_stats", _statistics)
     with fake_card.inserted(), mode, statistics, watch:
-        return choice.route.run(*batch, 1.0)
+        return next(step.choice.route.run_on(step.tape, inputs))
 
 
 def _statistics(x: Tensor, *args: Any) -> tuple[Tensor, ...]:

@@ -21,7 +21,7 @@ from memfit.autoscale.device.hardware import CPU, GPU, Hardware
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops import cost
 from memfit.autoscale.plan import format_bytes
-from memfit.autoscale.state.step import tensors_in
+from memfit.autoscale.state.batch import tensors_in
 
 _LONGEST_CALIBRATION = 1.0
 

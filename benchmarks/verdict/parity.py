@@ -17,7 +17,7 @@ from benchmarks.verdict.checks import Check, NotApplicableError, Result, Setup
 from benchmarks.verdict.networks import CLASSES, IGNORED, Mixed, mixed_batch
 from memfit import Autoscaler
 from memfit.autoscale import Plan
-from memfit.autoscale.state.random_state import TorchRandomState
+from memfit.autoscale.state.random_state import state_of
 from memfit.models import FCHarDNet70, UNet
 
 _EXACT = 1e-9
@@ -173,6 +173,10 @@ def _state(result: Tensor, model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach().cpu().double().clone() for name, tensor in state.items()}
 
 
+def _generators(device: torch.device) -> list[list[int]]:
+    return [state_of(each).tolist() for each in (torch.device("cpu"), device)]
+
+
 def _largest_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> tuple[float, str]:
     """Each tensor's is relative to its own size, unless that is no more than rounding."""
     if actual.keys() != expected.keys():
@@ -195,13 +199,13 @@ def compare(route: Route, precision: str, setup: Setup) -> Result:
     batch = [tensor.pin_memory() if setup.is_cuda else tensor for tensor in plain.batch]
     for seed in (1, 2):
         expected = plain.step(seed)
-        generators = TorchRandomState(plain.device)
+        generators = _generators(plain.device)
         model.load_state_dict(plain.model.state_dict())
         model.zero_grad()
         torch.manual_seed(seed)
         result = auto.predict(batch[0]) if route.predicts else auto.backward(*batch)
         errors.append(_largest_error(_state(result, model), expected))
-        if generators != TorchRandomState(plain.device):
+        if generators != _generators(plain.device):
             faults.append(f"the generators end elsewhere in step {seed}")
 
     tolerance = _EXACT

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
@@ -15,16 +15,18 @@ from torch.nn.parallel import DistributedDataParallel
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.group import Group, Replicated
+from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.driver.plan_cache import PlanCache
-from memfit.autoscale.driver.runner import Attempt, Runner
+from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.state.batch import batch_size, map_tensors, plain_mappings, tensors_in
 from memfit.autoscale.state.commit import commit
 from memfit.autoscale.state.precision import PRECISIONS, LossScale, autocast_dtype
 from memfit.autoscale.state.resident import Resident
 from memfit.autoscale.state.shard import Shard
-from memfit.autoscale.state.step import LossFunction, Outcome, Step, batch_size, tensors_in
+from memfit.autoscale.state.step import LossFunction, Outcome, Step, own_loss
 
 log = logging.getLogger("memfit")
 
@@ -41,6 +43,8 @@ class Autoscaler:
         model: Any module, already on its device. If it is wrapped in DistributedDataParallel,
             the batch is that of all the processes together.
         loss_fn: `loss_fn(output, targets)` returns the loss, or the loss and a dict of tensors.
+            Without it the model returns its own loss: a scalar, an output with a `loss`, or a dict
+            of scalars to add up.
         budget: Bytes, "6GB", "7.5GiB", "80%", "auto" (what is free) or "min" (the smallest plan).
             It covers weights, gradients, optimiser state, activations and workspace.
         optimizer: If given, its state is counted before it exists.
@@ -48,19 +52,19 @@ class Autoscaler:
         checkpointing: True or False forces or forbids recompute.
         offload: Whether values may wait in host memory, or for a CPU in a scratch file.
         precision: None (the model's dtype or the caller's autocast), "bf16", "fp16" or "auto".
-        exact: False lets a model that cannot be traced fall back on plain accumulation.
+        exact: False lets plain accumulation be used where code that cannot be split does not fit.
 
     Attributes:
         plan: The plan of the latest step.
         predict_plan: The plan of the latest prediction.
-        extras: What `loss_fn` last returned beside the loss.
+        extras: What `loss_fn` last returned beside the loss, or the terms of the model's own.
         skipped: Whether the latest step was non-finite, and so changed nothing.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: LossFunction,
+        loss_fn: LossFunction | None = None,
         *,
         budget: int | float | str = "auto",
         optimizer: torch.optim.Optimizer | None = None,
@@ -72,7 +76,7 @@ class Autoscaler:
     ) -> None:
         if precision not in PRECISIONS:
             raise ValueError(f"precision must be None, 'bf16', 'fp16' or 'auto', not {precision!r}")
-        if not callable(loss_fn):
+        if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
         self.plan: Plan | None = None
         self.predict_plan: Plan | None = None
@@ -81,7 +85,7 @@ class Autoscaler:
         self.loss_value = math.nan
         """The latest loss as a number, which `float(loss)` would wait for the card to get."""
         self._model, self._group = _unwrapped(model)
-        self._loss_fn, self._precision = loss_fn, precision
+        self._loss_fn, self._precision = own_loss if loss_fn is None else loss_fn, precision
         self._budget = Budget.parse(budget)
         self._options = Options(micro_batch, checkpointing, offload, exact)
         self._resident = Resident(optimizer)
@@ -90,19 +94,20 @@ class Autoscaler:
         self._predicting = Runner(for_predicting, self._resident)
         self._loss_scale = LossScale()
 
-    def backward(self, inputs: Any, targets: Any) -> Tensor:
+    def backward(self, inputs: Any, targets: Any = None) -> Tensor:
         """Add the batch's gradients to `.grad`, and return its loss, detached.
 
-        A tuple of inputs is passed as `model(*inputs)` and a dict as `model(**inputs)`. The batch
-        may stay on the host.
+        A tuple of inputs is passed as `model(*inputs)` and a mapping as `model(**inputs)`. A model
+        that returns its own loss gets any `targets` after them. The batch may stay on the host.
 
         Raises:
             BudgetError: No plan fits.
         """
-        step = self._training_step(inputs, targets)
-        (inputs, targets), upstream = _cut_from_their_graphs((inputs, targets))
+        step, batch = self._training_step(inputs, targets)
+        batch, upstream = _cut_from_their_graphs(batch)
         with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
-            outcome = self._finite_outcome(step, inputs, targets)
+            with closing(Attempt(step, *batch)) as attempt:
+                outcome = self._finite_outcome(attempt)
             if not self.skipped:
                 commit(outcome, upstream)
         loss: Tensor = outcome.result[0]
@@ -111,18 +116,20 @@ class Autoscaler:
 
     def predict(self, inputs: Any) -> Any:
         """`model(inputs)` in eval mode and without gradients, returned on the inputs' device."""
+        inputs = plain_mappings(inputs)
         step = self._step(None, inputs)
         with torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
-            outcome, self.predict_plan = self._predicting.run(Attempt(step, inputs, None), 1.0)
+            with closing(Attempt(step, inputs, None)) as attempt:
+                outcome, self.predict_plan = self._predicting.run(attempt, 1.0)
             commit(outcome, {})
         return outcome.result
 
-    def prepare(self, inputs: Any, targets: Any) -> Plan:
+    def prepare(self, inputs: Any, targets: Any = None) -> Plan:
         """Plan `backward` for batches like this one, without taking a step."""
         self.plan = self._planned(self._training, inputs, targets).plan
         return self.plan
 
-    def explain(self, inputs: Any, targets: Any) -> str:
+    def explain(self, inputs: Any, targets: Any = None) -> str:
         """The graph and the schedule that `prepare` arrives at, for people who work on memfit."""
         runner = Runner(PlanCache(self._budget, self._options, explain=True), self._resident)
         lines = self._planned(runner, inputs, targets).explanation
@@ -130,9 +137,10 @@ class Autoscaler:
 
     def prepare_predict(self, inputs: Any) -> Plan:
         """Plan `predict` for inputs like these, with room for the state that training keeps."""
+        inputs = plain_mappings(inputs)
         step = self._step(None, inputs)
-        with torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
-            self.predict_plan = self._predicting.plan(Attempt(step, inputs, None)).plan
+        with _evaluating(step.model):
+            self.predict_plan = self._plan(self._predicting, step, inputs, None).plan
         return self.predict_plan
 
     def state_dict(self) -> dict[str, Any]:
@@ -152,16 +160,29 @@ class Autoscaler:
         self._loss_scale = LossScale(state["loss_scale"], state["clean_steps"])
 
     def _planned(self, runner: Runner, inputs: Any, targets: Any) -> Choice:
-        step = self._training_step(inputs, targets)
-        (inputs, targets), _ = _cut_from_their_graphs((inputs, targets))
-        with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
-            return runner.plan(Attempt(step, inputs, targets))
+        step, batch = self._training_step(inputs, targets)
+        inputs, targets = _cut_from_their_graphs(batch)[0]
+        with torch.enable_grad():
+            return self._plan(runner, step, inputs, targets)
 
-    def _training_step(self, inputs: Any, targets: Any) -> Step:
-        step = self._step(self._loss_fn, inputs)
-        if self._group is None:
-            return step
-        return replace(step, shard=Shard.agree(self._group, (inputs, targets), batch_size(inputs)))
+    def _plan(self, runner: Runner, step: Step, inputs: Any, targets: Any) -> Choice:
+        with torch.autocast(step.device.type, enabled=False):
+            return runner.plan(Attempt(step, inputs, targets, planning=True))
+
+    def _training_step(self, inputs: Any, targets: Any) -> tuple[Step, tuple[Any, Any]]:
+        """And the inputs and targets as the step takes them."""
+        inputs = plain_mappings(inputs)
+        if self._loss_fn is own_loss and targets is not None:
+            if isinstance(inputs, dict):
+                raise TypeError(
+                    "Without a loss_fn, the targets go to the model. Its inputs are given by name, "
+                    "so put the targets among them, as in backward({**inputs, 'labels': targets})."
+                )
+            inputs, targets = (*(inputs if isinstance(inputs, tuple) else [inputs]), targets), None
+        step, batch = self._step(self._loss_fn, inputs), (inputs, targets)
+        if self._group is not None:
+            step = replace(step, shard=Shard.agree(self._group, batch, batch_size(inputs)))
+        return step, batch
 
     def _step(self, loss_fn: LossFunction | None, inputs: Any) -> Step:
         first = next(
@@ -171,10 +192,9 @@ class Autoscaler:
         dtype = autocast_dtype(self._precision, device)
         return Step(self._model, loss_fn, device, dtype, float32_loss=self._precision is not None)
 
-    def _finite_outcome(self, step: Step, inputs: Any, targets: Any) -> Outcome:
+    def _finite_outcome(self, attempt: Attempt) -> Outcome:
         """Run the step, in fp16 at ever lower scales. If it stays non-finite, undo it."""
-        attempt = Attempt(step, inputs, targets)
-        scaled = step.autocast == torch.float16
+        scaled = attempt.step.autocast == torch.float16
         scale, repeats = self._loss_scale.value if scaled else 1.0, 0
         while True:
             outcome, self.plan = self._training.run(attempt, scale)
@@ -188,10 +208,11 @@ class Autoscaler:
                 self._loss_scale.lowered(repeats) if scaled and outcome.forward_is_finite else None
             )
             if lower is None:
-                attempt.undo(random_state=False)
+                attempt.skip()
                 log.warning("Skipped a step: its loss, gradients or statistics are not finite.")
                 return outcome
-            attempt.undo()
+            if not (attempt.recorded and attempt.recorded.run.rescale(lower)):
+                attempt.undo()
             scale = lower
             del outcome
 
@@ -209,7 +230,7 @@ def _cut_from_their_graphs(batch: Any) -> tuple[Any, dict[Tensor, Tensor]]:
     """Replace each tensor that needs a gradient with a leaf, so that a step can be repeated."""
     stand_ins = {t: t.detach().requires_grad_() for t in tensors_in(batch) if t.requires_grad}
     if stand_ins:
-        batch = private.tree_map_only(Tensor, lambda t: stand_ins.get(t, t), batch)
+        batch = map_tensors(lambda t: stand_ins.get(t, t), batch)
     return batch, {leaf: tensor for tensor, leaf in stand_ins.items()}
 
 

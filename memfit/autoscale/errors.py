@@ -13,6 +13,7 @@ _OUT_OF_MEMORY = (
     "unable to find an engine",
     "unable to find a valid cudnn algorithm",
 )
+_NO_NUMBERS = ("data is not allocated yet", "Cannot access data pointer", "saved tensor hooks")
 
 
 class BudgetError(RuntimeError):
@@ -36,11 +37,20 @@ class UnsplittableError(ValueError):
 
 
 class UntraceableError(Exception):
-    """Stops traced code that does something which a graph would not replay faithfully."""
+    """A call needs real numbers, or a graph would not replay it faithfully."""
+
+
+class NoNumbersError(Exception):
+    """In an estimate, the code reads the numbers of a tensor on the fake card."""
 
 
 class OffloadError(Exception):
     """The store cannot take or return a value."""
+
+
+def is_missing_numbers(error: BaseException) -> bool:
+    """Whether torch refused something because it ran on shadows."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_NUMBERS)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

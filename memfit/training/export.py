@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale.state.step import tensors_in
+from memfit.autoscale.state.batch import tensors_in
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
 from memfit.files import FORMAT, replacing

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from memfit.autoscale import Autoscaler, Plan
-from memfit.autoscale.state.step import tensors_in
+from memfit.autoscale.state.batch import tensors_in
 from memfit.data.feeding import Feeder
 from memfit.training.processes import Processes
 

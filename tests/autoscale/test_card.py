@@ -109,7 +109,7 @@ def test_a_budget_too_small_to_measure_in_still_gets_its_figure(card):
 
 
 def test_running_out_takes_a_quarter_off_the_step_and_nothing_off_the_context():
-    entry = Entry(Choice(None, Plan(8, 8, 900 * MB, 900 * MB, GB), 100 * MB, 500 * MB))
+    entry = Entry(None, choice=Choice(None, Plan(8, 8, 900 * MB, 900 * MB, GB), 100 * MB, 500 * MB))
     entry.shrink()
     assert entry.ceiling == 825 * MB
 

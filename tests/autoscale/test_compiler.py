@@ -130,9 +130,10 @@ def test_the_program_computes_the_graph_and_keeps_nothing_else(partition, option
     schedule, _ = find_schedule(partition, options, CPU, HOST, limit)
     assert {schedule.table.actions[index].kind for index, _ in schedule.runs()} == kinds
     (given,), (output,) = partition.graph.inputs, partition.graph.outputs
-    tensors = Program(partition, schedule).run({given: X}, store_for(HOST), None)
+    tensors = {given: X}
+    ((result,),) = Program(partition, schedule).run(lambda: tensors, store_for(HOST), None)
     assert set(tensors) == {given, output}
-    torch.testing.assert_close(tensors[output], (X.exp() - X.exp().sum(0)).square().sum(0))
+    torch.testing.assert_close(result, (X.exp() - X.exp().sum(0)).square().sum(0))
 
 
 def test_the_printers_show_the_cut_axis_and_what_is_kept(partition, schedule):

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.metering import Metering
 from benchmarks.replay import choice_of, replay
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from benchmarks.verdict.parity import ROUTES
-from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.device.hardware import GPU
 from memfit.autoscale.estimate import CudaEstimator, estimator, fake_card
 from memfit.autoscale.ops import workspace
@@ -82,7 +82,7 @@ def test_dropout_is_fused_and_its_draw_is_counted():
     model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Dropout(0.2))
     data = torch.randn(64, 3, 64, 64), labels(64, (64, 64), 32)
     choice = choice_of(CudaEstimator(model, cross_entropy, budget="min"), *data)
-    replay(choice, *data, meter := Meter(fake_card.DEVICE, GPU))
+    replay(choice, *data, meter := Metering(fake_card.DEVICE, GPU))
     predicted = GPU.allocator.live(choice.plan.peak_bytes - choice.resident - choice.context)
     assert meter.peak >= 9 * 64 * 32 * 64 * 64
     assert predicted == pytest.approx(meter.peak, rel=0.02)

@@ -139,7 +139,7 @@ def test_attention_is_split_and_exact(kernel, masked, options):
 def test_attention_with_dropout_stays_whole_in_both_passes(kernel):
     model = attention(kernel, "per sample", dropout=0.1)
     (note,) = assert_parity(model, cross_entropy, *batch(side=SIDE), micro_batch=2).plan.notes
-    assert f"{kernel}_attention," in note
+    assert f"{kernel}_attention (" in note
     assert f"{kernel}_attention_backward" in note
 
 

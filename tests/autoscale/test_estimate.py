@@ -67,8 +67,8 @@ def test_code_that_cannot_be_traced_is_measured_on_the_cpu():
     def masked(logits, masks):
         return logits[:, 0][masks == 1].mean()
 
-    assert "runs unsplit" in smallest(net(nn.Dropout(), untraceable())).notes[0]
-    assert "the loss runs on the whole" in smallest(net(), masked).notes[0]
+    assert "runs as it is" in smallest(net(nn.Dropout(), untraceable())).notes[0]
+    assert "runs as it is" in smallest(net(), masked).notes[0]
 
 
 def test_the_plain_steps_tensors_are_freed_as_in_a_real_backward_pass():

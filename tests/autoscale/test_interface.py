@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.host import host_memory
-from memfit.autoscale.driver import pipeline, self_check
+from memfit.autoscale.driver import plan_cache, self_check
 from memfit.autoscale.ops.reductions import Sum
 from memfit.models import UNet
 from tests.autoscale.small import Apply, batch, net
@@ -125,8 +125,8 @@ def test_state_that_appears_later_leads_to_a_new_plan():
 
 @pytest.mark.parametrize(("options", "traces"), [({"micro_batch": 2}, 2), ({}, 1)])
 def test_plans_are_cached_by_shape(options, traces, monkeypatch):
-    calls, trace_step = [], pipeline.trace_step
-    monkeypatch.setattr(pipeline, "trace_step", lambda *args: calls.append(1) or trace_step(*args))
+    calls, choose = [], plan_cache.choose
+    monkeypatch.setattr(plan_cache, "choose", lambda *args: calls.append(1) or choose(*args))
     auto = Autoscaler(net(), cross_entropy, **options)
     for size in (5, 5, 3, 5, 3):
         auto.backward(*batch(size))
@@ -161,13 +161,6 @@ def test_gradient_hooks_fire_once_a_step(options, layer):
     Autoscaler(model, cross_entropy, **options).backward(*batch())
     assert len(seen) == 2
     assert torch.equal(*seen)
-
-
-def test_a_model_that_writes_to_its_input():
-    model, (inputs, targets) = nn.Sequential(nn.ReLU(inplace=True), net()), batch()
-    assert (
-        "writes to its inputs" in assert_parity(model, cross_entropy, inputs, targets).plan.notes[0]
-    )
 
 
 def test_the_trial_on_a_new_device_notices_a_wrong_reduction(monkeypatch):

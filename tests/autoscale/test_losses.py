@@ -1,5 +1,7 @@
 """Losses as users have them, traced where they can be and gathered where not."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -135,7 +137,8 @@ def test_losses_on_dense_targets(loss, reduction):
 
 def test_mining_across_the_batch_gathers_only_the_pixel_losses():
     plan = assert_parity(net(), hardest_of_the_batch, *batch(), micro_batch=2).plan
-    assert plan.notes == ("these operators run on the whole batch: topk",)
+    (note,) = plan.notes
+    assert re.fullmatch(r"these operators run on the whole batch: topk \([^()]*\)", note)
 
 
 @pytest.mark.parametrize("name", GATHERED)
@@ -143,7 +146,7 @@ def test_an_untraceable_loss_leaves_the_model_split(name):
     model = net(nn.Dropout(0.2))
     plan = assert_parity(model, GATHERED[name](), *batch(), steps=2, micro_batch=2).plan
     assert (plan.micro_batch, plan.exact) == (2, True)
-    assert "the loss runs on the whole batch's output" in plan.notes[0]
+    assert f"the code from {__file__}:" in plan.notes[0]
 
 
 class TwoHeads(nn.Module):
@@ -186,7 +189,7 @@ def test_an_untraceable_loss_that_runs_the_model_again():
     plan = assert_parity(
         model, Consistency(model), inputs, targets, steps=2, checkpointing=True
     ).plan
-    assert "the loss runs it again" in plan.notes[0]
+    assert plan.recomputed
 
 
 @pytest.mark.parametrize("inner", [cross_entropy, lovasz])

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
+from benchmarks.metering import Metering
 from memfit import Autoscaler
-from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.device.hardware import CPU
 from memfit.models.vgsl import AxisLSTM
 from tests.autoscale.small import Apply, batch, net
@@ -237,7 +237,7 @@ def test_runs_whole_and_is_named(name):
     skip_without_shapes(name)
     model = net(Apply(ACROSS_SAMPLES[name]))
     plan = assert_parity(model, cross_entropy, *batch(), steps=2, micro_batch=2).plan
-    assert name in plan.notes[0].partition(": ")[2].split(", ")
+    assert f" {name} ({__file__}:" in plan.notes[0]
 
 
 def test_instance_norm_with_running_statistics():
@@ -304,7 +304,7 @@ def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
     def rows_at_once(budget):
         auto = Autoscaler(model, F.mse_loss, budget=budget, checkpointing=True)
         plan, rows, lstm = auto.prepare(inputs, inputs), [], torch.lstm
-        with monkeypatch.context() as patch, Meter(torch.device("cpu"), CPU) as meter:
+        with monkeypatch.context() as patch, Metering(torch.device("cpu"), CPU) as meter:
             patch.setattr(torch, "lstm", lambda x, *rest: rows.append(len(x)) or lstm(x, *rest))
             auto.backward(inputs, inputs)
         assert meter.peak < plan.peak_bytes <= plan.budget_bytes

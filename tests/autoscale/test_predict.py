@@ -94,9 +94,9 @@ def test_the_halo_is_always_wide_enough(downs, kernel, dilation, ups):
     assert assert_predicts(model, inputs, budget=budget).tile
 
 
-def test_an_untraceable_model_predicts_whole():
+def test_a_model_whose_sizes_depend_on_values():
     model = net(Apply(lambda x, m: x - x[x > 0].mean()))
-    assert assert_predicts(model, images(3, 3, 16, 16), budget="min").micro_batch == 3
+    assert assert_predicts(model, images(3, 3, 16, 16), budget="min").micro_batch == 1
 
 
 def test_nested_outputs_and_frozen_layers_keep_their_shape_and_mode():

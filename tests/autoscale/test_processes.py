@@ -16,7 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.group import Group, Replicated
-from tests.autoscale.small import Apply, batch, net
+from memfit.autoscale.state.step import own_loss
+from tests.autoscale.test_own_loss import Detector, scenes
+from tests.autoscale.small import Apply, Apply, batch, net
 from tests.autoscale.test_losses import GATHERED, SPLIT
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
 from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing, untraceable
@@ -93,7 +95,7 @@ def with_losses(rank):
 
 
 def test_losses_with_dropout_and_a_share_of_one_sample(on_both):
-    assert "the loss runs on the whole batch" in results(on_both(with_losses))[0].notes[0]
+    assert "runs as it is" in results(on_both(with_losses))[0].notes[0]
 
 
 def smallest(rank):
@@ -115,7 +117,7 @@ def short_of_memory(rank, name, call):
 
 @pytest.mark.parametrize(
     ("name", "call"),
-    [("convolution", 0), ("new_zeros", 1), ("convolution_backward", 1), ("zeros_like", 0)],
+    [("convolution", 0), ("new_zeros", 1), ("convolution_backward", 1), ("_amp_foreach_non_finite_check_and_unscale_", 0)],
     ids=["forward", "pooling", "backward", "after the last pool"],
 )
 def test_both_retry_when_one_runs_out_of_memory(on_both, name, call):
@@ -127,7 +129,7 @@ def test_both_retry_when_one_runs_out_of_memory(on_both, name, call):
 
 def stopping(rank, fault):
     seed_everything(0)
-    model = net(untraceable()) if fault == "untraceable" else net()
+    model = net()
     data = part(rank, batch(side=8 + 4 * rank * (fault == "shape")))
     weight = 1 + rank * (fault == "constant")
     auto = Autoscaler(DistributedDataParallel(model), lambda x, y: weight * cross_entropy(x, y))
@@ -143,7 +145,6 @@ def stopping(rank, fault):
         ("memory", (BudgetError, BudgetError), "even under the smallest plan"),
         ("shape", (RuntimeError, RuntimeError), "do not join into one"),
         ("constant", (RuntimeError, RuntimeError), "differs between the processes"),
-        ("untraceable", (ValueError, ValueError), "exact=False"),
     ],
 )
 def test_both_stop(on_both, fault, kinds, words):
@@ -183,13 +184,31 @@ def test_sync_batch_norm_and_input_gradients(on_both):
 
 def averaged(rank):
     seed_everything(0)
-    model = nn.Sequential(nn.Conv2d(3, 6, 1), nn.Tanh(), nn.Conv2d(6, 3, 1)).double()
-    model[1].register_forward_hook(lambda module, args, output: 2 * output)
-    twin, (inputs, _), loss_fn = copy.deepcopy(model), batch(), nn.MSELoss()
-    auto = Autoscaler(DistributedDataParallel(model), loss_fn, exact=False)
-    actual = state_of(auto.backward(*part(rank, (inputs, inputs))), model)
-    assert_same(actual, state_of(plain_step(twin, loss_fn, inputs, inputs), twin))
+    model = nn.Sequential(nn.Conv2d(3, 6, 1), Apply(lambda x, m: x * (x[x > 0].sum() > 0))).double()
+    twin, inputs, loss_fn = copy.deepcopy(model), batch(16, side=32)[0], nn.MSELoss()
+    data = inputs, inputs.repeat(1, 2, 1, 1)
+    shared = DistributedDataParallel(model)
+    least = Autoscaler(shared, loss_fn, budget="min").prepare(*part(rank, data, 9)).peak_bytes
+    auto = Autoscaler(shared, loss_fn, budget=least - 10**6, exact=False)
+    actual = state_of(auto.backward(*part(rank, data, 9)), model)
+    assert_same(actual, state_of(plain_step(twin, loss_fn, *data), twin))
     return auto.plan.exact
+
+
+def detecting(rank):
+    seed_everything(0)
+    model = Detector()
+    twin, auto = copy.deepcopy(model), Autoscaler(DistributedDataParallel(model), micro_batch=2)
+    for step in range(4):
+        given = scenes(step)[0]
+        own = tuple(items[5:] if rank else items[:5] for items in given)
+        actual = state_of(auto.backward(own), model)
+        assert_same(actual, state_of(plain_step(twin, own_loss, given, None), twin))
+    return auto.plan.batch_size, auto.plan.micro_batch, model.calls
+
+
+def test_a_detector_on_lists_of_images(on_both):
+    assert results(on_both(detecting)) == [(8, 2, 4)] * 2
 
 
 def test_plain_data_parallelism_is_on_request_and_labelled(on_both):

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.metering import Metering
 from memfit import Autoscaler
-from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
@@ -86,6 +86,6 @@ def test_a_step_holds_no_more_tensors_than_planned(blocks, size, share, offload)
     budget = budget_between(model, inputs, targets, share, offload=offload)
     auto = Autoscaler(model, cross_entropy, budget=budget, offload=offload)
     plan = auto.prepare(inputs, targets)
-    with Meter(torch.device("cpu"), CPU) as meter:
+    with Metering(torch.device("cpu"), CPU) as meter:
         auto.backward(inputs, targets)
     assert meter.peak <= 1.02 * (plan.peak_bytes - CPU.context_bytes)

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.device.hardware import CPU, GPU
-from memfit.autoscale.eager.saved_tensors import offloading_saved_tensors
 from memfit.autoscale.runtime import stores
+from memfit.autoscale.runtime.saved_tensors import Offloader
 from memfit.autoscale.schedule.actions import Action, ActionTable, Kind
 from memfit.autoscale.schedule.schedule import Schedule
 from tests.autoscale.small import batch, net
@@ -126,7 +127,7 @@ def test_a_staged_step_is_exact_through_it_and_leaves_nothing_waiting(events):
     assert events.count("copy waits") == events.count("work waits") > 0
 
 
-def test_the_eager_route_is_exact_through_it_and_leaves_nothing_waiting(events):
+def test_code_that_runs_as_it_is_is_exact_through_it_and_leaves_nothing_waiting(events):
     auto = assert_parity(net(untraceable()), cross_entropy, *batch(), steps=2, budget="min")
     assert auto.plan.offloaded_bytes
     assert events.count("copy waits") == events.count("work waits") > 0
@@ -134,7 +135,7 @@ def test_the_eager_route_is_exact_through_it_and_leaves_nothing_waiting(events):
 
 def test_a_saved_tensor_on_another_device_stays_there():
     """As the host's index into a CUDA tensor does."""
-    x = torch.ones(4, 300, device="meta", requires_grad=True)
-    with offloading_saved_tensors(stores.HostStore(torch.device("cuda", 0)), []):
-        y = x[:, torch.arange(200)]
-    assert torch.equal(y.grad_fn._saved_indices[1], torch.arange(200))
+    meter, index = Meter(HOST, CPU), torch.arange(200)
+    meter.count(index)
+    assert Offloader(stores.HostStore(torch.device("cuda", 0)), meter, 0)(index) is None
+    assert torch.equal(Offloader(stores.FileStore(HOST), meter, 0)(index)(), index)

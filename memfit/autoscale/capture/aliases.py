@@ -1,11 +1,10 @@
-"""Which value each traced tensor holds, as views share memory and writes change it."""
+"""Which value each slot of a tape holds, as views share memory and writes change it."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.autoscale.device.torch_private import OpOverload
 from memfit.autoscale.errors import UntraceableError
@@ -21,19 +20,18 @@ from memfit.autoscale.ir.graph import (
 )
 
 _RESHAPES = {aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze}
+_SPLITS = {aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _SCATTERS = {aten.slice: aten.slice_scatter.default, aten.select: aten.select_scatter.default}
 
 
 @dataclass(eq=False)
-class Memory:
+class _Memory:
     value: Value
-    source: Value | None = None
-    """The graph input that this memory belongs to, if it outlives the step."""
 
 
 @dataclass
 class _Alias:
-    memory: Memory
+    memory: _Memory
     path: tuple[Node, ...]
     """The views that lead from the memory to this tensor."""
     base: Value
@@ -46,45 +44,30 @@ class Aliases:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._aliases: Any = WeakIdKeyDictionary()
-        self._lasting: list[Memory] = []
+        self._aliases: dict[int, _Alias] = {}
 
-    def __contains__(self, tensor: Tensor) -> bool:
-        return tensor in self._aliases
+    def define(self, slot: int, value: Value) -> None:
+        self._aliases[slot] = _Alias(_Memory(value), (), value, value)
 
-    def define(self, tensor: Tensor, value: Value) -> None:
-        memory = Memory(value, source=value if value.node is None else None)
-        self._aliases[tensor] = _Alias(memory, (), value, value)
-        if memory.source:
-            self._lasting.append(memory)
-
-    def define_view(self, tensor: Tensor, source: Tensor, steps: list[Node]) -> None:
+    def define_view(self, slot: int, source: int, steps: list[Node]) -> None:
         value = self._replay(self.read(source), steps)[-1]
         parent = self._aliases[source]
-        self._aliases[tensor] = _Alias(parent.memory, (*parent.path, *steps), parent.base, value)
+        self._aliases[slot] = _Alias(parent.memory, (*parent.path, *steps), parent.base, value)
 
-    def read(self, tensor: Tensor) -> Value:
-        alias: _Alias = self._aliases[tensor]
+    def read(self, slot: int) -> Value:
+        alias = self._aliases[slot]
         if alias.base is not alias.memory.value:
             alias.base = alias.memory.value
             alias.value = self._replay(alias.base, alias.path)[-1]
         return alias.value
 
-    def write(self, tensor: Tensor, value: Value) -> None:
-        alias: _Alias = self._aliases[tensor]
+    def write(self, slot: int, value: Value) -> None:
+        alias = self._aliases[slot]
         parents = self._replay(alias.memory.value, alias.path)[:-1]
         alias.value = value
         for step, parent in zip(alias.path[::-1], parents[::-1], strict=True):
             value = self._write_through(step, parent, value)
         alias.base = alias.memory.value = value
-
-    def source(self, tensor: Tensor) -> Value | None:
-        alias: _Alias = self._aliases[tensor]
-        return alias.memory.source
-
-    def written_inputs(self) -> dict[Value, Value]:
-        """The final value of each graph input that the step writes to."""
-        return {m.source: m.value for m in self._lasting if m.source and m.value is not m.source}
 
     def _replay(self, value: Value, steps: Any) -> list[Value]:
         values = [value]
@@ -98,13 +81,17 @@ class Aliases:
             return call(aten.reshape.default, parent, self=value, shape=list(parent.shape))
         if step.target is aten.permute:
             return call(aten.permute.default, parent, self=value, dims=_inverse(step.args["dims"]))
-        if scatter := _SCATTERS.get(step.target):
-            return call(scatter, parent, self=parent, src=value, **step.args)
-        raise UntraceableError(f"it writes through a view made by {step.name}")
+        return call(_SCATTERS[step.target], parent, self=parent, src=value, **step.args)
+
+
+def is_invertible(steps: list[Node]) -> bool:
+    """Whether a write to their result can be carried back to their source."""
+    return all(step.target in (aten.reshape, aten.permute, *_SCATTERS) for step in steps)
 
 
 def is_view(op: OpOverload) -> bool:
-    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _RESHAPES
+    undeclared = op.overloadpacket in _RESHAPES or op.overloadpacket in _SPLITS
+    return op.is_view or torch.Tag.inplace_view in op.tags or undeclared
 
 
 def view_steps(
@@ -132,7 +119,7 @@ def view_steps(
     if target is aten.unbind:
         dim = args["dim"]
         return [[_step(aten.select.int, v, dim=dim, index=i)] for i, v in enumerate(views)]
-    if target in (aten.split, aten.split_with_sizes):
+    if target in _SPLITS:
         steps, dim, start = [], args["dim"], 0
         for part in views:
             end = start + part.shape[dim]
@@ -142,7 +129,7 @@ def view_steps(
     if target is aten.as_strided:
         return [_restrided(source, view)]
     if len(views) > 1 or not op.is_view or "self" not in args:
-        raise UntraceableError(f"it calls {name_of(op)}")
+        raise UntraceableError(f"{name_of(op)} is called, which rearranges memory")
     return [[_step(op, view, **{key: arg for key, arg in args.items() if key != "self"})]]
 
 
@@ -160,7 +147,7 @@ def _restrided(source: Tensor, view: Tensor) -> list[Node]:
     flat_source, flat_view = source.permute(before), view.permute(after)
     same_memory = (source.numel(), source.storage_offset()) == (view.numel(), view.storage_offset())
     if not (same_memory and flat_source.is_contiguous() and flat_view.is_contiguous()):
-        raise UntraceableError("it calls as_strided")
+        raise UntraceableError("as_strided is called, which rearranges memory")
     return [
         _step(aten.permute.default, flat_source, dims=list(before)),
         _step(aten.reshape.default, flat_view, shape=list(flat_view.shape)),

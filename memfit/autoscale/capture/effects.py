@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.autoscale.capture.shadow import Meta
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.ir.graph import Graph, Node, aten
+from memfit.autoscale.ir.graph import Graph, Node, Value, aten, name_of
 from memfit.autoscale.ops.spec import Outputs, spec_of
+from memfit.autoscale.state.random_state import drawing_from
 
 _COMPARISONS = {
     *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge),
@@ -26,8 +27,6 @@ def make_functional(node: Node, written: str) -> None:
 
     node.op = on_copy
     if written == "out":
-        if node.output.shape != node.args["out"].shape:
-            raise UntraceableError(f"{node.name} resizes its out argument")
         return
     twin = private.out_of_place_twin(op)
     node.pointwise |= twin is not None and torch.Tag.pointwise in twin.tags
@@ -43,31 +42,51 @@ def draws_random_numbers(op: private.OpOverload, args: dict[str, Any]) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and not switched_off
 
 
-def add_draw(graph: Graph, node: Node, op: private.OpOverload, tensors: dict[str, Any]) -> Outputs:
-    """Draws stay whole and in order. Where possible they are cut loose from the activations."""
-    if node.target is aten.native_dropout:
+def draws_blindly(op: private.OpOverload, args: dict[str, Any], operands: int) -> bool:
+    """Whether shapes alone decide how far it moves its generator, and any numbers suit it."""
+    if not operands or op is aten.native_dropout.default or "dropout_p" in args:
+        return True
+    return operands == 1 and (_overwrites(op) or name_of(op).endswith("_like"))
+
+
+def _overwrites(op: private.OpOverload) -> bool:
+    return "self" in private.written_arguments(op)
+
+
+def add_draw(graph: Graph, node: Node, op: Any, first: Meta | None, state: Value) -> Outputs:
+    """A draw starts from a `state` of its own. Where possible it is cut loose from the activations.
+
+    `first` is the operator's first tensor.
+    """
+    device = node.output.device
+    if first and node.target is aten.native_dropout:
         x, p = node.args["input"], node.args["p"]
-        mask = graph.add(_on_blank(op, tensors["input"], 1), node.outputs[1:], p=p, train=True)
+        draw = _from_state(_on_blank(op, first, 1), device)
+        mask = graph.add(draw, node.outputs[1:], p=p, train=True, state=state)
         # Only this very kernel draws the plain step's mask, and it needs an input and an output.
         mask.target, mask.random, mask.scratch = node.target, True, 2 * x.nbytes
         apply, scale = aten.native_dropout_backward.default, 1 / (1 - p) if p < 1 else 0.0
         return [graph.call(apply, x, grad_output=x, mask=mask.output, scale=scale), mask.output]
-    in_place = "self" in private.written_arguments(op)
-    if in_place or node.name.endswith("_like"):
+    if first and "dropout_p" not in node.args:
         like = node.args.pop("self")
-        node.op, node.scratch = _on_blank(op, tensors["self"]), 0 if in_place else like.nbytes
-    node.random = True
+        node.op, node.scratch = _on_blank(op, first), 0 if _overwrites(op) else like.nbytes
+    node.op, node.args["state"], node.random = _from_state(node.op, device), state, True
     return spec_of(node).lower(graph, node)
 
 
-def _on_blank(
-    op: Callable[..., Any], like: Tensor, output: int | None = None
-) -> Callable[..., Any]:
+def _from_state(op: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    def call(state: Tensor, **args: Any) -> Any:
+        with drawing_from(state, device):
+            return op(**args)
+
+    return call
+
+
+def _on_blank(op: Callable[..., Any], like: Meta, output: int | None = None) -> Callable[..., Any]:
     """A random operator applied to fresh memory, laid out like `like` so that it draws the same."""
-    size, stride, dtype, device = like.shape, like.stride(), like.dtype, like.device
 
     def call(**args: Any) -> Any:
-        drawn = op(torch.empty_strided(size, stride, dtype=dtype, device=device), **args)
+        drawn = op(like.empty(), **args)
         return drawn if output is None else drawn[output]
 
     return call

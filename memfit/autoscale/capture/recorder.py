@@ -1,230 +1,345 @@
-"""Writes down the operators that Python code calls, without computing anything."""
+"""Decides for each operator whether it waits on the tape or runs at once."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from memfit.autoscale.capture.aliases import Aliases, is_view, view_steps
-from memfit.autoscale.capture.effects import add_draw, draws_random_numbers, make_functional
-from memfit.autoscale.capture.reads import unobserved
+from memfit.autoscale.capture.meter import Allocation, Meter
+from memfit.autoscale.capture.shadow import Memory, Meta, Ref, Shadow, interned, meta_of
+from memfit.autoscale.capture.signature import (
+    Signature,
+    Signatures,
+    is_plain,
+    key_of,
+    users_place,
+    written_by,
+)
+from memfit.autoscale.capture.tape import Role, Tape
+from memfit.autoscale.capture.tensors import Compute, Tensors
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.device.torch_private import FakeTensor, OpOverload
-from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.ir.graph import Graph, Value, aten, make_node, name_of
-from memfit.autoscale.ops.spec import is_defined, spec_of
-from memfit.autoscale.state.random_state import TorchRandomState
+from memfit.autoscale.ir.graph import aten, is_strided, name_of
+from memfit.autoscale.state.random_state import state_of
 
-_LARGEST_CONSTANT = 4096
-
-
-class _RecordingMode(private.FakeTensorMode):
-    """Tells a trace's fake tensors from others, such as the weights of a model in an estimate."""
+_LARGE = 1 << 14
+"""Elements. A smaller tensor that stems from neither the batch nor a weight is made at once."""
+_DETACH = aten.detach.default
 
 
-def _is_traced(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor) and isinstance(tensor.fake_mode, _RecordingMode)
+@dataclass(frozen=True)
+class Horizon:
+    """After so many recorded calls, the rest of the forward pass runs as it is."""
+
+    calls: int
+    cause: str
 
 
 class Recorder(private.TorchDispatchMode):
-    """While active, operators return fake tensors and are appended to `graph`.
+    """What derives from the batch or from a weight waits, and its results are shadows.
 
-    Real tensors are never written to. Each one that the code touches becomes a graph input.
+    Recording stops at a size that depends on values, and starts again where a weight meets a
+    tensor with a row for each sample. The backward pass follows the forward one in this.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self,
+        signatures: Signatures,
+        meter: Meter,
+        compute: Compute,
+        batch: int,
+        horizon: Horizon | None = None,
+    ) -> None:
         super().__init__()
-        self.graph = Graph()
-        self.aliases = Aliases(self.graph)
-        self.refusal: UntraceableError | None = None
-        """Kept here as well as raised, in case the traced code swallows the exception."""
-        self._device = device
-        self._literals: dict[Value, Tensor] = {}
-        self._fake_mode = _RecordingMode(allow_fallback_kernels=False)
-        self._random_state = TorchRandomState(device)
+        self.tensors = Tensors(self, meter, self._computed)
+        self.meter, self.recording = meter, True
+        self.draws = True
+        """An estimate does not, as it may lack the kernels."""
+        self.has_rows = False
+        """Whether any tensor that was given has a row for each sample."""
+        self._signatures, self._compute = signatures, compute
+        self._batch, self._horizon = batch, horizon
+        self._tape, self._default_dtype = self.tensors.tape, torch.get_default_dtype()
+        self._as_outside = private.dispatch_state()
+        self._lock = threading.RLock()
+        self._nodes: dict[int, Signature | None] = {}
+        """For each autograd node its forward call, or None if recording had stopped."""
 
-    def placeholder(self, like: Tensor, rows: int | None = None) -> Tensor:
-        """A fake tensor for a value that is given anew at each step, with `rows` if they differ."""
-        _require_plain(like)
-        fake = self.fake_like(like)
-        if rows:
-            value = Value.of(like)
-            with self._fake_mode:
-                fake = value.empty((rows, *value.shape[1:]))
-        fake.requires_grad_(like.requires_grad)
-        self.graph.inputs.append(Value.of(fake))
-        self.aliases.define(fake, self.graph.inputs[-1])
-        return fake
-
-    def fake_like(self, like: Tensor, contiguous: bool = False) -> Tensor:
-        size, stride, dtype, device = like.shape, like.stride(), like.dtype, like.device
-        with self._fake_mode:
-            if contiguous:
-                return torch.empty(size, dtype=dtype, device=device)
-            return torch.empty_strided(size, stride, dtype=dtype, device=device)
-
-    def value(self, tensor: Tensor) -> Value:
-        if tensor not in self.aliases:
-            _require_plain(tensor)
-            if _is_traced(tensor) or tensor.grad_fn is not None:
-                raise UntraceableError("it reads a tensor that was computed before the step")
-            value = Value.of(tensor)
-            self.graph.captured[value] = tensor
-            self.aliases.define(tensor, value)
-        return self.aliases.read(tensor)
-
-    def source(self, tensor: Tensor) -> Value | None:
-        """The graph input that `tensor` stands for, if it was not made by the traced code."""
-        self.value(tensor)
-        return self.aliases.source(tensor)
-
-    def check_generators(self) -> None:
-        if self._random_state != TorchRandomState(self._device):
-            raise UntraceableError("it seeds or rewinds torch's random generator")
+    @property
+    def saves(self) -> bool:
+        """Whether it needs hooks on saved tensors, which torch.func's transforms refuse."""
+        return not self._horizon or self._horizon.calls > 0
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func.namespace in ("prim", "profiler"):
+        if func is _DETACH:
+            if type(args[0]) is Shadow and args[0].ref:
+                return self.tensors.shadow(args[0].ref)
+        elif func.namespace not in ("prim", "profiler"):
+            with self._lock, private.no_torch_function():
+                return self.call(func, args, kwargs or {})
+        with private.no_torch_function():
             return func(*args, **(kwargs or {}))
-        try:
-            with unobserved():
-                return self._record(func, args, kwargs or {})
-        except private.VALUE_DEPENDENCE:
-            self.refusal = UntraceableError(
-                f"a size, number or branch depends on tensor values ({name_of(func)})"
-            )
-        except UntraceableError as error:
-            self.refusal = error
-        raise self.refusal
 
-    def _record(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if op is aten.lift_fresh.default:
-            return self._record_literal(args[0])
-        _require_replayable(op)
-        tensors = private.named_arguments(op, args, kwargs)
-        values = private.tree_map_only(Tensor, self.value, tensors)
-        if is_view(op):
-            return self._record_view(op, tensors)
+    def call(
+        self, op: Any, args: Any, kwargs: dict[str, Any], shapes: Callable[..., Any] | None = None
+    ) -> Any:
+        """`shapes` is given for a function of ours, which is always recorded."""
+        operands: list[Tensor] = []
+        key = key_of(args, operands)
+        if kwargs:
+            key = key, tuple(kwargs), key_of(kwargs.values(), operands)
+        node = private.running_autograd_node()
+        waits = True if shapes else self._waits(operands, node)
+        if waits is False:
+            return self._run(op, args, kwargs, operands)
 
-        if op is aten._local_scalar_dense.default:
-            known = _constant(values["self"], self._literals)
-            if known is not None:
-                return known.item()
+        refs: list[Ref | None] = []
+        metas = []
+        for tensor in operands:
+            if type(tensor) is Shadow and tensor.ref:
+                refs.append(tensor.ref)
+                metas.append(tensor.ref.meta)
+            elif type(tensor) is Shadow or is_plain(tensor):
+                refs.append(None)
+                metas.append(meta_of(tensor))
+            else:
+                return self._run(
+                    op, args, kwargs, operands, f"{name_of(op)} reads an unusual tensor"
+                )
+        key = op, key, tuple(metas), self._default_dtype
+        signature = self._signatures.known.get(key)
+        if signature is None:
+            forward = self._nodes.get(private.creation_order(node)) if node else None
+            place = forward.place if forward else users_place()
+            signature = self._signatures.add(key, op, args, kwargs, key[2], place, shapes)
 
-        written = private.written_arguments(op)
-        if written:
-            self._require_writable(op, written, tensors)
-        result = self._infer(op, tensors)
-        results = list(result) if isinstance(result, list | tuple) else [result]
-        outputs = [Value.of(r) if isinstance(r, Tensor) else None for r in results]
-        if not any(outputs):  # A question about shapes, or a check with nothing to return.
-            return result
+        if signature.refusal:
+            return self._run(op, args, kwargs, operands, signature.refusal, signature.sizes_vary)
+        if waits is None and not self._makes_rows(signature):
+            return self._run(op, args, kwargs, operands)
+        if any(ref and not ref.writable for ref in (refs[i] for i in signature.writes)):
+            return self._run(op, args, kwargs, operands, f"{name_of(op)} writes through a view")
+        if signature.target is not None and signature.views and not refs[0]:  # As `weight.t_()`.
+            return self._run(op, args, kwargs, operands)
+        if self._parted_from_twins(signature, operands, refs):
+            return self.call(op, args, kwargs, shapes)
+        if not node:
+            self._nodes.setdefault(private.autograd_nodes_made() - 1, signature)
+        return self._record(signature, operands, refs, [*args, *kwargs.values()])
 
-        node = make_node(op, values, outputs)
-        if written:
-            make_functional(node, written[0])
-        if draws_random_numbers(op, tensors):
-            self._move_generators_on()
-            lowered = add_draw(self.graph, node, op, tensors)
-        else:
-            lowered = spec_of(node).lower(self.graph, node)
+    def expose(self, tensors: list[Tensor], how: str, writable: bool) -> None:
+        with self._lock, private.without_modes():
+            self._fill(tensors, f"{how} reads a tensor's numbers")
+            for tensor in tensors if writable else ():
+                if is_strided(tensor):
+                    self.tensors.before_writing(tensor)
 
-        if written:
-            assert lowered[0] is not None
-            self.aliases.write(tensors[written[0]], lowered[0])
-            return tensors[written[0]]
-        hidden = spec_of(node).hidden_writes
-        for key, value in zip(hidden, lowered[len(results) :], strict=False):
-            if value is not None:
-                self.aliases.write(tensors[key], value)
-        for tensor, value in zip(results, lowered, strict=False):
-            if value is not None:
-                self.aliases.define(tensor, value)
-        return result
+    def enter_batch(self, memory: Memory) -> int:
+        meta, real = memory.meta, memory.real
+        assert real is not None
+        given = interned(meta.shape, meta.strides, 0, meta.dtype, real.device, meta.conjugate)
+        slot = self.tensors.add_input(real, given, self.tensors.role_of(memory))
+        if given is meta:
+            return slot
+        # A training step ends by waiting for the card, and a prediction by its copy to the host.
+        options = {"device": meta.device, "non_blocking": meta.device.type == "cuda"}
+        on_host = Shadow.of(Ref(Memory(self, given, slot), given))
+        fetched: Shadow = self._record_anyway(aten._to_copy.default, on_host, options)
+        assert fetched.ref
+        memory.allocation = fetched.ref.memory.allocation
+        return self.tensors.slot_of(fetched.ref.memory)
 
-    def _infer(self, op: OpOverload, tensors: dict[str, Any]) -> Any:
-        def fake(tensor: Tensor) -> Tensor:
-            return tensor if _is_traced(tensor) else self.fake_like(tensor)
+    def is_written(self, tensor: Tensor) -> bool:
+        """Whether the tape holds a write to this real tensor."""
+        return is_strided(tensor) and any(each.written for each in self.tensors.sharing(tensor))
 
-        args, kwargs = private.positional(op, private.tree_map_only(Tensor, fake, tensors))
-        with self._fake_mode:
-            return op(*args, **kwargs)
+    def _record_anyway(self, op: Any, shadow: Shadow, kwargs: dict[str, Any]) -> Any:
+        assert shadow.ref
+        key = op, tuple(kwargs.items()), (shadow.ref.meta,)
+        signature = self._signatures.known.get(key)
+        signature = signature or self._signatures.add(key, op, [shadow], kwargs, key[2], "")
+        return self._record(signature, [shadow], [shadow.ref], [])
 
-    def _record_literal(self, literal: Tensor) -> Tensor:
-        with self._fake_mode:
-            fake: Tensor = aten.lift_fresh.default(literal)
-        value = self.value(literal)
-        self._literals[value] = literal
-        self.aliases.define(fake, self.graph.call(aten.clone.default, value, self=value))
-        return fake
+    def _waits(self, operands: list[Tensor], node: Any) -> bool | None:
+        """None leaves it to the call's results."""
+        horizon = self._horizon
+        if horizon and not node and self._tape.calls_made >= horizon.calls:
+            if self.recording:
+                self._stop(horizon.cause)
+            self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
+            return False
+        pending = any(type(tensor) is Shadow and tensor.ref for tensor in operands)
+        if node:
+            return self._waits_in_backward(operands, private.creation_order(node), pending)
+        if pending or any(map(self.is_written, operands)):
+            return True
+        if any(isinstance(tensor, nn.Parameter) for tensor in operands):
+            rows = [t for t in operands if self._has_rows(t)]
+            if self.recording and (rows or torch.is_grad_enabled()):
+                return True
+            if any(tensor.ndim > 3 or tensor.numel() >= _LARGE for tensor in rows):
+                self.recording = True
+                return True
+        if not self.recording:
+            self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
+        return None if self.recording and self.has_rows else False
 
-    def _record_view(self, op: OpOverload, tensors: dict[str, Any]) -> Any:
-        source = next(iter(tensors.values()))
-        before = source
-        if torch.Tag.inplace_view in op.tags:
-            if not _is_traced(source):
-                raise UntraceableError(f"it reshapes a stored tensor with {name_of(op)}")
-            before = aten.alias.default(source)
-        result = self._infer(op, tensors)
-        views = list(result) if isinstance(result, list | tuple) else [result]
-        if not _is_traced(before):
-            before = self.fake_like(before)
-        for view, steps in zip(views, view_steps(op, tensors, before, views), strict=True):
-            self.aliases.define_view(view, source, steps)
-        return result
-
-    def _move_generators_on(self) -> None:
-        """That shows up any later rewinding, such as torch's checkpoint does."""
-        self.check_generators()
-        for device in {self._device, torch.device("cpu")}:
-            torch.rand(1, device=device)
-        self._random_state = TorchRandomState(self._device)
-
-    def _require_writable(self, op: OpOverload, written: list[str], args: dict[str, Any]) -> None:
-        target = args[written[0]]
-        if (
-            written not in (["self"], ["out"])
-            or not isinstance(target, Tensor)
-            or not target.numel()
-        ):
-            raise UntraceableError(f"{name_of(op)} writes to its {written[0]!r} argument")
-        differentiable = torch.is_grad_enabled() and any(
-            arg.requires_grad for arg in args.values() if isinstance(arg, Tensor)
+    def _waits_in_backward(self, operands: list[Tensor], order: int, pending: bool) -> bool:
+        if order in self._nodes and self._nodes[order] is None:
+            if pending:
+                self.tensors.fill(self.tensors.pending())
+            return False
+        if pending or any(map(self.is_written, operands)):
+            return True
+        return order in self._nodes and any(
+            self._has_rows(tensor) and (tensor.ndim > 2 or tensor.numel() >= _LARGE)
+            for tensor in operands
         )
-        if differentiable and self.aliases.source(target) in self.graph.captured:
-            raise UntraceableError("it stores a result that has a gradient in a lasting tensor")
 
+    def _has_rows(self, tensor: Tensor) -> bool:
+        if not is_strided(tensor) or isinstance(tensor, nn.Parameter):
+            return False
+        return tensor.ndim > 1 and tensor.shape[0] == self._batch
 
-def _constant(value: Value, known: dict[Value, Tensor]) -> Tensor | None:
-    """Its numbers, if it is small and made from literals alone, as `torch.arange(3)` is."""
-    node = value.node
-    if value not in known and node and not node.random and value.numel <= _LARGEST_CONSTANT:
-        if any(_constant(source, known) is None for source in node.inputs):
-            return None
-        result = node.op(**private.tree_map_only(Value, known.__getitem__, node.args))
-        results = [result] if isinstance(result, Tensor) else result
-        known.update((v, tensor) for v, tensor in zip(node.outputs, results, strict=True) if v)
-    return known.get(value)
+    def _makes_rows(self, signature: Signature) -> bool:
+        if signature.views is not None or signature.writes:
+            return False
+        values = [result.value for result in signature.results if isinstance(result, Meta)]
+        return signature.makes_blank or any(
+            (value.ndim > 1 and value.shape[0] == self._batch)
+            or (value.numel >= _LARGE and value.shape[0] % self._batch == 0)
+            for value in values
+        )
 
+    def _parted_from_twins(
+        self, signature: Signature, operands: list[Tensor], refs: list[Ref | None]
+    ) -> bool:
+        """The tape takes its inputs to be independent, so one that is written must have no twin."""
+        for index, (tensor, ref) in enumerate(zip(operands, refs, strict=True)):
+            real, writing = ref.memory.real if ref else tensor, index in signature.writes
+            if real is None or (ref and not writing):
+                continue
+            if twins := self.tensors.sharing(real):
+                own = ref.memory if ref else self.tensors.find(real, signature.operands[index])
+                if twins := [m for m in twins if m is not own and (writing or m.written)]:
+                    self.tensors.fill(twins)
+                    return True
+        return False
 
-def _require_plain(tensor: Tensor) -> None:
-    subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if (
-        tensor.layout != torch.strided
-        or tensor.is_quantized
-        or tensor.is_nested
-        or (subclass and not isinstance(tensor, FakeTensor))
-    ):
-        raise UntraceableError("it uses a tensor that is not a plain dense one")
+    def _record(
+        self, signature: Signature, operands: list[Tensor], found: list[Ref | None], args: list[Any]
+    ) -> Any:
+        tensors, tape, meter = self.tensors, self._tape, self.meter
+        if not any(isinstance(result, Meta) for result in signature.results):
+            return signature.results[0]  # A question about shapes.
+        refs, slots = [], []
+        for tensor, meta, ref in zip(operands, signature.operands, found, strict=True):
+            if ref is None:
+                memory = tensors.find(tensor, meta) or tensors.enter(
+                    tensor, meta, self._role(tensor)
+                )
+                ref = Ref(memory, meta)
+            refs.append(ref)
+            slots.append(tensors.slot_of(ref.memory) if ref.slot is None else ref.slot)
+        if signature.random:
+            slots.append(self._draw(signature, args))
+        tape.add(signature, signature.form, tuple(slots))
+        tape.calls_made += 1
+        for index in signature.writes:
+            refs[index].memory.written = True
 
+        if signature.views is not None:
+            memory, writable = refs[0].memory, refs[0].writable and signature.invertible
+            made = [
+                Ref(memory, m, tape.new_slot(m, memory.slot), writable) for m in signature.results
+            ]
+            if signature.target is not None:
+                return operands[0].reshaped(made[0])  # type: ignore[attr-defined]
+            results = [tensors.shadow(ref) for ref in made]
+        elif signature.target is not None:
+            return operands[signature.target]
+        else:
+            results = [self._new(r) if isinstance(r, Meta) else r for r in signature.results]
+            meter.plain_peak = max(meter.plain_peak, meter.plain + signature.workspace)
+            if signature.convolution:
+                meter.convolutions.add(signature.convolution)
+        return signature.container(results) if signature.container else results[0]
 
-def _require_replayable(op: OpOverload) -> None:
-    name = name_of(op)
-    # These keep state that their schemas do not declare, or talk to other processes.
-    stateful = ("batch_norm", "rnn", "_fused_lstm", "c10d", "embedding_renorm_")
-    if any(part in name for part in stateful) and not is_defined(op.overloadpacket):
-        raise UntraceableError(f"it calls {name}")
-    if op.namespace not in ("aten", "prims", "torchvision"):
-        raise UntraceableError(f"it calls {name}, whose side effects are unknown")
+    def _role(self, tensor: Tensor) -> Role:
+        late = self._tape.barriers or not self.has_rows
+        return "model" if late and self._has_rows(tensor) else "other"
+
+    def _new(self, meta: Meta) -> Shadow:
+        memory = Memory(self, meta, self._tape.new_slot(meta))
+        if meta.device == self.meter.device:
+            memory.allocation = Allocation(self.meter, meta.nbytes)
+        return self.tensors.shadow(Ref(memory, meta))
+
+    def _draw(self, signature: Signature, args: list[Any]) -> int:
+        """Move the generator on as the call would, and give the tape the state that it had."""
+        generator = next((arg for arg in args if isinstance(arg, torch.Generator)), None)
+        device = next(r.device for r in signature.results if isinstance(r, Meta))
+        state = generator.get_state() if generator else state_of(device)
+        # A backward kernel is given its seeds.
+        if self.draws and not name_of(signature.op).endswith("_backward"):
+            blanks = [meta.empty() for meta in signature.operands]
+            named = signature.bound(blanks)
+            if generator:
+                self.tensors.journal.before_drawing(generator)
+                named["generator"] = generator
+            args, kwargs = private.positional(signature.op, named)
+            signature.op(*args, **kwargs)
+        return self._tape.add_input(state, meta_of(state), "other")
+
+    def _run(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        operands: list[Tensor],
+        cause: str | None = None,
+        sizes_vary: bool = False,
+    ) -> Any:
+        if sizes_vary and cause and self._memories(operands):
+            self._stop(cause)
+        self._fill(operands, cause)
+        for tensor in written_by(op, args, kwargs):
+            if is_strided(tensor):
+                self.tensors.before_writing(tensor)
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, torch.Generator):
+                self.tensors.journal.before_drawing(arg)
+        result = op(*args, **kwargs)
+        self.meter.observe(op, args, kwargs, operands, result)
+        return result
+
+    def _memories(self, tensors: list[Tensor]) -> list[Memory]:
+        """What those tensors wait for."""
+        memories = []
+        for tensor in tensors:
+            if type(tensor) is Shadow and tensor.ref:
+                memories.append(tensor.ref.memory)
+            elif is_strided(tensor):
+                memories += [each for each in self.tensors.sharing(tensor) if each.written]
+        return memories
+
+    def _fill(self, tensors: list[Tensor], cause: str | None) -> None:
+        if memories := self._memories(tensors):
+            values = [memory.meta.value for memory in memories]
+            large = any(value.ndim > 1 and value.numel > self._batch for value in values)
+            self.tensors.fill(memories, cause if large else None)
+
+    def _stop(self, cause: str) -> None:
+        self.recording = False
+        self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
+        self.tensors.fill(self.tensors.pending(), cause, stops=True)
+
+    def _computed(self, tape: Tape, meter: Meter) -> list[Tensor]:
+        """As if from outside the user's code, whose autocast and hooks are not for the program."""
+        unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+        with self._as_outside(), torch.no_grad(), unhooked:
+            return self._compute(tape, meter)

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from memfit.autoscale.capture.recorder import Recorder
-from memfit.autoscale.device.torch_private import tree_map_only
-from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.ir.graph import Value
+from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ops.recurrent import (
     Options,
     lstm_bytes_per_row,
@@ -21,17 +20,21 @@ _CHUNK_BYTES = 64 * 10**6
 """Where planning starts from. The plan sets the size in the end."""
 
 
-def _record(recorder: Recorder, op: Any, results: list[Tensor], **args: Any) -> tuple[Tensor, ...]:
-    values = tree_map_only(Tensor, recorder.value, args)
+def _forward_shapes(x: Tensor, h: Tensor, options: Options, **others: Any) -> list[Tensor]:
+    return results_like(x, h, options)
+
+
+def _backward_shapes(x: Tensor, h: Tensor, c: Tensor, weights: Any, **others: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (x, h, c, *weights)]
+
+
+def _record(recorder: Recorder, op: Any, shapes: Any, **args: Any) -> tuple[Tensor, ...]:
     row = lstm_bytes_per_row(args["x"].shape, args["h"].shape, args["x"].dtype)
-    values["chunk"] = max(1, _CHUNK_BYTES // row)
-    node = recorder.graph.add(op, [Value.of(result) for result in results], **values)
-    for result, output in zip(results, node.results, strict=True):
-        recorder.aliases.define(result, output)
-    return tuple(results)
+    with private.without_modes():
+        return tuple(recorder.call(op, (), args | {"chunk": max(1, _CHUNK_BYTES // row)}, shapes))
 
 
-class _Traced(torch.autograd.Function):
+class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, recorder: Recorder, options: Options, gates: int, *tensors: Tensor
@@ -41,35 +44,38 @@ class _Traced(torch.autograd.Function):
         ctx.recorder, ctx.options = recorder, options
         # The last is never read. It lets the meter see what the plain step would keep.
         ctx.save_for_backward(*tensors, x.new_empty(gates, dtype=torch.uint8))
-        results = results_like(x, h, options)
-        return _record(
-            recorder, lstm_rows, results, x=x, h=h, c=c, weights=weights, options=options
-        )
+        args = dict(x=x, h=h, c=c, weights=weights, options=options)
+        return _record(recorder, lstm_rows, _forward_shapes, **args)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         x, h, c, *weights, _ = ctx.saved_tensors
-        results = [tensor.new_empty(tensor.shape) for tensor in (x, h, c, *weights)]
-        args = dict(zip(("grad", "grad_h", "grad_c"), grads, strict=True), x=x, h=h, c=c)
-        found = _record(
-            ctx.recorder, lstm_rows_backward, results, **args, weights=weights, options=ctx.options
+        args: dict[str, Any] = dict(zip(("grad", "grad_h", "grad_c"), grads, strict=True))
+        args |= dict(x=x, h=h, c=c, weights=weights, options=ctx.options)
+        return (
+            None,
+            None,
+            None,
+            *_record(ctx.recorder, lstm_rows_backward, _backward_shapes, **args),
         )
-        return None, None, None, *found
 
 
-def traced_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *options: Any) -> Any:
-    """Stands in for `torch.lstm`. Under autocast it computes in its weights' precision."""
-    packed = isinstance(states, Tensor)
+def recorded_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *options: Any) -> Any:
+    """Stands in for `torch.lstm`. Under autocast it computes in its weights' precision.
+
+    With packing, dropout or a projection it is left to torch.
+    """
     if (
-        packed
+        not recorder.recording
+        or isinstance(states, Tensor)
         or (options[2] and options[3] and options[1] > 1)
         or states[0].shape != states[1].shape
     ):
-        recorder.refusal = UntraceableError("it has an LSTM with packing, dropout or a projection")
-        raise recorder.refusal
+        return torch.lstm(x, states, weights, *options)
     x, h, c = (tensor.to(weights[0].dtype) for tensor in (x, *states))
     gates = lstm_bytes_per_row(x.shape, h.shape, x.dtype) * h.shape[1] * torch.is_grad_enabled()
-    results = _Traced.apply(recorder, options, gates, x, h, c, *weights)
+    results = _Recorded.apply(recorder, options, gates, x, h, c, *weights)
     if x.dtype != torch.float32 or not torch.is_autocast_enabled(x.device.type):
         return results
     # The plain step's are 16-bit, and on CUDA a dropout's mask depends on its input's width.

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import (
     tree_flatten,
     tree_flatten_with_path,
@@ -28,6 +28,7 @@ from torch.utils._pytree import (
 __all__ = [
     "VALUE_DEPENDENCE",
     "BatchNorm",
+    "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -42,8 +43,14 @@ __all__ = [
 
 VALUE_DEPENDENCE = (DataDependentOutputException, DynamicOutputShapeException)
 
-_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-MODULE_FIELDS = frozenset({"training", "_parameters", "_buffers", "_modules", *_MODULE_HOOKS})
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+wrapper: Any = Tensor._make_wrapper_subclass
+no_dispatch: Any = torch._C._DisableTorchDispatch
+without_dispatch_modes: Any = _disable_current_modes
+no_torch_function: Any = torch._C.DisableTorchFunction
+running_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+autograd_nodes_made: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def is_operator(target: Any) -> bool:
@@ -81,12 +88,75 @@ def _signature(op: OpOverload) -> list[tuple[str, str]]:
     return [(p.name, str(p.type)) for p in op._schema.arguments]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, hooks) for hooks in _MODULE_HOOKS)
+def is_sized_by(op: OpOverload, name: str) -> bool:
+    """Whether that argument is an index or a size, and not a number to compute with."""
+    return any(p.name == name and "int" in str(p.type) for p in op._schema.arguments)
 
 
-def has_global_module_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _MODULE_HOOKS)
+def argument_names(op: OpOverload) -> list[str]:
+    return [p.name for p in op._schema.arguments]
+
+
+def storage_key(tensor: Tensor) -> int:
+    key: int = Tensor.untyped_storage(tensor)._cdata
+    return key
+
+
+def mark_conjugate(tensor: Tensor) -> None:
+    torch._C._set_conj(tensor, True)
+
+
+def data_of(tensor: Tensor) -> Tensor:
+    with no_dispatch():
+        return tensor.data
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    with no_dispatch():
+        tensor.data = data
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, which refuses a tensor that has views or weak references."""
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    torch._C._swap_tensor_impl(first, second)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    with no_torch_function(), _disable_current_modes():
+        yield
+
+
+def dispatch_state() -> Callable[[], AbstractContextManager[Any]]:
+    """A way back to the present state from inside an operator, where autograd and more are off."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return lambda: torch._C._ForceDispatchKeyGuard(*keys)
+
+
+def run_backward(loss: Tensor, seed: Tensor) -> None:
+    """`loss.backward(seed)`, which would switch off the function mode that it is called under."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def creation_order(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def own_parameters(module: nn.Module) -> Iterator[Tensor]:
+    """As `parameters(recurse=False)`, several times as fast."""
+    return (weight for weight in module._parameters.values() if weight is not None)
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table of them."""
+    return module._buffers
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 @contextmanager
@@ -151,8 +221,10 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def creation_order(node: Any) -> int:
-    return int(node._sequence_nr())
+def packed_by(node: Any) -> list[Any]:
+    """What the hooks made of the tensors that an autograd node has saved."""
+    found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    return [saved.data for saved in tree_leaves(found)]
 
 
 def expected_gradients(node: Any) -> list[tuple[list[int], torch.dtype, torch.device]]:

@@ -1,15 +1,13 @@
 """Makes the processes of a step take the same decisions."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
-from memfit.autoscale.capture.fallbacks import Untraceable, UnusedOutputs
-from memfit.autoscale.capture.trace import Trace
+from memfit.autoscale.capture.signature import Signature
+from memfit.autoscale.capture.tape import Input, Tape
 from memfit.autoscale.device.group import DisagreementError, PeerFailedError
-from memfit.autoscale.device.torch_private import tree_leaves
-from memfit.autoscale.errors import OffloadError, is_out_of_memory
+from memfit.autoscale.errors import OffloadError, UntraceableError, is_out_of_memory
 from memfit.autoscale.state.shard import Shard
 
 T = TypeVar("T")
@@ -25,7 +23,14 @@ class StoreFailed:
     reason: str
 
 
-Setback = OutOfMemory | StoreFailed | Untraceable | UnusedOutputs
+@dataclass(frozen=True)
+class NeedsNumbers:
+    """Compiled code has failed on a shadow, behind the back of torch's dispatcher."""
+
+    cause: str
+
+
+Setback = OutOfMemory | StoreFailed | NeedsNumbers
 """What another plan may cure."""
 
 
@@ -49,11 +54,15 @@ def tried_together(shard: Shard | None, work: Callable[[], T | Setback]) -> T | 
     except OffloadError as error:
         result = StoreFailed(str(error))
     except Exception as error:
-        if not is_out_of_memory(error):
+        summary = str(error).strip().partition("\n")[0]
+        if is_out_of_memory(error):
+            result = OutOfMemory(summary)
+        elif isinstance(error, UntraceableError):
+            result = NeedsNumbers(summary)
+        else:
             if shard:
                 shard.group.failures(f"{type(error).__name__}: {error}")
             raise
-        result = OutOfMemory(str(error).strip().partition("\n")[0])
     reports = shard.group.failures(result) if shard else {0: result}
     for rank, report in reports.items():
         if isinstance(report, str):
@@ -61,19 +70,26 @@ def tried_together(shard: Shard | None, work: Callable[[], T | Setback]) -> T | 
     return cast(Setback, reports[min(reports)])
 
 
-def require_same_step(shard: Shard, trace: Trace) -> None:
-    """Each process computes the reduced part of the step for itself, so all must have one graph."""
-    numbers: list[Any] = [
-        [node.name, *(x for x in tree_leaves(node.args) if isinstance(x, int | float))]
-        for node in trace.graph.nodes
-    ]
-    numbers += [
-        float(tensor.detach().double().sum())
-        for value, tensor in trace.graph.captured.items()
-        if value not in trace.writes
-    ]
-    digests = shard.group.exchange("the graph", hashlib.sha256(repr(numbers).encode()).digest())
-    if len(set(digests)) > 1:
+def require_same_calls(shard: Shard, tape: Tape) -> None:
+    """Each process computes the reduced part of the step for itself, so all must have one tape."""
+    calls = tuple(entry.digest for entry in tape.entries if isinstance(entry, Signature))
+    _require_same(shard, "the calls", hash((calls, tape.wanted)))
+
+
+def require_same_tensors(shard: Shard, tape: Tape) -> None:
+    """Weights and constants, that is. Buffers are left out, as each process may have its own."""
+    read_only = dict(tape.inputs)
+    for call in tape.calls():
+        if isinstance(call.what, Input) and call.what.role != "other":
+            del read_only[call.results[0]]
+        for index in getattr(call.what, "writes", ()):
+            read_only.pop(tape.roots[call.operands[index]], None)
+    sums = [tensor.sum().item() for tensor in read_only.values()]
+    _require_same(shard, "the weights", repr(sums))
+
+
+def _require_same(shard: Shard, topic: str, digest: object) -> None:
+    if len(set(shard.group.exchange(topic, digest))) > 1:
         raise DisagreementError(
             "The model or the loss differs between the processes, in its weights, its constants or "
             "its code path. Build both from one seed, and give every process the same settings."

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.device.budget import MemoryLimit
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
@@ -12,14 +13,37 @@ from memfit.autoscale.plan import Plan
 from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.tiled import TiledRoute
 from memfit.autoscale.schedule.options import Options
-from memfit.autoscale.state.step import Step, batch_size
+from memfit.autoscale.state.step import Step
 
 Route = AveragedRoute | EagerRoute | StagedRoute | TiledRoute
 
 _AUTOCAST_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
-@dataclass
+@dataclass(frozen=True)
+class RealBytes:
+    """What the code that runs as it is takes, beside the program."""
+
+    held: int = 0
+    """The most while the program runs."""
+    peaks: tuple[int, ...] = ()
+    """Before each barrier."""
+
+    @classmethod
+    def of(cls, tape: Tape) -> "RealBytes":
+        held = max(barrier.held_bytes for barrier in tape.barriers)
+        return cls(held, tuple(barrier.peak_bytes for barrier in tape.barriers))
+
+    @classmethod
+    def largest(cls, several: list["RealBytes"]) -> "RealBytes":
+        peaks = zip(*(each.peaks for each in several), strict=True)
+        return cls(max(each.held for each in several), tuple(map(max, peaks)))
+
+    def times(self, margin: float) -> "RealBytes":
+        return RealBytes(int(self.held * margin), tuple(int(peak * margin) for peak in self.peaks))
+
+
+@dataclass(eq=False)
 class Choice:
     route: Route
     plan: Plan
@@ -27,21 +51,28 @@ class Choice:
     """The part of the plan's peak that was on the device before the step."""
     context: int
     """The part that the driver and the libraries take."""
+    real: RealBytes = RealBytes()
+    """What the plan has room for."""
+    smallest: bool = False
     explanation: list[str] = field(default_factory=list)
+
+    @property
+    def is_eager(self) -> bool:
+        return isinstance(self.route, EagerRoute | AveragedRoute)
 
 
 @dataclass(frozen=True)
 class Request:
     step: Step
-    inputs: Any
-    targets: Any
+    batch: int
+    """Of all the processes together."""
     options: Options
     memory: MemoryLimit
     explain: bool = False
 
     @property
-    def batch(self) -> int:
-        return self.step.shard.batch if self.step.shard else batch_size(self.inputs)
+    def may_run_whole(self) -> bool:
+        return not (self.step.shard or self.options.asks_for_savings(self.batch))
 
     @property
     def local_batch(self) -> int:

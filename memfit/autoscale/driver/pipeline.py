@@ -1,117 +1,141 @@
-"""Captures a step, and chooses among the ways of running it."""
+"""From a tape to a way of computing it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from memfit.autoscale.capture.fallbacks import Fallbacks, Untraceable
-from memfit.autoscale.capture.gathered_loss import GatheredLoss
-from memfit.autoscale.capture.trace import Trace, trace_step
-from memfit.autoscale.driver.agreement import require_same_step
-from memfit.autoscale.driver.choice import Choice, Request
-from memfit.autoscale.driver.compiler import compile_graph
-from memfit.autoscale.driver.eager_planner import EagerPlanner
-from memfit.autoscale.driver.self_check import staging_fault
+from torch import Tensor
+
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.capture.trace import Trace, partial_trace, whole_trace
+from memfit.autoscale.driver.agreement import agreed, require_same_tensors
+from memfit.autoscale.driver.choice import Choice, RealBytes, Request
+from memfit.autoscale.driver.compiler import Compiled, compile_graph
+from memfit.autoscale.driver.notes import barrier_notes, unsplit_notes
+from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.ir.printer import Printer
-from memfit.autoscale.ops.losses import gathered_loss
 from memfit.autoscale.partition.tiles import Tiling, prove_tiling
+from memfit.autoscale.runtime.replay import Replay
 from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.tiled import TiledRoute
 from memfit.autoscale.schedule.options import Options
 
 
-def choose(request: Request, fallbacks: Fallbacks) -> tuple[Choice, Fallbacks]:
-    """The fastest route that fits, or else the smallest. And the fallbacks to remember."""
-    trace = _capture(request, fallbacks)
-    if isinstance(trace, Untraceable) and trace.part == "loss":
-        return choose(request, fallbacks.after(trace))
-    if isinstance(trace, Untraceable):
-        choices = EagerPlanner(request, trace.reason).choices()
-    else:
-        choices = _traced_choices(request, trace)
+def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
+    """For a finished tape, the fastest route that fits, or else the smallest."""
     too_large = []
-    for choice in choices:
+    for choice in _choices(request, tape, meter, real):
         if request.memory.fits(choice.plan.peak_bytes):
-            return choice, fallbacks
+            return choice
         too_large.append(choice)
-    return min(too_large, key=lambda choice: choice.plan.peak_bytes), fallbacks
+    return replace(min(too_large, key=lambda choice: choice.plan.peak_bytes), smallest=True)
 
 
-def _capture(request: Request, fallbacks: Fallbacks) -> Trace | Untraceable:
-    step, hardware = request.step, request.memory.hardware
-    # The tests cover the CPU. Another device may use other operators and kernels.
-    if reason := fallbacks.model or (step.device.type != "cpu" and staging_fault(step.device)):
-        return Untraceable("model", reason)
-    gathered = None
-    if fallbacks.loss:
-        gathered = GatheredLoss(step, fallbacks.loss, hardware, request.batch, fallbacks.unused)
-    with step.for_tracing() as traced:
-        return trace_step(traced, request.inputs, request.targets, hardware, gathered)
+def compute_once(request: Request, tape: Tape, meter: Meter, slots: Sequence[int]) -> list[Tensor]:
+    """Without knowing what the step does next, and so keeping nothing for it."""
+    step, limit = request.step, request.memory.for_tensors(len(meter.convolutions))
+    if limit is not None:
+        limit -= agreed(step.shard, "the bytes held", meter.real, max)
+    replay = Replay(tape, slots)
+    if not slots or (request.may_run_whole and replay.peak(step.device) <= (limit or 0)):
+        return replay.run()
+    trace = partial_trace(tape, slots)
+    program = _compiled(request, trace, limit).program
+    return next(StagedRoute(trace, program, step.device, step.shard).run(tape))
 
 
-def _traced_choices(request: Request, trace: Trace) -> Iterator[Choice]:
-    """From fast to small: plain, staged, and for a prediction in ever smaller tiles."""
-    fraction = request.local_batch / request.batch
-    plain = request.memory.peak(trace.meter.peak * fraction, len(trace.meter.convolutions))
-    if request.step.shard:
-        require_same_step(request.step.shard, trace)
-    elif not request.options.asks_for_savings(request.batch):
-        choice = request.choice(EagerRoute(request.step), plain, plain)
+def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Iterator[Choice]:
+    """From fast to small: plain, staged, in ever smaller tiles, and last the inexact ones."""
+    step, fraction = request.step, request.local_batch / request.batch
+    plain = request.memory.peak(meter.plain_peak * fraction, len(meter.convolutions))
+    if step.shard:
+        require_same_tensors(step.shard, tape)
+    if request.may_run_whole:
+        choice = request.choice(EagerRoute(), plain, plain)
         if request.explain:
-            choice.explanation = ["Graph:", *Printer(trace.graph).graph()]
+            choice.explanation = [
+                "Graph:",
+                *Printer(partial_trace(tape, tape.wanted).graph).graph(),
+            ]
             choice.explanation += ["Schedule: none, as the whole batch fits in one stage."]
         yield choice
 
-    staged = _staged(request, trace, plain)
-    tiling = prove_tiling(trace) if request.step.loss_fn is None else None
+    # At a barrier the program counts what it hands over, and throughout it leaves `held` alone.
+    pauses = zip(tape.barriers, real.peaks[1:], strict=False)
+    trace = whole_trace(tape, [max(0, peak - real.held - b.handed_bytes) for b, peak in pauses])
+    staged = _staged(request, tape, trace, meter, real, plain)
+    tiling = prove_tiling(trace.graph) if step.loss_fn is None else None
     if isinstance(tiling, str) and not request.memory.fits(staged.plan.peak_bytes):
         note = f"tiles would not give the whole image's output, because {tiling}"
         staged.plan = replace(staged.plan, notes=(*staged.plan.notes, note))
     yield staged
     if isinstance(tiling, Tiling):
-        yield from (_tiled(request, trace, tiling, tile, plain) for tile in tiling.tile_sizes())
+        for tile in tiling.tile_sizes():
+            yield replace(_tiled(request, trace, meter, tiling, tile, plain), real=real)
+    if not request.options.exact and any(barrier.cause for barrier in tape.barriers):
+        yield from _accumulating(request, tape, meter, plain)
 
 
-def _staged(request: Request, trace: Trace, plain: int) -> Choice:
-    memory, convolutions = request.memory, len(trace.meter.convolutions)
-    compiled = compile_graph(
+def _compiled(request: Request, trace: Trace, limit: float | None) -> Compiled:
+    return compile_graph(
         trace.graph,
-        trace.device,
-        memory.hardware,
+        request.step.device,
+        request.memory.hardware,
         request.options,
-        memory.for_tensors(convolutions),
+        limit,
         batches=(request.batch, request.local_batch),
         training=request.step.loss_fn is not None,
     )
-    schedule, notes = compiled.schedule, []
-    if trace.gathered_loss:
-        notes.append(f"the loss runs on the whole batch's output: {trace.gathered_loss.reason}")
-    unsplit = (n.name for n in compiled.program.partition.unsplit if n.target is not gathered_loss)
-    if names := ", ".join(dict.fromkeys(unsplit)):
-        notes.append(f"these operators run on the whole batch: {names}")
+
+
+def _staged(
+    request: Request, tape: Tape, trace: Trace, meter: Meter, real: RealBytes, plain: int
+) -> Choice:
+    step, memory, convolutions = request.step, request.memory, len(meter.convolutions)
+    limit = memory.for_tensors(convolutions)
+    compiled = _compiled(request, trace, None if limit is None else limit - real.held)
+    schedule = compiled.schedule
     choice = request.choice(
-        StagedRoute(trace, compiled.program, request.step.shard),
-        memory.peak(schedule.peak, convolutions),
+        StagedRoute(trace, compiled.program, step.device, step.shard),
+        memory.peak(max(schedule.peak + real.held, real.peaks[0]), convolutions),
         plain,
         micro_batch=min(schedule.micro_batches, default=request.local_batch),
-        stages=len(schedule.micro_batches),
+        stages=max(1, len(schedule.micro_batches)),
         recomputed=schedule.recomputed,
-        offloaded_bytes=schedule.offloaded_bytes,
+        offloaded_bytes=schedule.offloaded_bytes + meter.offloaded,
         relative_time=round(compiled.relative_time, 2),
-        notes=tuple(notes),
+        notes=(*barrier_notes(tape), *unsplit_notes(compiled.program.partition)),
     )
-    choice.explanation = compiled.explanation() if request.explain else []
+    choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
 
 
 def _tiled(
-    request: Request, trace: Trace, tiling: Tiling, tile: tuple[int, ...], plain: int
+    request: Request, trace: Trace, meter: Meter, tiling: Tiling, tile: tuple[int, ...], plain: int
 ) -> Choice:
-    memory, graph = request.memory, tiling.graph_of_tile(trace.graph, tile)
+    memory, graph, device = request.memory, tiling.graph_of_tile(trace.graph, tile), meter.device
     as_it_is = Options(micro_batch=1, checkpointing=False, offload=False)
-    compiled = compile_graph(graph, trace.device, memory.hardware, as_it_is, math.inf, (1, 1))
-    outputs = sum(value.nbytes for value in trace.graph.outputs if value.device == trace.device)
-    peak = memory.peak(compiled.schedule.peak + outputs, len(trace.meter.convolutions))
-    route = TiledRoute(tiling, tile, StagedRoute(trace, compiled.program))
+    compiled = compile_graph(graph, device, memory.hardware, as_it_is, math.inf, (1, 1))
+    outputs = sum(value.nbytes for value in trace.graph.outputs if value.device == device)
+    peak = memory.peak(compiled.schedule.peak + outputs + meter.real, len(meter.convolutions))
+    route = TiledRoute(tiling, tile, StagedRoute(trace, compiled.program, device))
     return request.choice(route, peak, plain, micro_batch=1, tile=tile)
+
+
+def _accumulating(request: Request, tape: Tape, meter: Meter, plain: int) -> Iterator[Choice]:
+    shard, batch, forced = request.step.shard, request.local_batch, request.options.micro_batch
+    note = "the model is split with BatchNorm and the loss of each part alone"
+    gradients = sum(weight.nbytes for weight in request.step.weights if weight.requires_grad)
+    for size in [min(forced, batch)] if forced else range(batch - (not shard), 0, -1):
+        route = EagerRoute(size)
+        needed = meter.plain_peak * size / request.batch + gradients
+        yield request.choice(
+            AveragedRoute(route, shard) if shard else route,
+            request.memory.peak(needed, len(meter.convolutions)),
+            plain,
+            micro_batch=size,
+            exact=False,
+            notes=(note, *barrier_notes(tape)),
+        )

@@ -1,4 +1,4 @@
-"""Keeps one route for each kind of batch, for as long as it stays right and fits."""
+"""Keeps the routes that have been planned, for as long as they fit."""
 
 import logging
 from collections import OrderedDict
@@ -8,45 +8,53 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from memfit.autoscale.capture.fallbacks import Fallbacks, Untraceable
+from torch import Tensor
+
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.device.budget import Budget, MemoryLimit
 from memfit.autoscale.driver.agreement import agreed
-from memfit.autoscale.driver.choice import Choice, Request
+from memfit.autoscale.driver.choice import Choice, RealBytes, Request
+from memfit.autoscale.driver.known_tapes import KnownTapes
 from memfit.autoscale.driver.pipeline import choose
-from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import format_bytes
 from memfit.autoscale.schedule.options import Options
-from memfit.autoscale.state.step import Step, tensors_in
+from memfit.autoscale.state.batch import sizes_of
+from memfit.autoscale.state.step import Step
 
 log = logging.getLogger("memfit")
 
-_MOST_OPERATORS = 30_000
-"""In the traces of all the shapes that are kept. A small network can so have hundreds."""
-_CHANGES_IN_A_ROW = 3
-"""After this many steps that each needed a new trace, tracing is given up."""
+_MOST_ENTRIES = 600
+_MOST_KINDS = 4
 _SHRINK = 0.75
+_MARGIN, _MARGIN_AFTER_GROWTH = 1.05, 1.25
+"""For the code that runs as it is, whose sizes may depend on the batch."""
 
 
 @dataclass
 class Entry:
+    """For one kind of step, and one size of its inputs."""
+
+    tapes: KnownTapes
+    memory: MemoryLimit | None = None
+    budget: int | None = None
     choice: Choice | None = None
-    fallbacks: Fallbacks = field(default_factory=Fallbacks)
+    """The latest. An eager one serves the next steps too, and they are not recorded."""
+    written: list[Tensor] = field(default_factory=list)
+    """What an eager step writes to, beside its buffers and its batch."""
+    writes_to_batch: bool = False
     ceiling: int | None = None
     """A lower budget, learnt from running out of memory."""
     cap: int = 0
     """On a card, the most that the allocator may take: the budget, or else what was free."""
     overdrawn: bool = False
-    """Planning ran out of the budget, and may take what is free to learn what the step needs."""
-    changes: int = 0
-    smallest: bool = False
-    """Its plan is the smallest there is, and exceeds the ceiling."""
+    """A step ran out of the budget before it had a plan, and may take what is free to get one."""
 
     @property
-    def size(self) -> int:
-        trace = getattr(self.choice and self.choice.route, "trace", None)
-        return 50 + (len(trace.graph.nodes) if trace else 0)
+    def is_eager(self) -> bool:
+        return self.choice is not None and self.choice.is_eager
 
     def shrink(self) -> None:
         """After running out of memory."""
@@ -54,7 +62,7 @@ class Entry:
         if self.choice:
             fixed = self.choice.resident + self.choice.context
             self.ceiling = fixed + int((self.choice.plan.peak_bytes - fixed) * _SHRINK)
-            self.choice = None
+        self.choice = self.memory = None
 
 
 def capped(step: Step, entry: Entry) -> AbstractContextManager[None]:
@@ -63,106 +71,96 @@ def capped(step: Step, entry: Entry) -> AbstractContextManager[None]:
 
 class PlanCache:
     def __init__(self, budget: Budget, options: Options, explain: bool = False) -> None:
-        self.budget, self.options, self._explain = budget, options, explain
+        self.budget, self.options, self.explain = budget, options, explain
         self._offload_failure: str | None = None
         self._card_is_short = False
         self._entries: OrderedDict[tuple[Hashable, tuple[Any, ...]], Entry] = OrderedDict()
+        self._tapes: OrderedDict[Hashable, KnownTapes] = OrderedDict()
 
-    def entry(self, step: Step, inputs: Any, trainable: Hashable) -> Entry:
-        tensors = tensors_in(inputs)
+    def __reduce__(self) -> Any:
+        """A copy plans for itself."""
+        return PlanCache, (self.budget, self.options, self.explain)
+
+    def entry(self, step: Step, inputs: Any, resident: int) -> Entry:
+        trainable = tuple((weight.requires_grad, weight.dtype) for weight in step.weights)
         modes = step.loss_fn is None, step.model.training
-        kind = (step.device, step.autocast, step.shard, modes, trainable)
-        key = (
-            (kind, *((t.dtype, t.device, t.ndim) for t in tensors)),
-            tuple(t.shape for t in tensors),
-        )
+        kinds, shapes = sizes_of(inputs)
+        kind = step.device, step.autocast, step.shard, modes, trainable
+        key = (kind, kinds), shapes
         found = key if key in self._entries else self._roomier_plain_step(*key) or key
-        entry = self._entries.setdefault(found, Entry())
-        self._entries.move_to_end(found)
-        while (
-            len(self._entries) > 2 and sum(e.size for e in self._entries.values()) > _MOST_OPERATORS
-        ):
-            self._entries.popitem(last=False)
+        tapes = _recent(self._tapes, kind, KnownTapes, _MOST_KINDS)
+        entry: Entry = _recent(self._entries, found, lambda: Entry(tapes), _MOST_ENTRIES)
+        entry.tapes = tapes
+        self._measure(entry, step, agreed(step.shard, "the resident bytes", resident, max))
+        if entry.choice and not self.still_fits(entry, entry.choice):
+            entry.choice = None
         return entry
 
     def _roomier_plain_step(self, kind: Hashable, shapes: tuple[Any, ...]) -> Any:
         """A batch no larger than one that runs plainly needs no planning of its own."""
         for key, entry in self._entries.items():
-            route = entry.choice and entry.choice.route
-            plain = isinstance(route, EagerRoute) and route == EagerRoute(route.step)
-            if plain and key[0] == kind:
+            if entry.choice and entry.choice.route == EagerRoute() and key[0] == kind:
                 sizes = zip(chain(*key[1]), chain(*shapes), strict=True)
                 if all(new <= old for old, new in sizes):
                     return key
         return None
 
-    def choice(self, entry: Entry, step: Step, inputs: Any, targets: Any, resident: int) -> Choice:
-        """The entry's route, planned again if the code or the memory has changed."""
-        resident = agreed(step.shard, "the resident bytes", resident, max)
-        if entry.choice and not self._still_fits(entry.choice, resident):
-            entry.choice = None
-        if entry.choice and not self._still_holds(entry, entry.choice, step, inputs, targets):
-            entry.choice = None
-        if entry.choice is None:
-            entry.choice = self._plan(entry, step, inputs, targets, resident)
-            log.debug("%s", entry.choice.plan)
-        return entry.choice
+    def _measure(self, entry: Entry, step: Step, resident: int) -> None:
+        if entry.memory and resident <= entry.memory.resident:
+            return
+        budget = self._budget_bytes(step, resident)
+        entry.budget = budget = budget and agreed(step.shard, "the budget", budget, min)
+        limit = budget and min(budget, entry.ceiling or budget)
+        # Each card measures a little differently, and all the processes need one plan.
+        hardware = agreed(step.shard, "the hardware", step.hardware, lambda each: each[0])
+        entry.memory = MemoryLimit(limit, resident, hardware)
+        if step.card:
+            entry.cap = budget if budget and not entry.overdrawn else step.card.available
+
+    def still_fits(self, entry: Entry, choice: Choice) -> bool:
+        """It also brings the plan's figures up to date."""
+        memory, plan = entry.memory, choice.plan
+        assert memory is not None
+        growth = max(0, memory.resident - choice.resident)
+        peak, plain = plan.peak_bytes + growth, plan.plain_peak_bytes + growth
+        budget = entry.budget or peak
+        if (peak, budget) != (plan.peak_bytes, plan.budget_bytes):
+            choice.plan = replace(
+                plan, peak_bytes=peak, plain_peak_bytes=plain, budget_bytes=budget
+            )
+            choice.resident += growth
+        if plan.offloaded_bytes and not self.options.offload:
+            return False
+        return memory.fits(peak) or (choice.smallest and (not growth or peak <= budget))
+
+    def choice(self, entry: Entry, request: Request, tape: Tape, meter: Meter) -> Choice:
+        """For a finished tape."""
+        shard = request.step.shard
+        real = agreed(shard, "the real bytes", RealBytes.of(tape), RealBytes.largest)
+        known = entry.tapes.choice_for(tape)
+        known = known if known and self.still_fits(entry, known) else None
+        if known and RealBytes.largest([real, known.real]) == known.real:
+            entry.tapes.note(tape, known)
+            return known
+        if known:
+            real = RealBytes.largest([real.times(_MARGIN_AFTER_GROWTH), known.real])
+        choice = choose(request, tape, meter, real if known else real.times(_MARGIN))
+        peak, budget = agreed(shard, "the peak", choice.plan.peak_bytes, max), entry.budget
+        if budget is not None and peak > budget:
+            refusal = self._refusal(choice, budget)
+            if not known:
+                raise BudgetError(refusal, peak, budget, request.memory.peak(0, 0))
+            log.warning("This batch needs more memory than those before it. %s Going on.", refusal)
+        entry.cap = max(budget, peak) if budget else entry.cap
+        choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
+        log.debug("%s", choice.plan)
+        if not choice.is_eager:
+            entry.tapes.note(tape, choice)
+        return choice
 
     def forbid_offload(self, reason: str) -> None:
         self._offload_failure = reason
         self.options = replace(self.options, offload=False)
-        for entry in self._entries.values():
-            if entry.choice and entry.choice.plan.offloaded_bytes:
-                entry.choice = None
-
-    def _still_fits(self, choice: Choice, resident: int) -> bool:
-        if resident <= choice.resident:
-            return True
-        plan, growth = choice.plan, resident - choice.resident
-        peak = plan.peak_bytes + growth
-        budget = peak if self.budget.unit == "min" else plan.budget_bytes
-        plain = plan.plain_peak_bytes + growth
-        choice.plan = replace(plan, peak_bytes=peak, plain_peak_bytes=plain, budget_bytes=budget)
-        choice.resident = resident
-        return peak <= budget
-
-    def _still_holds(
-        self, entry: Entry, choice: Choice, step: Step, inputs: Any, targets: Any
-    ) -> bool:
-        if isinstance(choice.route, EagerRoute | AveragedRoute):
-            return True
-        trace = choice.route.trace
-        in_model = trace.model_guard.change(inputs)
-        in_loss = trace.loss_guard and trace.loss_guard.change(targets)
-        changes = in_model or "", in_loss or ""
-        in_model, in_loss = agreed(step.shard, "changes to the code", changes, max)
-        change = in_model or in_loss
-        entry.changes = entry.changes + 1 if change else 0
-        if entry.changes >= _CHANGES_IN_A_ROW:
-            reason, entry.changes = f"{change} changes from step to step", 0
-            finding = Untraceable("model" if in_model else "loss", reason)
-            entry.fallbacks = entry.fallbacks.after(finding)
-        return not change
-
-    def _plan(self, entry: Entry, step: Step, inputs: Any, targets: Any, resident: int) -> Choice:
-        budget = self._budget_bytes(step, resident)
-        budget = budget and agreed(step.shard, "the budget", budget, min)
-        limit = budget and min(budget, entry.ceiling or budget)
-        # Each card measures a little differently, and all the processes need one plan.
-        hardware = agreed(step.shard, "the hardware", step.hardware, lambda each: each[0])
-        memory = MemoryLimit(limit, resident, hardware)
-        if step.card:
-            entry.cap = budget if budget and not entry.overdrawn else step.card.available
-        with capped(step, entry):
-            request = Request(step, inputs, targets, self.options, memory, self._explain)
-            choice, entry.fallbacks = choose(request, entry.fallbacks)
-        entry.cap = budget or entry.cap
-        peak = agreed(step.shard, "the peak", choice.plan.peak_bytes, max)
-        if budget is not None and peak > budget:
-            raise BudgetError(self._refusal(choice, budget), peak, budget, memory.peak(0, 0))
-        entry.smallest = not memory.fits(peak)
-        choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
-        return choice
 
     def _budget_bytes(self, step: Step, resident: int) -> int | None:
         """Never more than a card has free, or its cap would limit nothing."""
@@ -198,3 +196,13 @@ class PlanCache:
         if self._offload_failure:
             lines.append(f"Offload is off because {self._offload_failure}.")
         return " ".join([*lines, *(f"Note that {note}." for note in plan.notes)])
+
+
+def _recent(table: OrderedDict[Any, Any], key: Hashable, make: Any, most: int) -> Any:
+    """The item for `key`, made if need be. Those used longest ago go."""
+    if key not in table:
+        table[key] = make()
+    table.move_to_end(key)
+    while len(table) > most:
+        table.popitem(last=False)
+    return table[key]

@@ -1,20 +1,25 @@
 """Tries staged execution on a device before trusting it there."""
 
-import math
+import sys
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale.capture.trace import Trace, trace_step
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.capture.recorder import Recorder
+from memfit.autoscale.capture.shadow_run import ShadowRun
+from memfit.autoscale.capture.signature import Signatures
+from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.device.budget import MemoryLimit
 from memfit.autoscale.device.hardware import CPU, GPU
-from memfit.autoscale.driver.compiler import compile_graph
+from memfit.autoscale.driver.choice import Request
+from memfit.autoscale.driver.pipeline import compute_once
 from memfit.autoscale.errors import is_out_of_memory
-from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.random_state import RandomState
-from memfit.autoscale.state.step import Outcome, Step
+from memfit.autoscale.state.step import Step
 
 _BATCH = 3
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
@@ -60,13 +65,18 @@ def _largest_error(device: torch.device, dtype: torch.dtype) -> float:
     step = Step(model, nn.functional.cross_entropy, device, None, False)
     hardware = CPU if device.type == "cpu" else GPU  # It makes no choice here.
 
-    trace = trace_step(step, images, masks, hardware)
-    assert isinstance(trace, Trace), trace
     options = Options(micro_batch=2, checkpointing=False, offload=False)
-    compiled = compile_graph(trace.graph, device, hardware, options, math.inf, (_BATCH, _BATCH))
+    request = Request(step, _BATCH, options, MemoryLimit(sys.maxsize, 0, hardware))
+
+    def compute(tape: Tape, meter: Meter) -> list[Tensor]:
+        with torch.no_grad():
+            return compute_once(request, tape, meter, tape.wanted)
+
     state = RandomState(device)
-    staged = StagedRoute(trace, compiled.program).run(images, masks, 1.0)
-    assert isinstance(staged, Outcome), staged
+    run = ShadowRun(step, Recorder(Signatures(hardware), Meter(device, hardware), compute, _BATCH))
+    run.record(images, masks, 1.0, None)
+    run.end()
+    staged = run.outcome(compute(run.tape, run.meter))
     state.restore()
     loss, _ = step.loss(step.forward(images), masks)
     loss.backward()

@@ -1,4 +1,4 @@
-"""Plain data parallelism, for a model that cannot be traced. It is not exact."""
+"""Plain data parallelism, for a step that fits in no other way. It is not exact."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +8,7 @@ from torch import nn
 
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.state.shard import Shard
-from memfit.autoscale.state.step import Outcome
+from memfit.autoscale.state.step import Outcome, Step
 
 
 @dataclass
@@ -18,9 +18,9 @@ class AveragedRoute:
     local: EagerRoute
     shard: Shard
 
-    def run(self, inputs: Any, targets: Any, scale: float) -> Outcome:
-        step, fraction = self.local.step, self.shard.count / self.shard.batch
-        outcome = self.local.run(inputs, targets, scale * fraction)
+    def run(self, step: Step, inputs: Any, targets: Any, scale: float) -> Outcome:
+        fraction = self.shard.count / self.shard.batch
+        outcome = self.local.run(step, inputs, targets, scale * fraction)
         modules = nn.ModuleList(m for m in (step.model, step.loss_fn) if isinstance(m, nn.Module))
         weights, gradients = list(modules.parameters()), dict(outcome.gradients)
         used = self.shard.group.exchange("the weights used", [w in gradients for w in weights])
@@ -36,4 +36,4 @@ class AveragedRoute:
             means = [(buffer * fraction).contiguous() for buffer in buffers]
         self.shard.group.add_up([loss, *sums.values(), *means])
         writes = list(zip(buffers, means, strict=True))
-        return Outcome((loss, extras), list((gradients | sums).items()), writes, hooks_ran=True)
+        return Outcome((loss, extras), list((gradients | sums).items()), writes)

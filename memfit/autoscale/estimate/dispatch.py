@@ -37,14 +37,18 @@ class CudaCasts(TorchFunctionMode):
 
 @contextmanager
 def cuda_kernels(device_type: str) -> Iterator[None]:
-    """For fake tensors of that device type. Real ones go on as before."""
+    """For shadows of that device type. Real ones go on as before."""
     key = f"Autograd{device_type.upper()}"
     with private.kernels_overridden(key, scaled_dot_product_attention=_attention, dropout=_dropout):
         yield
 
 
+def _is_recorded(tensor: Tensor) -> bool:
+    return isinstance(tensor, private.FakeTensor) or bool(getattr(tensor, "ref", None))
+
+
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
-    if isinstance(x, private.FakeTensor) and train and 0 < p < 1 and x.numel():
+    if _is_recorded(x) and train and 0 < p < 1 and x.numel():
         return torch.native_dropout(x, p, train)[0]
     return private.composite(aten.dropout.default, x, p, train)
 
@@ -62,7 +66,7 @@ def _attention(
 ) -> Any:
     """As on a card of compute capability 8, within what `sdpa_kernel` allows."""
     operands, options = (query, key, value), (dropout_p, is_causal)
-    if not isinstance(query, private.FakeTensor):
+    if not _is_recorded(query):
         usual = aten.scaled_dot_product_attention.default
         return private.composite(
             usual, *operands, attn_mask, *options, scale=scale, enable_gqa=enable_gqa

@@ -1,53 +1,78 @@
 """An autoscaler whose model is on the CPU, and whose plans are for a card."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor
 
 from memfit.autoscale.autoscaler import Autoscaler
+from memfit.autoscale.device.card import Card
 from memfit.autoscale.device.hardware import GPU, Hardware
-from memfit.autoscale.device.torch_private import tree_map_only
+from memfit.autoscale.driver.choice import Choice
+from memfit.autoscale.driver.runner import Runner
+from memfit.autoscale.errors import NoNumbersError
 from memfit.autoscale.estimate import fake_card
+from memfit.autoscale.estimate.backward import python_backward
 from memfit.autoscale.estimate.dispatch import CudaCasts, cuda_kernels
+from memfit.autoscale.state.batch import map_tensors
 from memfit.autoscale.state.step import LossFunction, Step
 
 
 class CudaEstimator(Autoscaler):
-    """For `prepare` alone, with a model on the CPU and a budget in bytes."""
+    """For `prepare` alone, with a model on the CPU and a budget in bytes.
 
-    def _step(self, loss_fn: LossFunction | None, inputs: Any) -> Step:
-        step = super()._step(loss_fn, inputs)
-        return _CudaLikeStep(**{item.name: getattr(step, item.name) for item in fields(step)})
+    The step is recorded on a fake card where this torch can do that. Elsewhere the CPU imitates a
+    card's kernels, and where the code reads numbers it computes with its own.
+    """
+
+    def _plan(self, runner: Runner, step: Step, inputs: Any, targets: Any) -> Choice:
+        given = {item.name: getattr(step, item.name) for item in fields(step)}
+        with suppress(NoNumbersError):
+            if not fake_card.is_possible():
+                with cuda_kernels("cpu"):
+                    return super()._plan(runner, _ImitatingStep(**given), inputs, targets)
+            with fake_card.inserted() as mode, cuda_kernels("cuda"):
+                model, loss_fn = fake_card.moved((step.model, step.loss_fn), mode)
+                moved = given | dict(model=model, loss_fn=loss_fn, device=fake_card.DEVICE)
+                return super()._plan(runner, _FakeCardStep(**moved), inputs, targets)
+        return super()._plan(runner, _CudaLikeStep(**given), inputs, targets)
 
 
 @dataclass(frozen=True)
-class _CudaLikeStep(Step):
-    """It is traced on fake CUDA tensors where this torch can do that.
-
-    Elsewhere, and where code must be measured on real numbers, the CPU imitates a card.
-    """
+class _EstimatedStep(Step):
+    @property
+    def card(self) -> Card | None:
+        return None
 
     @property
     def hardware(self) -> Hardware:
         return GPU
 
-    @contextmanager
-    def for_tracing(self) -> Iterator[Step]:
-        if not fake_card.is_possible():
-            with cuda_kernels("cpu"):
-                yield self
-            return
-        with fake_card.inserted(), cuda_kernels("cuda"):
-            model, loss_fn = fake_card.moved((self.model, self.loss_fn))
-            yield Step(model, loss_fn, fake_card.DEVICE, self.autocast, self.float32_loss)
 
+@dataclass(frozen=True)
+class _FakeCardStep(_EstimatedStep):
+    @property
+    def is_real(self) -> bool:
+        return False
+
+    def backward(self, loss: Tensor, seed: Tensor) -> None:
+        python_backward(loss, seed)
+
+
+@dataclass(frozen=True)
+class _CudaLikeStep(_EstimatedStep):
     def forward(self, inputs: Any) -> Any:
         with CudaCasts():
             return super().forward(inputs)
 
     def _fetched(self, batch: Any) -> Any:
         """A card needs its own copy of a batch that waits on the host."""
-        return tree_map_only(Tensor, Tensor.clone, batch)
+        return map_tensors(Tensor.clone, batch)
+
+
+@dataclass(frozen=True)
+class _ImitatingStep(_CudaLikeStep):
+    @property
+    def is_real(self) -> bool:
+        return False

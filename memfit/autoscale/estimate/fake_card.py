@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.estimate.backward import PythonBackward
+from memfit.autoscale.errors import NoNumbersError
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def is_possible() -> bool:
 
 
 @contextmanager
-def inserted() -> Iterator[None]:
+def inserted() -> Iterator[private.FakeTensorMode]:
     """Torch takes a card to be there. All that this changes is put back afterwards."""
     answers = (
         (torch.cuda, "get_rng_state", torch.zeros(1, dtype=torch.uint8)),
@@ -35,16 +35,16 @@ def inserted() -> Iterator[None]:
         for owner, name, answer in answers:
             stack.enter_context(private.answering(owner, name, answer))
         stack.enter_context(private.cuda_taken_as_started())
-        stack.enter_context(_RealTensorsOnTheHost())
-        stack.enter_context(PythonBackward())
-        yield
+        mode = private.FakeTensorMode(allow_non_fake_inputs=True)
+        stack.enter_context(_FakingTheCard(mode))
+        yield mode
 
 
-def moved(roots: T) -> T:
+def moved(roots: T, mode: private.FakeTensorMode) -> T:
     """Copies of the modules in `roots`, with what `to` would move on the fake card."""
     modules = nn.ModuleList(m for m in private.tree_leaves(roots) if isinstance(m, nn.Module))
     fakes: dict[int, Any] = {}
-    with private.FakeTensorMode():
+    with mode:
         for real in (*modules.parameters(), *modules.buffers()):
             fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=DEVICE)
             is_weight = isinstance(real, nn.Parameter)
@@ -52,12 +52,20 @@ def moved(roots: T) -> T:
     return copy.deepcopy(roots, fakes)
 
 
-class _RealTensorsOnTheHost(private.TorchDispatchMode):
-    """Tracing computes a few small tensors for real, such as constants that the code reads."""
+class _FakingTheCard(private.TorchDispatchMode):
+    """What is computed at once on the card, such as a constant, is a fake tensor."""
+
+    def __init__(self, mode: private.FakeTensorMode) -> None:
+        super().__init__()
+        self._mode = mode
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        fake = private.is_faking() or any(isinstance(arg, private.FakeTensor) for arg in args)
-        if kwargs.get("device") is not None and not fake:
-            kwargs = kwargs | {"device": torch.device("cpu")}
-        return func(*args, **kwargs)
+        on_card = kwargs.get("device") is not None and kwargs["device"].type == "cuda"
+        if private.is_faking():
+            return func(*args, **kwargs)
+        try:
+            with self._mode if on_card else nullcontext():
+                return func(*args, **kwargs)
+        except private.VALUE_DEPENDENCE:
+            raise NoNumbersError from None

@@ -34,9 +34,18 @@ class Value:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Value:
-        shape, strides, order = tuple(tensor.shape), tensor.stride(), memory_order(tensor)
+        return cls.strided(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @classmethod
+    def strided(
+        cls,
+        shape: tuple[int, ...],
+        strides: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> Value:
         extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        return cls(shape, tensor.dtype, tensor.device, order, dense=extent == math.prod(shape))
+        return cls(shape, dtype, device, _order(shape, strides), dense=extent == math.prod(shape))
 
     def like(self, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Value:
         order = self.order if shape is None else tuple(range(len(shape)))
@@ -83,10 +92,25 @@ class Value:
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
-    strides = tensor.stride()
-    if tensor.is_contiguous() or 0 in strides:
-        return tuple(range(tensor.ndim))
-    return tuple(sorted(range(tensor.ndim), key=lambda axis: -strides[axis]))
+    return _order(tensor.shape, tensor.stride())
+
+
+def _order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    axes = range(len(shape))
+    contiguous = all(shape[i] == 1 or strides[i] == math.prod(shape[i + 1 :]) for i in axes)
+    if contiguous or 0 in shape or 0 in strides:
+        return tuple(axes)
+    return tuple(sorted(axes, key=lambda axis: -strides[axis]))
+
+
+@dataclass(eq=False, slots=True)
+class Number:
+    """A scalar argument that is given anew at each step."""
+
+    value: float
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
 
 @dataclass(eq=False, slots=True)
@@ -102,9 +126,13 @@ class Node:
     """Its output shares the memory of `args["self"]`."""
     pointwise: bool = False
     random: bool = False
-    """It runs once, on the whole batch and in its turn, even if nothing reads it."""
+    """It draws random numbers, and so runs on the whole batch."""
+    pauses: bool = False
+    """The program stops here and hands its inputs to the user's code. Later nodes wait for that."""
     scratch: int = 0
     """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
+    place: str = ""
+    """The file and line of the user's that it stems from."""
 
     @property
     def name(self) -> str:
@@ -190,11 +218,11 @@ def is_strided(arg: Any) -> bool:
 class Graph:
     nodes: list[Node] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)
-    """Given anew at each step."""
+    """The batch, and whatever else holds a row for each sample."""
     model_inputs: list[Value] = field(default_factory=list)
     """Those of them that the model is called with."""
-    captured: dict[Value, Tensor] = field(default_factory=dict)
-    """Weights, buffers and constants, read at each step from the tensors themselves."""
+    captured: list[Value] = field(default_factory=list)
+    """The other tensors that it reads: weights, buffers and constants."""
     outputs: list[Value] = field(default_factory=list)
 
     def add(self, op: Callable[..., Any], outputs: Iterable[Value | None], /, **args: Any) -> Node:
@@ -229,7 +257,7 @@ class Graph:
         needed = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):
-            if node.random or needed.intersection(node.results):
+            if node.pauses or needed.intersection(node.results):
                 kept.append(node)
                 needed.update(node.inputs)
         self.nodes = kept[::-1]

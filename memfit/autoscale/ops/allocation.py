@@ -46,6 +46,15 @@ def gather(self: Tensor) -> Tensor:
     return self
 
 
+def handed_over(values: list[Tensor], workspace: int) -> None:
+    """The user's code runs here, on these values. The program knows how to let it."""
+    raise NotImplementedError
+
+
+def _as_measured(node: Node) -> workspace.Bytes:
+    return 0, node.args["workspace"]
+
+
 def blank_like(graph: Graph, like: Value) -> Value:
     return graph.call(blank, like, **like.layout)
 
@@ -86,13 +95,18 @@ define(blank, filled, overwritten, gather, cuda_workspace=workspace.nothing)
 define(
     "empty empty_like empty_strided new_empty new_empty_strided",
     lower=lambda graph, node: [blank_like(graph, node.output)],
+    makes_blank=True,
     cuda_workspace=workspace.nothing,
 )
 define(
     "zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full fill",
     lower=_constant,
+    makes_blank=True,
+    takes_any_numbers=True,
     cuda_workspace=workspace.nothing,
 )
+define("scalar_tensor bernoulli", takes_any_numbers=True)
+define(handed_over, cpu_workspace=_as_measured, cuda_workspace=_as_measured, moves_bytes=False)
 define("copy", lower=_copy, cuda_workspace=workspace.nothing)
 define(
     "empty_permuted scalar_tensor arange linspace _unsafe_view",

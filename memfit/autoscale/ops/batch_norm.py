@@ -193,6 +193,7 @@ _whole("native_batch_norm_backward", lower=_lower_backward)
 _whole("cudnn_batch_norm", lower=_lower_cudnn)
 _whole("cudnn_batch_norm_backward", lower=_lower_cudnn_backward)
 define("native_batch_norm cudnn_batch_norm", hidden_writes=("running_mean", "running_var"))
+define("native_batch_norm", takes_any_numbers=True)
 
 _part = partial(define, launches=4, cuda_workspace=workspace.nothing)
 _part(bn_running, bn_invstd, bn_gain, bn_corrections)

@@ -18,6 +18,7 @@ define(
     "log_sigmoid_forward log_sigmoid_backward",
     splits=elementwise,
     reach=per_pixel,
+    takes_any_numbers=True,
     cuda_workspace=workspace.nothing,
 )
 define("threshold_backward leaky_relu_backward hardtanh_backward", layout=Layout.ELEMENTWISE)

@@ -1,8 +1,7 @@
 """Losses. Lowering turns the means that could not be reduced as they are into sums."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +24,6 @@ def target_weight(
     if weight is None:
         return counted.sum().to(dtype)
     return (weight[(target * counted).long()] * counted).sum().to(dtype)
-
-
-def gathered_loss(run: Callable[..., Any], output: Any, scale: Tensor, workspace: int) -> Any:
-    """A loss that was not traced: from the model's outputs to their gradients."""
-    return run(output, scale)
 
 
 def _lower_nll_loss(graph: Graph, node: Node) -> Outputs:
@@ -80,11 +74,6 @@ def _counting(node: Node) -> workspace.Bytes:
     return node.args["target"].numel * (17 if node.args["weight"] else 9), 0
 
 
-def _as_measured(node: Node) -> workspace.Bytes:
-    return 0, node.args["workspace"]
-
-
-define(gathered_loss, cpu_workspace=_as_measured, cuda_workspace=_as_measured)
 define(target_weight, splits=by_sample("target", Sum))
 define(target_weight, cpu_workspace=_counting, cuda_workspace=_counting)
 _nll = partial(define, cuda_workspace=workspace.contiguous_copies)

@@ -37,6 +37,10 @@ class OpSpec:
     """Appends the node, or operators that split better, and returns the values of its outputs."""
     hidden_writes: tuple[str, ...] = ()
     """Arguments that it writes to, unknown to its schema. `lower` appends their new contents."""
+    takes_any_numbers: bool = False
+    """Nothing here depends on its scalar arguments, which may thus change from step to step."""
+    makes_blank: bool = False
+    """Its result is a constant, which code often goes on to fill."""
 
     splits: rules.SplitRule = rules.whole
     reach: rules.ReachRule = rules.not_local
@@ -63,6 +67,7 @@ class OpSpec:
 _UNKNOWN = OpSpec()
 _VIEW = OpSpec(cuda_workspace=workspace.nothing, moves_bytes=False)
 _POINTWISE = OpSpec(
+    takes_any_numbers=True,
     splits=rules.elementwise,
     reach=rules.per_pixel,
     layout=Layout.ELEMENTWISE,
@@ -90,6 +95,10 @@ def _targets(listed: str | Callable[..., Any]) -> Iterable[Any]:
 
 def is_defined(target: Any) -> bool:
     return target in _SPECS
+
+
+def hidden_writes(target: Any) -> tuple[str, ...]:
+    return _spec(target, False, False).hidden_writes
 
 
 def spec_of(node: Node) -> OpSpec:

@@ -131,7 +131,11 @@ def _add_cuts_and_gathers(partition: Partition) -> None:
     nodes, graph.nodes = graph.nodes, []
     for node in nodes:
         split = partition.splits.get(node)
-        if split is None and any(value in partition.axes for value in node.inputs):
+        if (
+            split is None
+            and not node.pauses
+            and any(value in partition.axes for value in node.inputs)
+        ):
             partition.unsplit.append(node)
         for key, arg in node.args.items():
             node.args[key] = map_values(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import takewhile
 
 from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops.cost import flops
@@ -58,17 +59,16 @@ class _Levels:
     def _place_early(self, fine: bool) -> None:
         # What depends on the labels alone, such as a count of valid pixels, is reduced first. Then
         # a model without BatchNorm goes forward and back in a single loop: gradient accumulation.
-        for node in self._inputs:
+        for node in takewhile(lambda node: not node.pauses, self._inputs):
             if node not in self._from_model:
                 self._place(node, 0)
         reduced = filter(self._partition.is_reduced, self._ready)
         start = max((self._ready[value] for value in reduced), default=0)
-        last_draw = 0
+        resumed = 0
         for node in self._inputs:
-            floor = start if node in self._from_model else 0
-            self._place(node, max(floor, last_draw) if node.random else floor)
-            if node.random:
-                last_draw = self.of[node]
+            self._place(node, max(start, resumed) if node in self._from_model else resumed)
+            if node.pauses:
+                resumed = self.of[node] + 1
             if fine and flops(node):
                 start = max(start, self.of[node] + 1)
 
@@ -76,15 +76,11 @@ class _Levels:
         """Masks, casts of weights and the like wait until they are needed."""
         splits, is_reduced = self._partition.splits, self._partition.is_reduced
         needed: dict[Node | None, int] = {}
-        next_draw = max(self.of.values(), default=0)
         for node, inputs in reversed(self._inputs.items()):
             reads_pieces_whole = node not in splits and any(v.node in splits for v in inputs)
             early = node in self._from_model or any(map(is_reduced, node.results))
             if node in needed and not early and not reads_pieces_whole:
-                level = min(needed[node], next_draw) if node.random else needed[node]
-                self.of[node] = level - self._mismatch(node, level)
-            if node.random:
-                next_draw = self.of[node]
+                self.of[node] = needed[node] - self._mismatch(node, needed[node])
             for value in inputs:
                 level = self.of[node] - is_reduced(value)
                 needed[value.node] = min(needed.get(value.node, level), level)

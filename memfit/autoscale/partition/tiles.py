@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from memfit.autoscale.capture.trace import Trace
 from memfit.autoscale.ir.graph import Graph, Value
 from memfit.autoscale.ops.rules import NotLocalError
 from memfit.autoscale.ops.spec import spec_of
@@ -18,6 +17,7 @@ from memfit.autoscale.ops.spec import spec_of
 class Tiling:
     """Lengths in pixels of the input, one for each spatial axis."""
 
+    image: Value
     size: tuple[int, ...]
     grid: tuple[int, ...]
     """Tiles must start and end on its multiples."""
@@ -53,26 +53,27 @@ class Tiling:
         return copy
 
 
-def prove_tiling(trace: Trace) -> Tiling | str:
+def prove_tiling(graph: Graph) -> Tiling | str:
     """Or else the reason why tiles might not give the whole image's output."""
-    images = trace.graph.model_inputs
-    if len(images) != 1 or images[0].ndim not in (4, 5) or trace.writes:
+    read = {value for node in graph.nodes for value in node.inputs}
+    images = [value for value in graph.model_inputs if value in read]
+    if len(images) != 1 or images[0].ndim not in (4, 5) or any(n.pauses for n in graph.nodes):
         return "the model does not just map one batch of images to outputs"
     size = images[0].shape[2:]
     try:
-        reaches = _reaches(trace.graph, images[0])
+        reaches = _reaches(graph, images[0])
     except NotLocalError as error:
         return str(error)
-    if not all(value in reaches for value in trace.graph.outputs):
+    if not all(value in reaches for value in graph.outputs):
         return "an output does not depend on the image"
 
     grid, halo = [], []
     for axis, length in enumerate(size):
         steps = (Fraction(length, value.shape[axis - len(size)]).numerator for value in reaches)
         grid.append(math.lcm(*steps))
-        furthest = max(reaches[value][axis] for value in trace.graph.outputs)
+        furthest = max(reaches[value][axis] for value in graph.outputs)
         halo.append(_rounded_up(furthest, grid[-1]))
-    return Tiling(size, tuple(grid), tuple(halo), frozenset(reaches))
+    return Tiling(images[0], size, tuple(grid), tuple(halo), frozenset(reaches))
 
 
 def _rounded_up(length: Fraction, grid: int) -> int:

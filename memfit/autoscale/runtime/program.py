@@ -1,12 +1,12 @@
 """Turns a schedule into instructions, and runs them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from memfit.autoscale.ir.graph import Node, Value, values_in
+from memfit.autoscale.ir.graph import Node, Number, Value, values_in
 from memfit.autoscale.ops.allocation import cut
 from memfit.autoscale.ops.batch_norm import unambiguous
 from memfit.autoscale.ops.reductions import Reduction, narrow
@@ -32,6 +32,7 @@ class _Frame:
     kept: dict[Value, Kept] = field(default_factory=dict)
     offloaded: dict[Value, Offloaded] = field(default_factory=dict)
     reductions: dict[Value, Reduction] = field(default_factory=dict)
+    handed: list[list[Tensor]] = field(default_factory=list)
     start: int = 0
     stop: int = 0
 
@@ -62,11 +63,14 @@ class Program:
         self._stages.append(last.derive(partition.graph.outputs))
 
     def run(
-        self, inputs: dict[Value, Tensor], store: Store, shard: Shard | None
-    ) -> dict[Value, Tensor]:
-        """Returns the inputs and the outputs. An input that is only cut may be the shard alone."""
+        self, inputs: Callable[[], dict[Value, Tensor]], store: Store, shard: Shard | None
+    ) -> Iterator[list[Tensor]]:
+        """Yields what is handed over at each pause, and then the outputs.
+
+        `inputs` gives those that exist so far. One that is only cut may be the shard alone.
+        """
         offset, count = (shard.start, shard.count) if shard else (0, self._batch)
-        frame = _Frame(dict(inputs), store, self._batch, offset, count)
+        frame = _Frame(inputs(), store, self._batch, offset, count)
         tensors = frame.tensors
         for stage in self._stages:
             for instruction in stage.before:
@@ -89,7 +93,10 @@ class Program:
                 )
             for value in list(frame.reductions):
                 tensors[value] = frame.reductions.pop(value).result()
-        return tensors
+            while frame.handed:
+                yield frame.handed.pop()
+                tensors.update(inputs())
+        yield [tensors[value] for value in self.partition.graph.outputs]
 
 
 class _Builder:
@@ -136,7 +143,10 @@ class _Builder:
                     self._provide(value)
                 reduced = map(self._value, action.reduced if action.home == self._index else ())
                 split = self._partition.splits.get(action.node)
-                body.append(_call(action.node, split, list(reduced), action.chunk))
+                if action.node.pauses:
+                    body.append(_hand_over(action.node))
+                else:
+                    body.append(_call(action.node, split, list(reduced), action.chunk))
             for value in map(self._value, action.outputs):
                 self._present.add(value)
                 if self._looping and self._leaves[value]:
@@ -178,6 +188,7 @@ def _call(node: Node, split: Split | None, reduced: list[Value], chunk: int = 0)
     lists = [
         (k, arg) for k, arg in given.items() if not isinstance(arg, Value) and any(values_in(arg))
     ]
+    numbers = [(key, arg) for key, arg in given.items() if isinstance(arg, Number)]
     results: list[tuple[int, Value]] = []
     reductions: list[Any] = []
     for position, value in enumerate(node.outputs):
@@ -194,6 +205,8 @@ def _call(node: Node, split: Split | None, reduced: list[Value], chunk: int = 0)
             args[key] = tensors[value]
         for key, items in lists:
             args[key] = [tensors[item] if isinstance(item, Value) else item for item in items]
+        for key, number in numbers:
+            args[key] = number.value
         if extent:
             args[extent[0]] = _resized(args[extent[0]], extent[1], frame)
         returned = op(**args)
@@ -208,6 +221,15 @@ def _call(node: Node, split: Split | None, reduced: list[Value], chunk: int = 0)
             frame.reductions[value].add(returned[position], start, stop)
 
     return _Instruction(run, node.inputs, [value for _, value in results])
+
+
+def _hand_over(node: Node) -> _Instruction:
+    """It is the last of its stage."""
+
+    def run(frame: _Frame) -> None:
+        frame.handed.append([frame.tensors[value] for value in node.inputs])
+
+    return _Instruction(run, node.inputs, [])
 
 
 def _resized(size: Any, item: int | None, frame: _Frame) -> Any:

@@ -1,18 +1,14 @@
 """A prediction made tile by tile, each with a halo that is thrown away."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 from torch import Tensor
 
-from memfit.autoscale.capture.trace import Trace
-from memfit.autoscale.device.torch_private import tree_leaves, tree_map_only
-from memfit.autoscale.ir.graph import Value
+from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.partition.tiles import Tiling
 from memfit.autoscale.runtime.staged import StagedRoute
-from memfit.autoscale.state.step import Outcome, tensors_in
 
 
 @dataclass
@@ -20,15 +16,12 @@ class TiledRoute:
     tiling: Tiling
     tile: tuple[int, ...]
     one_tile: StagedRoute
+    """Its trace is that of the whole batch."""
 
-    @property
-    def trace(self) -> Trace:
-        """Of the whole batch."""
-        return self.one_tile.trace
-
-    def run(self, inputs: Any, targets: Any, scale: float) -> Outcome:
-        (images,) = tensors_in(inputs)
-        result = tree_map_only(Value, Value.empty, self.trace.result)
+    def run(self, tape: Tape) -> Iterator[list[Tensor]]:
+        trace = self.one_tile.trace
+        slot = trace.slots[self.tiling.image]
+        images, outputs = tape.inputs[slot], [value.empty() for value in trace.graph.outputs]
         axes = zip(self.tiling.size, self.tile, self.tiling.halo, strict=True)
         grid = list(product(*(_places(*axis) for axis in axes)))
         for sample, places in product(range(len(images)), grid):
@@ -37,14 +30,10 @@ class TiledRoute:
                 for (start, _, _), side in zip(places, self.tile, strict=True)
             )
             tile = images[sample : sample + 1][(slice(None), slice(None), *window)]
-            outcome = self.one_tile.run(tile, None, scale)
-            assert isinstance(outcome, Outcome)  # There is no loss to go wrong.
-            parts = tree_leaves(outcome.result)
-            for whole, part in zip(tree_leaves(result), parts, strict=True):
-                if isinstance(whole, Tensor):
-                    self._paste(part[0], whole[sample], places)
-            del parts, outcome
-        return Outcome(result)
+            (parts,) = self.one_tile.run_on(tape, tape.inputs | {slot: tile})
+            for whole in outputs:
+                self._paste(parts.pop(0)[0], whole[sample], places)
+        yield outputs
 
     def _paste(self, part: Tensor, whole: Tensor, places: Sequence[tuple[int, int, int]]) -> None:
         for axis, (start, first, last) in enumerate(places, -len(places)):

@@ -65,15 +65,15 @@ def _read(numbers: list[Tensor]) -> list[float]:
 
 
 def _own_gradients(outcome: Outcome) -> list[Tensor]:
-    """The outcome's gradients, each made dense and given memory of its own if it lacks that."""
+    """The outcome's gradients, each in memory of its own and laid out as its leaf is."""
     seen = set()
     for index, (leaf, gradient) in enumerate(outcome.gradients):
         if gradient.is_sparse:
             gradient = gradient.coalesce()
-        elif 0 in gradient.stride() or gradient.untyped_storage().data_ptr() in seen:
-            gradient = gradient.clone()
+        elif gradient.stride() != leaf.stride() or private.storage_key(gradient) in seen:
+            gradient = torch.empty_like(leaf).copy_(gradient)
         else:
-            seen.add(gradient.untyped_storage().data_ptr())
+            seen.add(private.storage_key(gradient))
         outcome.gradients[index] = leaf, gradient
     return [gradient for _, gradient in outcome.gradients]
 
@@ -86,12 +86,11 @@ def make_ready(outcome: Outcome, scale: float, buffers: list[tuple[Tensor, Tenso
     Args:
         buffers: Each buffer's contents before the step, and the buffer.
     """
-    written = dict(outcome.writes)
-    in_buffers = _buffer_faults([(old, written.get(new, new)) for old, new in buffers])
+    written = {buffer.data_ptr(): new for buffer, new in outcome.writes}
+    in_buffers = _buffer_faults([(old, written.get(new.data_ptr(), new)) for old, new in buffers])
     in_gradients = [_unscale(group, scale) for group in _by_kind(_own_gradients(outcome))]
-    if not outcome.hooks_ran:
-        waiting = dict.fromkeys(leaf for leaf, _ in outcome.gradients if leaf.grad is None)
-        outcome.fresh_gradients = [(leaf, torch.zeros_like(leaf)) for leaf in waiting]
+    hooked = [leaf for leaf, _ in outcome.gradients if private.has_gradient_hooks(leaf)]
+    outcome.fresh_gradients = [(w, torch.zeros_like(w)) for w in hooked if w.grad is None]
     outcome.loss_value, *faults = _read([outcome.result[0], *in_buffers, *in_gradients])
     in_forward = faults[: len(in_buffers)]
     outcome.forward_is_finite = math.isfinite(outcome.loss_value) and not any(in_forward)
@@ -109,7 +108,7 @@ def commit(outcome: Outcome, upstream: dict[Tensor, Tensor]) -> None:
         leaf.grad = zeros
     through_autograd = []
     for leaf, gradient in outcome.gradients:
-        if leaf in upstream or not outcome.hooks_ran:
+        if leaf in upstream or private.has_gradient_hooks(leaf):
             through_autograd.append((upstream.get(leaf, leaf), gradient))
         elif leaf.grad is None:
             leaf.grad = gradient

@@ -1,46 +1,54 @@
-"""Snapshots of the global random generators."""
+"""The states of random generators."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 
-class TorchRandomState:
-    """Torch's generators for the host and for `device`, as they are now."""
+def state_of(device: torch.device) -> Tensor:
+    """Of torch's own generator for that device."""
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.states = [torch.get_rng_state()]
-        if device.type not in ("cpu", "meta"):
-            self.states.append(torch.get_device_module(device).get_rng_state(device))
 
-    def restore(self, device: torch.device | None = None) -> None:
-        """`device` is given if the snapshot is another process's."""
-        device = device or self._device
-        torch.set_rng_state(self.states[0])
-        for state in self.states[1:]:
-            torch.get_device_module(device).set_rng_state(state, device)
+def _set_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TorchRandomState) and all(
-            map(torch.equal, self.states, other.states)
-        )
+
+@contextmanager
+def drawing_from(state: Tensor, device: torch.device) -> Iterator[None]:
+    """The device's generator goes on from `state`, and afterwards from where it was."""
+    before = state_of(device)
+    _set_state(state, device)
+    try:
+        yield
+    finally:
+        _set_state(before, device)
 
 
 class RandomState:
-    """Torch's, Python's and NumPy's global generators, as they are now."""
+    """Python's, NumPy's and torch's generators for the host and for `device`, as they are now."""
 
     def __init__(self, device: torch.device) -> None:
-        self._torch = TorchRandomState(device)
+        self._device = device
+        self._host = torch.get_rng_state()
+        self._on_device = None if device.type in ("cpu", "meta") else state_of(device)
         self._python = random.getstate()
         self._numpy = np.random.get_state()  # noqa: NPY002
 
     def restore(self, device: torch.device | None = None) -> None:
-        self._torch.restore(device)
+        """`device` is given if the snapshot is another process's."""
+        torch.set_rng_state(self._host)
+        if self._on_device is not None:
+            _set_state(self._on_device, device or self._device)
         random.setstate(self._python)
         np.random.set_state(self._numpy)  # noqa: NPY002
-
-    def python_or_numpy_moved(self) -> bool:
-        same_numpy = all(map(np.array_equal, self._numpy, np.random.get_state()))  # noqa: NPY002
-        return not same_numpy or self._python != random.getstate()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from memfit.autoscale.state.step import tensors_in
+from memfit.autoscale.state.batch import tensors_in
 
 _STAND_IN_SHAPE = (7, 11)
 
@@ -29,15 +29,22 @@ class _SteppedOptimizers:
         self.seen = seen
         _watchers.add(self)
 
+    def __reduce__(self) -> Any:
+        return _stepped_optimizers, ()
+
 
 _watchers: weakref.WeakSet[_SteppedOptimizers] = weakref.WeakSet()
+
+
+def _stepped_optimizers() -> _SteppedOptimizers:
+    return next(iter(_watchers), None) or _SteppedOptimizers()
 
 
 class Resident:
     def __init__(self, optimizer: Optimizer | None) -> None:
         self._optimizer = optimizer
         self._copies: dict[int, float] = {}
-        self._stepped = next(iter(_watchers), None) or _SteppedOptimizers()
+        self._stepped = _stepped_optimizers()
 
     def bytes(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from memfit.autoscale.device.group import DisagreementError, Group
 from memfit.autoscale.device.torch_private import tree_leaves, tree_map_only
+from memfit.autoscale.state.batch import map_batch, map_tensors
 from memfit.autoscale.state.random_state import RandomState
 
 
@@ -31,6 +32,7 @@ class Shard:
                 return tuple(leaf.shape[1:]), leaf.dtype
             return tuple(leaf.shape), leaf.dtype, repr(float(leaf.detach().double().sum()))
 
+        batch = map_batch(lambda rows: rows, batch, count, lambda items: "a list of samples")
         own = [item for item in map(describe, tree_leaves(batch)) if item is not None]
         counts, descriptions = zip(*group.exchange("a new batch", (count, own)), strict=True)
         for rank, description in enumerate(descriptions):
@@ -72,6 +74,11 @@ class Shard:
             return whole
 
         return tree_map_only(Tensor, join, tree)
+
+    def joined_list(self, items: list[Any]) -> list[Any]:
+        parts = self.group.exchange("a list of samples", map_tensors(Tensor.cpu, items))
+        parts[self.group.rank] = items
+        return [item for part in parts for item in part]
 
     @contextmanager
     def same_random_numbers(self, device: torch.device) -> Iterator[None]:

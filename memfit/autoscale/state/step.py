@@ -1,9 +1,10 @@
 """The user's step, as every route runs it, and what running it yields."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from memfit.autoscale.device.card import Card, card_of
 from memfit.autoscale.device.hardware import CPU, GPU, Hardware
-from memfit.autoscale.device.torch_private import tree_leaves, tree_map_only
+from memfit.autoscale.device.torch_private import own_parameters, run_backward, tree_map_only
+from memfit.autoscale.state.batch import map_tensors, tensors_in
 from memfit.autoscale.state.shard import Shard
 
 LossFunction = Callable[[Any, Any], Any]
@@ -40,9 +42,26 @@ class Step:
         weights = (p.dtype for p in self.model.parameters() if p.is_floating_point())
         return self.card.hardware(self.autocast or next(weights, torch.float32))
 
-    def for_tracing(self) -> AbstractContextManager["Step"]:
-        """Itself, unless it stands for a step on another device."""
-        return nullcontext(self)
+    @property
+    def is_real(self) -> bool:
+        """False in an estimate that can compute nothing."""
+        return True
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        roots = [root for root in (self.model, self.loss_fn) if isinstance(root, nn.Module)]
+        return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        return list(dict.fromkeys(p for module in self.modules for p in own_parameters(module)))
+
+    def joined(self, items: list[Any]) -> list[Any]:
+        """A list with an item for each of this process's samples, made that of the whole batch."""
+        return self.shard.joined_list(items) if self.shard else items
+
+    def backward(self, loss: Tensor, seed: Tensor) -> None:
+        run_backward(loss, seed)
 
     def forward(self, inputs: Any) -> Any:
         inputs = self._fetched(inputs)
@@ -51,14 +70,13 @@ class Step:
                 return self.model(*inputs)
             return self.model(**inputs) if isinstance(inputs, dict) else self.model(inputs)
 
-    def predict(self, inputs: Any) -> Any:
-        """The output, on the inputs' device."""
-        home = next((tensor.device for tensor in tensors_in(inputs)), self.device)
+    def predict(self, inputs: Any, home: torch.device) -> Any:
+        """The output, on the device that the inputs came from."""
         return _moved(self.forward(inputs), home)
 
     def loss(self, output: Any, targets: Any) -> tuple[Tensor, dict[str, Any]]:
         assert self.loss_fn is not None
-        if self.float32_loss:
+        if self.float32_loss and self.loss_fn is not own_loss:
             output = tree_map_only(Tensor, widened, output)
         with self._autocast(None if self.float32_loss else self.autocast):
             result = self.loss_fn(output, self._fetched(targets))
@@ -92,49 +110,39 @@ class Outcome:
     """Leaves and their gradients, still multiplied by the loss scale."""
     writes: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Buffers and their new contents."""
-    hooks_ran: bool = False
-    """Whether the gradients have already passed through the leaves' hooks."""
     loss_value: float = math.nan
     forward_is_finite: bool = True
     is_finite: bool = True
     fresh_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Zeros for the leaves that have no `.grad` yet, so that committing allocates nothing."""
+    """Zeros for the leaves with hooks and no `.grad`, so that committing allocates nothing."""
 
 
 def _moved(tree: Any, device: torch.device, non_blocking: bool = False) -> Any:
     if all(tensor.device == device for tensor in tensors_in(tree)):
         return tree
-    return tree_map_only(Tensor, lambda t: t.to(device, non_blocking=non_blocking), tree)
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), tree)
 
 
 def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def batch_size(inputs: Any) -> int:
-    return max(1, next((len(tensor) for tensor in tensors_in(inputs) if tensor.ndim), 1))
-
-
-def samples(tree: Any, size: int, start: int, stop: int) -> Any:
-    """Samples `start` to `stop` of every tensor whose first axis has the batch's `size`."""
-    return tree_map_only(Tensor, lambda t: t[start:stop] if t.ndim and len(t) == size else t, tree)
-
-
-def leaves_of(*roots: Tensor) -> list[Tensor]:
-    """Every tensor that `backward` from `roots` would give a gradient."""
-    leaves = [root for root in roots if root.is_leaf and root.requires_grad]
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        function = pending.pop()
-        if hasattr(function, "variable"):
-            leaves.append(function.variable)
-        for parent, _ in function.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                pending.append(parent)
-    return list(dict.fromkeys(leaves))
+def own_loss(output: Any, targets: None) -> tuple[Tensor, dict[str, Any]]:
+    """The loss function of a model that returns its loss."""
+    terms = dict(output) if isinstance(output, Mapping) else {}
+    loss = terms.get("loss", getattr(output, "loss", output))
+    loss = loss[0] if isinstance(loss, tuple) and loss else loss
+    scalars = {k: v for k, v in terms.items() if isinstance(v, Tensor) and v.numel() == 1}
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss, {key: term for key, term in scalars.items() if key != "loss"}
+    if terms and len(scalars) == len(terms):
+        return reduce(operator.add, scalars.values()), scalars
+    got = (
+        f"a tensor of shape {tuple(loss.shape)}"
+        if isinstance(loss, Tensor)
+        else type(loss).__name__
+    )
+    raise TypeError(
+        "Without a loss_fn, the model must return its loss: a scalar, an output with a `loss`, or "
+        f"a dict of scalars (got {got}). Give the model its labels, or the Autoscaler a loss_fn."
+    )

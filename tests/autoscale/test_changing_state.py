@@ -1,4 +1,4 @@
-"""A trace freezes Python state. Whatever changes later has to be noticed."""
+"""What the code reads may change between steps, wherever it is kept."""
 
 import sys
 import types
@@ -11,6 +11,7 @@ from torch import nn
 
 from memfit import Autoscaler
 from tests.autoscale.small import Apply, batch, net
+from tests.autoscale.worlds import count_plans
 from tests.parity import assert_fully_split, assert_parity, assert_same, cross_entropy, state_of
 
 WEIGHT = 1.0
@@ -130,23 +131,35 @@ class Ramp(nn.Module):
         return weighted(logits, masks, self.weight)
 
 
-def test_a_loss_that_changes_every_step_stops_being_traced():
+@pytest.mark.parametrize("kind", [float, np.float64, torch.tensor])
+def test_a_weight_that_changes_every_step_costs_no_new_plan(kind, monkeypatch):
     def ramp(step, model, loss_fn):
-        loss_fn.weight = step / 10
+        loss_fn.weight = kind(step / 10)
 
-    plan = assert_parity(net(), Ramp(), *batch(), steps=6, between=ramp, micro_batch=2).plan
-    assert plan.micro_batch == 2
-    assert "Ramp.weight changes from step to step" in plan.notes[0]
+    plans = count_plans(monkeypatch)
+    auto = assert_parity(net(), Ramp(), *batch(), steps=6, between=ramp, micro_batch=2)
+    assert_fully_split(auto.plan, 2)
+    assert len(plans) == 1
 
 
-def test_a_model_that_changes_every_step_stops_being_traced():
+def test_so_does_a_dropout_rate_or_a_cumulative_average(monkeypatch):
     def anneal(step, model, loss_fn):
-        model[2].p = step / 10
+        model[2].p = (1 + step) / 10
 
-    plan = assert_parity(
-        net(nn.Dropout()), cross_entropy, *batch(), steps=6, between=anneal, checkpointing=True
-    ).plan
-    assert "Dropout.p changes from step to step" in plan.notes[0]
+    plans, model = count_plans(monkeypatch), net(nn.Dropout(), nn.BatchNorm2d(6, momentum=None))
+    auto = assert_parity(model, cross_entropy, *batch(), steps=5, between=anneal, micro_batch=2)
+    assert_fully_split(auto.plan, 2)
+    assert len(plans) == 1
+
+
+def test_each_branch_is_planned_once(monkeypatch):
+    def alternate(step, model, loss_fn):
+        model[2].odd = step % 2
+
+    plans = count_plans(monkeypatch)
+    model = net(Apply(lambda x, m: x.tanh() if m.odd else x.sin()))
+    assert_parity(model, cross_entropy, *batch(), steps=6, between=alternate, micro_batch=2)
+    assert len(plans) == 2
 
 
 def test_an_attribute_that_the_step_never_reads_may_change():
@@ -203,33 +216,54 @@ def test_arguments_that_are_not_tensors():
         torch.testing.assert_close(auto.backward(arguments, targets), expected, atol=1e-12, rtol=0)
 
 
-@pytest.mark.parametrize("traceable", [True, False])
-def test_planning_leaves_no_trace(traceable):
-    def remember(x, m):
-        if not traceable:
-            m.seen.append(x)
-            m.latest = x * np.random.rand()  # noqa: NPY002
-            m.state += 1
-        return x
+@pytest.mark.parametrize("reads", [False, True])
+def test_planning_leaves_no_trace(reads):
+    def meddle(x, m):
+        m.seen.append(x)
+        m.latest = x * np.random.rand() * torch.rand(1, generator=m.generator)  # noqa: NPY002
+        m.state += x.detach().mean()
+        m.bank[0] = x.detach()[0]
+        m.weight.data = m.weight.data * 2
+        m.inner.bias.data.add_(1)
+        return x - x[x > 0].mean() if reads else x
 
-    model = net(nn.Dropout(), Apply(remember, seen=[]), nn.BatchNorm2d(6, momentum=None).eval())
-    before, attributes = state_of(None, model), [dict(vars(module)) for module in model.modules()]
+    def loss_fn(logits, masks):
+        return cross_entropy(logits, masks.clamp_(max=2))
+
+    parts = dict(seen=[], bank=torch.zeros(2, 6, 16, 24), generator=torch.Generator())
+    layer = Apply(meddle, inner=nn.Linear(1, 1), **parts)
+    model = nn.Sequential(nn.ReLU(inplace=True), net(nn.Dropout(), layer))
+    given = batch(side=16)
+
+    def everything():
+        tensors = *given, *model.parameters(), layer.bank, layer.generator.get_state()
+        return state_of(None, model) | {str(i): t.detach().clone() for i, t in enumerate(tensors)}
+
+    before, attributes = everything(), [list(vars(module)) for module in model.modules()]
     numpy_position = np.random.get_state()[2]  # noqa: NPY002
-    plan = Autoscaler(model, cross_entropy, budget="min").prepare(*batch(side=16))
+    Autoscaler(model, loss_fn, budget="min").prepare(*given)
 
-    assert bool(plan.notes) != traceable
-    assert_same(state_of(None, model), before)
-    assert [dict(vars(module)) for module in model.modules()] == attributes
-    assert model[3].seen == []
+    assert_same(everything(), before, tolerance=0)
+    assert [list(vars(module)) for module in model.modules()] == attributes
+    assert layer.seen == []
     assert np.random.get_state()[2] == numpy_position  # noqa: NPY002
+
+
+def test_what_planning_leaves_in_a_closure_is_real():
+    model, maps, (inputs, targets) = net(), [], batch()
+    model[0].register_forward_hook(lambda module, args, output: maps.append(output))
+    Autoscaler(model, cross_entropy, budget="min").prepare(inputs, targets)
+    assert type(maps[0]) is torch.Tensor
+    torch.testing.assert_close(maps.pop(), model[0](inputs))
 
 
 def test_a_cached_function_is_not_left_holding_a_fake_tensor():
     @cache
     def ramp(length):
-        return torch.linspace(0, 1, length)
+        return torch.zeros(length) + torch.linspace(0, 1, length)
 
     model = net(Apply(lambda x, m: x * ramp(x.shape[-1])))
     auto = Autoscaler(model, cross_entropy, micro_batch=2)
     assert_fully_split(auto.prepare(*batch()), 2)
-    assert ramp(8).sum() == pytest.approx(4)
+    assert (type(ramp(12)), ramp.cache_info().misses) == (torch.Tensor, 1)
+    assert ramp(12).sum() == pytest.approx(6)

@@ -1,0 +1,146 @@
+"""Stock models from five libraries: their route, their saving and their gradient error.
+
+The saving is the smallest plan's, as predicted for a batch of 8. The error is that of the smallest
+plan's second step, in float64, on 3 small inputs. With `--targets`, memory is measured instead.
+It fails if a model is inexact or unsplit, or misses its target.
+"""
+
+import argparse
+import copy
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
+from benchmarks.measure import in_fresh_process
+from benchmarks.stock import STOCK, Batch, Stock
+from memfit import Autoscaler
+from memfit.autoscale import Plan
+from memfit.autoscale.state.batch import plain_mappings
+from memfit.autoscale.state.step import Step, own_loss
+
+EXACT = 1e-9
+_TARGETS = {
+    "transformers SegFormer-B0": (16, 12),
+    "transformers UperNet, Swin-T": (8, 6),
+    "MONAI DynUNet, deep supervision": (8, 10),
+    "transformers Mask2Former, Swin-T": (4, 3),
+    "torchvision Mask R-CNN": (8, 3),
+    "torchvision Keypoint R-CNN": (8, 3),
+}
+"""A batch size, and how many times less memory it is to take."""
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def _in_float64() -> Iterator[None]:
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def _plain_step(stock: Stock, model: nn.Module, batch: Batch) -> Tensor:
+    step = Step(model, stock.loss_fn or own_loss, _CPU, None, False)
+    loss, _ = step.loss(step.forward(plain_mappings(batch[0])), batch[1])
+    loss.backward()
+    return loss.detach()
+
+
+def _state(loss: Tensor, model: nn.Module) -> list[Tensor]:
+    gradients = [weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]
+    buffers = [buffer.flatten().double() for buffer in model.buffers()]
+    model.zero_grad()
+    parts = [loss], gradients, [torch.ones(1), *buffers], [torch.get_rng_state().double()]
+    return [torch.cat([tensor.flatten() for tensor in part]) for part in parts]
+
+
+def parity(stock: Stock, tiny: bool, **options: Any) -> tuple[float, Plan]:
+    """The largest relative error in the loss, the gradient, the buffers or the generator."""
+    with _in_float64():
+        torch.manual_seed(0)
+        model = stock.build(stock.small_side, tiny).train()
+        twin, errors = copy.deepcopy(model), []
+        auto = Autoscaler(model, stock.loss_fn, **options)
+        for seed in (1, 2):
+            torch.manual_seed(seed)
+            expected = _state(_plain_step(stock, twin, stock.data(3, stock.small_side)), twin)
+            torch.manual_seed(seed)
+            actual = _state(auto.backward(*stock.data(3, stock.small_side)), model)
+            pairs = zip(actual, expected, strict=True)
+            errors += [float((a - b).norm() / b.norm()) for a, b in pairs]
+    return max(errors), auto.plan
+
+
+def _row(name: str) -> tuple[str, bool]:
+    stock = STOCK[name]
+    error, _ = parity(stock, tiny=False, budget="min")
+    auto = Autoscaler(stock.build(stock.side, False).train(), stock.loss_fn, budget="min")
+    plan = auto.prepare(*stock.data(8, stock.side))
+    in_part = any("runs as it is" in note for note in plan.notes)
+    staged = plan.micro_batch < plan.batch_size
+    route = "unsplit" if not staged else "staged in part" if in_part else "staged"
+    saving = plan.plain_peak_bytes / plan.peak_bytes
+    for note in plan.notes:
+        print(f"{name}: {note}", file=sys.stderr)
+    cells = name, stock.side, route, f"{plan.plain_peak_bytes / 1e6:,.0f}", f"{saving:.1f}"
+    return f"| {' | '.join(map(str, cells))} | {error:.0e} |", staged and error < EXACT
+
+
+def _measured(name: str, budget: int | None) -> tuple[int, float]:
+    """The peak over planning and three steps, and the last one's seconds."""
+    stock, size = STOCK[name], _TARGETS[name][0]
+    torch.manual_seed(0)
+    model = stock.build(stock.side, False).train()
+    warming = stock.data(2, stock.small_side)
+    Autoscaler(stock.build(stock.small_side, True).train(), stock.loss_fn, budget="min").backward(*warming)
+    batches = [stock.data(size, stock.side) for _ in range(3)]
+    auto = Autoscaler(model, stock.loss_fn, budget=budget or "auto")
+    gauge = gauge_for("cpu")
+    gauge.start(held=bytes_of(model))
+    for batch in batches:
+        model.zero_grad()
+        start = time.perf_counter()
+        if budget:
+            auto.backward(*batch)
+        else:
+            _plain_step(stock, model, batch)
+    return gauge.peak(), time.perf_counter() - start
+
+
+def _target_row(name: str) -> tuple[str, bool]:
+    size, target = _TARGETS[name]
+    plain, plain_seconds = in_fresh_process(FOR_MEMORY, _measured, name, None)
+    peak, seconds = in_fresh_process(FOR_MEMORY, _measured, name, plain // target)
+    cells = f"{plain / 1e6:,.0f}", f"{peak / 1e6:,.0f}", f"{plain / peak:.1f}", target
+    row = name, f"{size} × {STOCK[name].side}", *cells, f"{seconds / plain_seconds:.2f}"
+    return f"| {' | '.join(map(str, row))} |", plain / peak >= target
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", action="store_true")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the models' names")
+    args = parser.parse_args()
+    if args.targets:
+        print("| Model | Batch and side | Plain, MB | memfit | Times less | Target | Time |")
+    else:
+        print("| Model | Side | Route | Plain, MB | Times less | Error |")
+    print("|---" * (7 if args.targets else 6) + "|")
+    failed = []
+    for name in _TARGETS if args.targets else STOCK:
+        if any(part in name for part in args.only):
+            row, passed = _target_row(name) if args.targets else _row(name)
+            print(row, flush=True)
+            failed += [] if passed else [name]
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

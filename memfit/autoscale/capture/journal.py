@@ -1,0 +1,47 @@
+"""What a step has done to things that outlive it, so that it can be taken back."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.capture.shadow import plain
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.state.snapshot import is_writable
+
+
+class Journal:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._steps: list[Callable[[], object]] = []
+        self.tensors: dict[object, Tensor] = {}
+        """Those that have been written to."""
+
+    def before_writing(self, tensor: Tensor) -> None:
+        storage = private.storage_key(tensor)
+        if storage in self._meter.allocations or not is_writable(tensor):
+            return
+        key = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        if key not in self.tensors:
+            # Writing through `.data` spares autograd's version counters.
+            data = self.tensors[key] = plain(tensor).data
+            old = data.clone()
+            self._meter.count(old)
+            self._steps.append(partial(data.copy_, old))
+
+    def before_rebinding(self, tensor: Tensor) -> None:
+        if private.storage_key(tensor) not in self._meter.allocations:
+            self._steps.append(partial(private.set_data, tensor, plain(tensor).data))
+
+    def before_drawing(self, generator: torch.Generator) -> None:
+        self._steps.append(partial(generator.set_state, generator.get_state()))
+
+    def undo(self) -> None:
+        while self._steps:
+            self._steps.pop()()
+
+    def forget(self) -> None:
+        self._steps.clear()
+        self.tensors.clear()

@@ -1,0 +1,208 @@
+"""Tensors that have a shape and no numbers, until somebody needs them."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.ir.graph import Value
+
+
+@dataclass(eq=False)
+class Meta:
+    """All of a tensor but its numbers. Equal ones are one object."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    """From the first element of the tensor that it is a view of."""
+    dtype: torch.dtype
+    device: torch.device
+    conjugate: bool
+    value: Value = field(init=False)
+    nbytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.value = Value.strided(self.shape, self.strides, self.dtype, self.device)
+        self.nbytes = self.value.nbytes
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def view_of(self, root: Tensor) -> Tensor:
+        start = root.storage_offset() * root.dtype.itemsize // self.dtype.itemsize + self.offset
+        if root.dtype == self.dtype:
+            view = root.as_strided(self.shape, self.strides, start)
+        else:
+            view = root.new_empty(0, dtype=self.dtype)
+            view.set_(root.untyped_storage(), start, self.shape, self.strides)
+        return view if view.is_conj() == self.conjugate else view.conj()
+
+    def laid_out(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy with these strides.
+
+        One of another shape or type is left alone: torch's shape functions are wrong about some
+        results that only a backward pass reads.
+        """
+        if (tensor.shape, tensor.dtype) != (self.shape, self.dtype):
+            return tensor
+        axes = zip(self.shape, self.strides, tensor.stride(), strict=True)
+        if all(size == 1 or wanted == given for size, wanted, given in axes):
+            return tensor
+        return self.empty().copy_(tensor)
+
+
+_metas: "weakref.WeakValueDictionary[Any, Meta]" = weakref.WeakValueDictionary()
+
+
+def interned(*fields: Any) -> Meta:
+    meta = _metas.get(fields)
+    if meta is None:
+        meta = _metas[fields] = Meta(*fields)
+    return meta
+
+
+def meta_of(tensor: Tensor, offset: int = 0) -> Meta:
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    return interned(shape, strides, offset, tensor.dtype, tensor.device, tensor.is_conj())
+
+
+class Filler(Protocol):
+    def expose(self, tensors: list[Tensor], how: str, writable: bool) -> None:
+        """Give these tensors their numbers, for code that reads them outside an operator."""
+
+    def enter_batch(self, memory: "Memory") -> int:
+        """Put a tensor of the batch on the tape, and return its slot."""
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """What a tensor and its views share."""
+
+    filler: Filler
+    meta: Meta
+    slot: int | None
+    """Its whole tensor's place on the tape. The batch gets there when it is first used."""
+    real: Tensor | None = None
+    """Set if it belongs to a tensor from outside the tape, or has been filled."""
+    written: bool = False
+    """The tape holds writes that `real` has not had."""
+    filled: bool = False
+    allocation: object = None
+
+
+@dataclass(eq=False, slots=True)
+class Ref:
+    """A tensor as the tape knows it."""
+
+    memory: Memory
+    meta: Meta
+    slot: int | None = None
+    """None for the memory's whole tensor."""
+    writable: bool = True
+    """Whether a graph can carry a write back through the views that made it."""
+
+    def real(self) -> Tensor:
+        root = self.memory.real
+        assert root is not None
+        return root if self.slot is None else self.meta.view_of(root)
+
+
+class Shadow(Tensor):
+    """Operators on it are recorded. Once filled, it computes as any tensor does."""
+
+    ref: Ref | None
+    """None once it has been filled."""
+
+    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, ref: Ref) -> "Shadow":
+        meta = ref.meta
+        shadow: Shadow = private.wrapper(
+            cls, meta.shape, meta.strides, meta.offset, dtype=meta.dtype, device=meta.device
+        )
+        if meta.conjugate:
+            private.mark_conjugate(shadow)
+        shadow.ref = ref
+        return shadow
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """It is either filled, or used where the recorder is not, as in another thread."""
+        _expose(private.tree_leaves((args, kwargs)), "code outside the step", writable=True)
+        with private.no_dispatch():
+            return func(*args, **(kwargs or {}))
+
+    def fill(self, real: Tensor) -> None:
+        """Its place in the autograd graph stays."""
+        self.ref = None
+        private.set_data(self, real)
+
+    def reshaped(self, ref: Ref) -> "Shadow":
+        """In place, as by `unsqueeze_`."""
+        self.ref, meta = ref, ref.meta
+        with private.no_dispatch():
+            self.as_strided_(meta.shape, meta.strides, meta.offset)
+        return self
+
+    def as_subclass(self, cls: Any) -> Any:
+        """Without what the subclass would add, such as MONAI's metadata."""
+        return torch.ops.aten.alias.default(self)
+
+
+READERS = (
+    *("tolist", "item", "__repr__", "__format__", "__deepcopy__"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
+)
+"""The methods that can get at a tensor's numbers without calling an operator."""
+WRITERS = (
+    *("numpy", "__array__", "__dlpack__", "__reduce_ex__", "data_ptr", "untyped_storage"),
+    *("apply_", "map_", "share_memory_"),
+)
+"""Those that could also change them."""
+
+
+def _expose(leaves: list[Any], how: str, writable: bool) -> None:
+    pending = [leaf for leaf in leaves if type(leaf) is Shadow and leaf.ref]
+    if pending:
+        pending[0].ref.memory.filler.expose(pending, how, writable)  # type: ignore[union-attr,arg-type]
+
+
+def _on_numbers(name: str) -> Callable[..., Any]:
+    def method(self: Shadow, *args: Any, **kwargs: Any) -> Any:
+        _expose([self], name, writable=name in WRITERS)
+        with private.without_modes():
+            return getattr(plain(self).requires_grad_(self.requires_grad), name)(*args, **kwargs)
+
+    return method
+
+
+for _name in (*READERS, *WRITERS):
+    setattr(Shadow, _name, _on_numbers(_name))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """An ordinary tensor on the same memory, outside the autograd graph."""
+    if type(tensor) is not Shadow:
+        return tensor.detach()
+    with private.no_dispatch():
+        return tensor.detach()
+
+
+def release(shadows: list[Shadow]) -> None:
+    """Turn filled shadows into ordinary tensors, in place."""
+    gradients = [s.grad if s.is_leaf or s.retains_grad else None for s in shadows]
+    for shadow, gradient in zip(shadows, gradients, strict=True):
+        ordinary = private.data_of(shadow).requires_grad_(shadow.requires_grad and shadow.is_leaf)
+        if gradient is not None:
+            ordinary.grad = private.data_of(gradient)
+        del shadow.ref
+        private.swap(shadow, ordinary)
+        ordinary.ref = None  # type: ignore[attr-defined]

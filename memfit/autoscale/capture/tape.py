@@ -1,0 +1,114 @@
+"""The calls of one step, in the order in which the user's code made them."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from memfit.autoscale.capture.shadow import Meta
+from memfit.autoscale.capture.signature import Signature
+
+Role = Literal["model", "loss", "other"]
+"""What a tensor with a row for each sample goes into. "other" is for all the rest."""
+
+
+class Input(NamedTuple):
+    meta: Meta
+    role: Role
+
+
+@dataclass
+class Barrier:
+    """A point at which the user's code needs numbers. The last one is the step's end."""
+
+    cause: str | None
+    """Set if the user should hear of it."""
+    place: str
+    handed_bytes: int
+    held_bytes: int
+    """Of the real tensors that the step has made, and holds on getting here."""
+    peak_bytes: int
+    """Of real tensors, since the last barrier."""
+    stops: bool = False
+    """The code after it runs as it is."""
+
+
+class Call(NamedTuple):
+    position: int
+    what: Signature | Input | Barrier
+    operands: tuple[int, ...]
+    results: range
+
+
+@dataclass
+class Tape:
+    """Each tensor on it has a slot, and they are numbered in the order of their making."""
+
+    entries: list[Signature | Input | Barrier] = field(default_factory=list)
+    structure: list[tuple[Any, tuple[int, ...]]] = field(default_factory=list)
+    """Each entry's form and operands. Tapes of one structure share a plan."""
+    metas: list[Meta] = field(default_factory=list)
+    roots: list[int] = field(default_factory=list)
+    """For each slot, that of the tensor whose memory it is a view of, or its own."""
+    inputs: dict[int, Tensor] = field(default_factory=dict)
+    barriers: list[Barrier] = field(default_factory=list)
+    calls_made: int = 0
+    backward_starts: int = sys.maxsize
+    rewrites: int = 0
+    """How often an input has been replaced by a copy."""
+    ended: bool = False
+    _firsts: list[int] = field(default_factory=list)
+
+    def add(self, what: Signature | Input | Barrier, form: Any, operands: tuple[int, ...]) -> None:
+        """Its results are the slots that are made next."""
+        self.entries.append(what)
+        self.structure.append((form, operands))
+        self._firsts.append(len(self.metas))
+
+    def new_slot(self, meta: Meta, root: int | None = None) -> int:
+        slot = len(self.metas)
+        self.metas.append(meta)
+        self.roots.append(slot if root is None else root)
+        return slot
+
+    def add_input(self, tensor: Tensor, meta: Meta, role: Role) -> int:
+        what = Input(meta, role)
+        self.add(what, what, ())
+        self.inputs[len(self.metas)] = tensor
+        return self.new_slot(meta)
+
+    def add_barrier(self, barrier: Barrier, slots: Sequence[int]) -> None:
+        self.add(barrier, Barrier, tuple(slots))
+        self.barriers.append(barrier)
+
+    def reopen(self) -> None:
+        """Take its end off, if it has one."""
+        if self.ended:
+            for entries in (self.entries, self.structure, self._firsts, self.barriers):
+                entries.pop()
+        self.ended = False
+
+    @property
+    def wanted(self) -> tuple[int, ...]:
+        """The slots that the latest barrier waits for."""
+        return self.structure[-1][1]
+
+    def calls(self) -> Iterator[Call]:
+        ends = [*self._firsts[1:], len(self.metas)]
+        for position, what in enumerate(self.entries):
+            results = range(self._firsts[position], ends[position])
+            yield Call(position, what, self.structure[position][1], results)
+
+    def needed_for(self, slots: Sequence[int]) -> list[Call]:
+        """The inputs and operators that those slots' present numbers depend on."""
+        roots, calls = self.roots, []
+        memories = {roots[slot] for slot in slots}
+        for call in reversed(list(self.calls())):
+            written = call.what.writes if isinstance(call.what, Signature) else ()
+            changed = (*call.results, *(call.operands[index] for index in written))
+            if any(roots[slot] in memories for slot in changed):
+                calls.append(call)
+                memories.update(roots[slot] for slot in call.operands)
+        return calls[::-1]

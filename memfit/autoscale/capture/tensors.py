@@ -1,0 +1,161 @@
+"""Keeps real tensors and shadows consistent, as the user's code goes from one to the other."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memfit.autoscale.capture.journal import Journal
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.capture.shadow import Filler, Memory, Meta, Ref, Shadow, meta_of, plain
+from memfit.autoscale.capture.signature import users_place
+from memfit.autoscale.capture.tape import Barrier, Role, Tape
+from memfit.autoscale.device import torch_private as private
+
+Compute = Callable[[Tape, Meter], list[Tensor]]
+"""Gives what the tape's latest barrier waits for, each in memory of its own."""
+
+
+class Tensors:
+    """A real tensor that a recorded call reads is an input of the tape, and must not change.
+
+    So a recorded write to it waits on the tape, and before a real one the tape gets a copy.
+    """
+
+    def __init__(self, filler: Filler, meter: Meter, compute: Compute) -> None:
+        self.tape, self.journal = Tape(), Journal(meter)
+        self._filler, self._meter, self._compute = filler, meter, compute
+        self._shadows: list[weakref.ref[Shadow]] = []
+        self._inputs: dict[int, dict[Any, Memory]] = defaultdict(dict)
+        """The real tensors that shadows and recorded calls refer to, by storage and its part."""
+        self._slots: dict[int, list[int]] = defaultdict(list)
+        """Of the tape's inputs, by storage."""
+        self._roles: dict[Memory, Role] = {}
+        """Of the batch's tensors."""
+
+    def shadow(self, ref: Ref) -> Shadow:
+        shadow = Shadow.of(ref)
+        self._shadows.append(weakref.ref(shadow))
+        return shadow
+
+    def stand_in(self, tensor: Tensor, meta: Meta, role: Role) -> Shadow:
+        """For a tensor of the batch, which may be on the host or lack other processes' rows."""
+        memory = Memory(self._filler, meta, None, plain(tensor))
+        self._inputs[private.storage_key(tensor)][memory] = memory
+        self._roles[memory] = role
+        return self.shadow(Ref(memory, meta))
+
+    def role_of(self, memory: Memory) -> Role:
+        return self._roles[memory]
+
+    def alive(self) -> list[Shadow]:
+        shadows = [shadow for ref in self._shadows if (shadow := ref()) is not None]
+        self._shadows = list(map(weakref.ref, shadows))
+        return shadows
+
+    def pending(self) -> list[Memory]:
+        """What the shadows that are alive wait for."""
+        return list(dict.fromkeys(s.ref.memory for s in self.alive() if s.ref))
+
+    def sharing(self, tensor: Tensor) -> Iterable[Memory]:
+        """The tape's inputs that lie in a real tensor's storage."""
+        memories = self._inputs.get(private.storage_key(tensor))
+        return memories.values() if memories else ()
+
+    def written(self) -> list[Memory]:
+        return [m for memories in self._inputs.values() for m in memories.values() if m.written]
+
+    def find(self, tensor: Tensor, meta: Meta) -> Memory | None:
+        memories = self._inputs.get(private.storage_key(tensor))
+        return memories.get((tensor.storage_offset(), meta)) if memories else None
+
+    def enter(self, tensor: Tensor, meta: Meta, role: Role) -> Memory:
+        """Make a real tensor an input of the tape."""
+        given = real = plain(tensor)
+        storage = real.untyped_storage()
+        if not storage.resizable() and not isinstance(tensor, nn.Parameter):
+            given = real.clone()  # NumPy shares it, and may change it unseen.
+        memory = Memory(self._filler, meta, self.add_input(given, meta, role), real)
+        self._inputs[private.storage_key(real)][real.storage_offset(), meta] = memory
+        return memory
+
+    def add_input(self, tensor: Tensor, meta: Meta, role: Role) -> int:
+        slot = self.tape.add_input(tensor, meta, role)
+        self._slots[private.storage_key(tensor)].append(slot)
+        return slot
+
+    def slot_of(self, memory: Memory) -> int:
+        if memory.slot is None:
+            memory.slot = self._filler.enter_batch(memory)
+        return memory.slot
+
+    def fill(
+        self, memories: Iterable[Memory], cause: str | None = None, stops: bool = False
+    ) -> None:
+        """Compute them, and give their numbers to all the shadows and real tensors on them."""
+        wanted = list(dict.fromkeys(memories))
+        computed = [memory for memory in wanted if memory.written or not is_at_hand(memory)]
+        results = []
+        if computed or stops:
+            self.add_barrier([self.slot_of(memory) for memory in computed], cause, stops)
+            results = self._compute(self.tape, self._meter)
+        for memory in wanted:
+            memory.filled, memory.written, memory.allocation = True, False, None
+            if memory.real is not None:
+                known = self._inputs[private.storage_key(memory.real)]
+                for key in [key for key, each in known.items() if each is memory]:
+                    del known[key]
+        for memory in computed:
+            if memory.real is not None and is_at_hand(memory):
+                self.before_writing(memory.real)
+                memory.real.data.copy_(results.pop(0))
+            else:
+                memory.real = memory.meta.laid_out(results.pop(0))
+                self._meter.count(memory.real)
+        for shadow in self.alive() if wanted else ():
+            if shadow.ref and shadow.ref.memory.filled:
+                shadow.fill(shadow.ref.real())
+
+    def add_barrier(self, slots: list[int], cause: str | None = None, stops: bool = False) -> None:
+        tape, meter = self.tape, self._meter
+        handed = sum(tape.metas[slot].value.nbytes for slot in slots)
+        peak = max(meter.real_peak, meter.real)
+        tape.add_barrier(Barrier(cause, users_place(), handed, meter.real, peak, stops), slots)
+        meter.real_peak = meter.real + handed
+
+    def before_writing(self, tensor: Tensor) -> None:
+        """The tape keeps the old numbers, and the shadows that are views of it become real."""
+        self.fill(self.sharing(tensor))
+        for slot in self._slots.pop(private.storage_key(tensor), ()):
+            self.tape.inputs[slot] = strided_copy(self.tape.inputs[slot])
+            self._meter.count(self.tape.inputs[slot])
+            self.tape.rewrites += 1
+        self.journal.before_writing(tensor)
+
+    def is_on_tape(self, tensor: Tensor) -> bool:
+        return private.storage_key(tensor) in self._slots
+
+    def forget_shadows(self) -> None:
+        self._shadows.clear()
+
+    def forget(self) -> None:
+        """Let go of all tensors."""
+        for table in (self._inputs, self._roles, self.tape.inputs):
+            table.clear()
+        self.journal.forget()
+
+
+def is_at_hand(memory: Memory) -> bool:
+    """Whether a real tensor has its shape and device, which one of the batch may lack."""
+    real, meta = memory.real, memory.meta
+    return real is not None and (real.shape, real.device) == (meta.shape, meta.device)
+
+
+def strided_copy(tensor: Tensor) -> Tensor:
+    """With the same strides, whatever gaps or repeats they leave."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    extent = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
+    return meta_of(tensor).view_of(torch.as_strided(tensor, (extent,), (1,)).clone())

@@ -1,0 +1,32 @@
+"""Tells the user which of their lines keep a step from being split, and at what cost."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.partition.axes import Partition
+from memfit.autoscale.plan import format_bytes
+
+
+def barrier_notes(tape: Tape) -> Iterator[str]:
+    costs: dict[tuple[bool, str, str], int] = {}
+    for barrier, following in pairwise(tape.barriers):
+        if barrier.cause:
+            key = barrier.stops, barrier.place, barrier.cause
+            cost = following.peak_bytes if barrier.stops else barrier.handed_bytes
+            costs[key] = max(cost, costs.get(key, 0))
+    for (stops, place, cause), cost in costs.items():
+        what = (
+            f"the code from {place} on runs as it is" if stops else f"{place} needs whole tensors"
+        )
+        yield f"{what}, which takes {format_bytes(cost)}: {cause}"
+
+
+def unsplit_notes(partition: Partition) -> Iterator[str]:
+    costs: dict[tuple[str, str], int] = {}
+    for node in partition.unsplit:
+        cost = sum(value.nbytes for value in (*node.inputs, *node.results))
+        costs[node.name, node.place] = max(cost, costs.get((node.name, node.place), 0))
+    if costs:
+        listed = (f"{name} ({place}, {format_bytes(n)})" for (name, place), n in costs.items())
+        yield f"these operators run on the whole batch: {', '.join(listed)}"
