@@ -12,7 +12,7 @@ from bisect import insort
 from typing import Any
 
 from benchmarks.cases import CITYSCAPES, Problem
-from benchmarks.replay import choice_of, replay
+from benchmarks.replay import planned, replay
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.card import PAGE_BYTES
 from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU
@@ -174,8 +174,9 @@ def main() -> int:
     for problem, budget in _CASES:
         model, batch = problem.build(), problem.data()
         auto = CudaEstimator(model, problem.loss, budget=budget, precision=problem.precision)
-        choice = choice_of(auto, *batch)
-        replay(choice, *batch, log := _Events())
+        step = planned(auto, *batch)
+        choice = step.choice
+        replay(step, log := _Events())
         predicted = GPU.allocator.live(choice.plan.peak_bytes - choice.resident - choice.context)
         live = _live(log.events)
         cells = [f"{count / 1e6:,.0f}" for count in (budget, predicted, live)]

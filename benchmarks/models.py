@@ -99,7 +99,9 @@ def _measured(name: str, budget: int | None) -> tuple[int, float]:
     torch.manual_seed(0)
     model = stock.build(stock.side, False).train()
     warming = stock.data(2, stock.small_side)
-    Autoscaler(stock.build(stock.small_side, True).train(), stock.loss_fn, budget="min").backward(*warming)
+    Autoscaler(stock.build(stock.small_side, True).train(), stock.loss_fn, budget="min").backward(
+        *warming
+    )
     batches = [stock.data(size, stock.side) for _ in range(3)]
     auto = Autoscaler(model, stock.loss_fn, budget=budget or "auto")
     gauge = gauge_for("cpu")

@@ -14,7 +14,6 @@ from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.estimate import CudaEstimator, fake_card
 from memfit.autoscale.runtime import staged
 from memfit.autoscale.runtime.stores import Store
-from memfit.autoscale.state.step import Outcome
 
 
 class _Nowhere(Store):

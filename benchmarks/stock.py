@@ -103,7 +103,10 @@ def _heatmaps(batch: int, side: int) -> Batch:
 
 def _sentences(batch: int, length: int) -> Batch:
     mask = torch.arange(length) < torch.randint(length // 2, length, (batch, 1))
-    tokens = {"input_ids": torch.randint(1, 99, (batch, length)) * mask, "attention_mask": mask.long()}
+    tokens = {
+        "input_ids": torch.randint(1, 99, (batch, length)) * mask,
+        "attention_mask": mask.long(),
+    }
     return hf.BatchEncoding(tokens | {"labels": torch.randint(CLASSES, (batch,))}), None
 
 
@@ -150,14 +153,18 @@ def _beit(side: int, tiny: bool) -> nn.Module:
 def _vitpose(side: int, tiny: bool) -> nn.Module:
     sizes = dict(hidden_size=16, num_attention_heads=2, num_hidden_layers=2) if tiny else {}
     backbone = hf.VitPoseBackboneConfig(image_size=[side] * 2, out_indices=[-1], **sizes)
-    return hf.VitPoseForPoseEstimation(hf.VitPoseConfig(backbone_config=backbone, num_labels=CLASSES))
+    return hf.VitPoseForPoseEstimation(
+        hf.VitPoseConfig(backbone_config=backbone, num_labels=CLASSES)
+    )
 
 
 def _mask2former(side: int, tiny: bool) -> nn.Module:
     widths = ("feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim")
     sizes = dict.fromkeys((*widths, "dim_feedforward"), 32) | dict(train_num_points=32)
     sizes |= dict(encoder_layers=1, decoder_layers=2, num_queries=8, num_attention_heads=2)
-    config = hf.Mask2FormerConfig(backbone_config=_swin(tiny), num_labels=CLASSES, **sizes if tiny else {})
+    config = hf.Mask2FormerConfig(
+        backbone_config=_swin(tiny), num_labels=CLASSES, **sizes if tiny else {}
+    )
     return hf.Mask2FormerForUniversalSegmentation(config)
 
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.metering import Metering
-from benchmarks.replay import choice_of, replay
+from benchmarks.replay import planned, replay
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from benchmarks.verdict.parity import ROUTES
 from memfit.autoscale.device.hardware import GPU
@@ -34,10 +34,11 @@ pytestmark = needs_fake_cuda
 def cuda_operators(model, loss_fn, inputs, targets, **options):
     """Each must have a rule and a workspace."""
     auto = CudaEstimator(model.float(), loss_fn, budget="80GB", micro_batch=2, **options)
-    choice = choice_of(auto, inputs.float(), targets)
+    step = planned(auto, inputs.float(), targets)
+    choice = step.choice
     assert_fully_split(choice.plan, 2)
     graph = choice.route.program.partition.graph
-    assert all(tensor.is_cuda for tensor in graph.captured.values() if tensor.requires_grad)
+    assert all(value.device.type == "cuda" for value in graph.outputs)
     nodes = [node for node in graph.nodes if node.output.device.type == "cuda"]
     assert {n.name for n in nodes if spec_of(n).cuda_workspace is workspace.unknown} == set()
     return {node.name for node in nodes}
@@ -81,8 +82,9 @@ def test_layers(name):
 def test_dropout_is_fused_and_its_draw_is_counted():
     model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Dropout(0.2))
     data = torch.randn(64, 3, 64, 64), labels(64, (64, 64), 32)
-    choice = choice_of(CudaEstimator(model, cross_entropy, budget="min"), *data)
-    replay(choice, *data, meter := Metering(fake_card.DEVICE, GPU))
+    step = planned(CudaEstimator(model, cross_entropy, budget="min"), *data)
+    choice = step.choice
+    replay(step, meter := Metering(fake_card.DEVICE, GPU))
     predicted = GPU.allocator.live(choice.plan.peak_bytes - choice.resident - choice.context)
     assert meter.peak >= 9 * 64 * 32 * 64 * 64
     assert predicted == pytest.approx(meter.peak, rel=0.02)
@@ -135,15 +137,16 @@ def test_each_attention_kernel_gets_micro_batches(kernel, backend):
     with sdpa_kernel(backend):
         assert name in cuda_operators(model, F.cross_entropy, *data, precision="bf16")
         auto = CudaEstimator(model, F.cross_entropy, budget="min", micro_batch=1, precision="bf16")
-        choice = choice_of(auto, *data)
-    replay(choice, *data, watch := Calls())
+        step = planned(auto, *data)
+    replay(step, watch := Calls())
     for wanted in (name, f"{name}_backward"):
         assert {len(args[0]) for called, args, _ in watch.calls if called == wanted} == {1}
 
 
 def test_attention_inside_torchs_own_layers_is_seen_and_its_dropout_is_not_promised():
     layer, inputs = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), torch.randn(6, 9, 16)
-    choice = choice_of(CudaEstimator(layer, F.mse_loss, budget="min"), inputs, inputs)
+    step = planned(CudaEstimator(layer, F.mse_loss, budget="min"), inputs, inputs)
+    choice = step.choice
     partition = choice.route.program.partition
     whole = {node.name for node in partition.graph.nodes if node not in partition.splits}
     assert "_scaled_dot_product_efficient_attention" in whole
@@ -165,8 +168,8 @@ def test_the_verdicts_routes_would_be_taken_on_a_fast_card(name, precision, monk
 
 def test_the_program_never_makes_the_host_wait():
     data = mixed_batch(torch.float32)
-    choice = choice_of(CudaEstimator(replayable(), F.cross_entropy, budget="min"), *data)
-    replay(choice, *data, watch := Calls())
+    step = planned(CudaEstimator(replayable(), F.cross_entropy, budget="min"), *data)
+    replay(step, watch := Calls())
     transfers = [
         (kwargs["device"].type, kwargs.get("non_blocking"))
         for name, args, kwargs in watch.calls

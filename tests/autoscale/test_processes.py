@@ -17,11 +17,11 @@ from torch.nn.parallel import DistributedDataParallel
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.group import Group, Replicated
 from memfit.autoscale.state.step import own_loss
-from tests.autoscale.test_own_loss import Detector, scenes
-from tests.autoscale.small import Apply, Apply, batch, net
+from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_losses import GATHERED, SPLIT
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
-from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing, untraceable
+from tests.autoscale.test_own_loss import Detector, scenes
+from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing
 from tests.parity import assert_same, cross_entropy, descend, plain_step, seed_everything, state_of
 
 
@@ -117,7 +117,12 @@ def short_of_memory(rank, name, call):
 
 @pytest.mark.parametrize(
     ("name", "call"),
-    [("convolution", 0), ("new_zeros", 1), ("convolution_backward", 1), ("_amp_foreach_non_finite_check_and_unscale_", 0)],
+    [
+        ("convolution", 0),
+        ("new_zeros", 1),
+        ("convolution_backward", 1),
+        ("_amp_foreach_non_finite_check_and_unscale_", 0),
+    ],
     ids=["forward", "pooling", "backward", "after the last pool"],
 )
 def test_both_retry_when_one_runs_out_of_memory(on_both, name, call):

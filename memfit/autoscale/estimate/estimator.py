@@ -1,7 +1,7 @@
 """An autoscaler whose model is on the CPU, and whose plans are for a card."""
 
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,7 @@ from memfit.autoscale.estimate import fake_card
 from memfit.autoscale.estimate.backward import python_backward
 from memfit.autoscale.estimate.dispatch import CudaCasts, cuda_kernels
 from memfit.autoscale.state.batch import map_tensors
-from memfit.autoscale.state.step import LossFunction, Step
+from memfit.autoscale.state.step import Step
 
 
 class CudaEstimator(Autoscaler):
@@ -27,15 +27,17 @@ class CudaEstimator(Autoscaler):
     """
 
     def _plan(self, runner: Runner, step: Step, inputs: Any, targets: Any) -> Choice:
-        given = {item.name: getattr(step, item.name) for item in fields(step)}
+        given: dict[str, Any] = {item.name: getattr(step, item.name) for item in fields(step)}
         with suppress(NoNumbersError):
             if not fake_card.is_possible():
                 with cuda_kernels("cpu"):
                     return super()._plan(runner, _ImitatingStep(**given), inputs, targets)
             with fake_card.inserted() as mode, cuda_kernels("cuda"):
                 model, loss_fn = fake_card.moved((step.model, step.loss_fn), mode)
-                moved = given | dict(model=model, loss_fn=loss_fn, device=fake_card.DEVICE)
-                return super()._plan(runner, _FakeCardStep(**moved), inputs, targets)
+                moved = replace(
+                    _FakeCardStep(**given), model=model, loss_fn=loss_fn, device=fake_card.DEVICE
+                )
+                return super()._plan(runner, moved, inputs, targets)
         return super()._plan(runner, _CudaLikeStep(**given), inputs, targets)
 
 
