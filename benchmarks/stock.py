@@ -70,7 +70,7 @@ def _objects(count: int, side: int) -> dict[str, Tensor]:
     for mask, (left, top, right, bottom) in zip(masks, boxes.int().tolist(), strict=True):
         mask[top:bottom, left:right] = 1
     points = corners[:, None] + torch.rand(count, 17, 2) * side / 8
-    keypoints = torch.cat([points, torch.ones(count, 17, 1)], 2)
+    keypoints = torch.cat([points, torch.ones(count, 17, 1)], 2).float()
     labels = torch.ones(count, dtype=torch.int64)
     return {"boxes": boxes, "labels": labels, "masks": masks, "keypoints": keypoints}
 

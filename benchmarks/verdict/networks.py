@@ -22,7 +22,9 @@ class _Attention(nn.Module):
         self.masked = masked
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm(x)).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
+        # As CUDA's autocast does. In torch 2.6 the CPU would sum this bias's gradient in 16 bits.
+        normalised = self.norm(x.to(self.norm.weight.dtype))
+        q, k, v = self.qkv(normalised).unflatten(2, (3, _HEADS, -1)).permute(2, 0, 3, 1, 4)
         mask = None
         if self.masked:  # Each sample has its own.
             feature = x.detach()[:, None, :, 0].tanh()
@@ -36,7 +38,7 @@ class Mixed(nn.Module):
     It is smooth, so that rounding flips no ReLU and no maximum, and tolerances can be tight.
 
     Args:
-        traceable: If not, a size depends on the values, and autograd saves an index on the host.
+        traceable: If not, a size depends on the values.
     """
 
     def __init__(self, masked: bool = True, traceable: bool = True) -> None:
@@ -51,7 +53,7 @@ class Mixed(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         skip = self.encoder(images)
         if not self.traceable:
-            skip = skip.flatten(2)[..., torch.ones(_SIDE**2).nonzero()[:, 0]].view(skip.shape)
+            skip = skip[skip.isfinite()].view(skip.shape) * skip.tanh()
         tokens = self.attention(F.avg_pool2d(skip, 4).flatten(2).transpose(1, 2))
         tokens = tokens + F.dropout(self.lstm(self.linear(tokens))[0], 0.3, self.training)
         maps = F.logsigmoid(tokens).transpose(1, 2).unflatten(2, (_SIDE // 4, -1))

@@ -44,8 +44,8 @@ class Route:
     batch: dict[str, int] = field(default_factory=dict)
 
 
-def _noted(plan: Plan, words: str) -> bool:
-    return len(plan.notes) == 1 and words in plan.notes[0]
+def _is_staged_in_part(plan: Plan) -> bool:
+    return plan.micro_batch < plan.batch_size and "runs as it is" in "".join(plan.notes)
 
 
 _UNTRACEABLE = partial(Mixed, traceable=False)
@@ -62,17 +62,13 @@ ROUTES = {
         {"budget": "min", "checkpointing": False},
         lambda plan: plan.offloaded_bytes and not plan.notes,
     ),
-    "gathered loss": Route(
-        {"micro_batch": 2}, partial(_noted, words="the loss runs"), loss_fn=_on_labelled_pixels
+    "a loss that runs as it is": Route(
+        {"micro_batch": 2}, _is_staged_in_part, loss_fn=_on_labelled_pixels
     ),
-    "eager recompute": Route(
-        {"checkpointing": True, "offload": False},
-        lambda plan: plan.recomputed and _noted(plan, "depends on tensor values"),
-        _UNTRACEABLE,
-    ),
-    "eager offload": Route(
+    "staged in part": Route({"micro_batch": 2}, _is_staged_in_part, _UNTRACEABLE),
+    "staged in part, offload": Route(
         {"budget": "min"},
-        lambda plan: plan.offloaded_bytes and _noted(plan, "depends on tensor values"),
+        lambda plan: plan.offloaded_bytes and _is_staged_in_part(plan),
         _UNTRACEABLE,
     ),
     "split prediction": Route(
@@ -108,8 +104,7 @@ def _route(name: str, precision: str, setup: Setup) -> Result:
 
 def _control(precision: str, setup: Setup) -> Result:
     """The same comparison must tell plain accumulation from the step."""
-    route = Route({"micro_batch": 2, "exact": False}, lambda plan: True, _UNTRACEABLE)
-    figures = compare(route, precision, setup).figures
+    figures = compare(ROUTES["plain"], precision, setup, accumulating=True).figures
     summary = f"off by {figures['error']:.1e}, where {figures['tolerance']:.1e} is allowed"
     caught = figures["error"] > figures["tolerance"]
     return Result.judged(summary, figures, [] if caught else ["the tolerance is too wide"])
@@ -188,12 +183,15 @@ def _largest_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> tu
     return max((float(error.nan_to_num(torch.inf)), name) for name, error in errors.items())
 
 
-def compare(route: Route, precision: str, setup: Setup) -> Result:
+def compare(route: Route, precision: str, setup: Setup, accumulating: bool = False) -> Result:
     """Two steps, so that the second runs a plan that is cached."""
     if precision == "bf16" and setup.is_cuda and torch.cuda.get_device_capability()[0] < 8:
         raise NotApplicableError("the card has no bf16")
     plain = _Plain(route, precision, setup)
     model, faults, errors = plain.twin(), [], []
+    if accumulating:
+        forward = model.forward
+        model.forward = lambda images: torch.cat([forward(part) for part in images.split(2)])
     cast = precision if precision in _AUTOCAST else None
     auto = Autoscaler(model, route.loss_fn, precision=cast, **route.options)
     batch = [tensor.pin_memory() if setup.is_cuda else tensor for tensor in plain.batch]

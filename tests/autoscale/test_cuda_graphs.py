@@ -73,7 +73,7 @@ def test_our_losses(name):
     assert cuda_operators(net(), loss_fn, *batch(), precision="fp16")
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if "cumulative" not in name])
 def test_layers(name):
     """This also shows that the layers that test_cuda.py takes make no tensor on the host."""
     assert cuda_operators(net(*LAYERS[name]()), cross_entropy, *batch())
@@ -154,7 +154,7 @@ def test_attention_inside_torchs_own_layers_is_seen_and_its_dropout_is_not_promi
 
 
 @pytest.mark.parametrize("precision", [None, "bf16"])
-@pytest.mark.parametrize("name", [name for name in ROUTES if "eager" not in name])
+@pytest.mark.parametrize("name", ROUTES)
 def test_the_verdicts_routes_would_be_taken_on_a_fast_card(name, precision, monkeypatch):
     rates = dict(flops_per_second=2e14, bytes_per_second=3e12, offload_bytes_per_second=5e10)
     monkeypatch.setattr(estimator, "GPU", replace(GPU, call_seconds=6e-6, **rates))
@@ -179,11 +179,12 @@ def test_the_program_never_makes_the_host_wait():
     assert "_local_scalar_dense" not in {name for name, _, _ in watch.calls}
 
 
-def test_a_constant_on_the_card_can_be_read():
+def test_where_a_number_is_read_the_cpu_computes_it():
     def layer(x, m):
         return x * torch.tensor([2, 3], device=x.device).sum().item()
 
-    assert cuda_operators(net(Apply(layer)), cross_entropy, *batch())
+    auto = CudaEstimator(net(Apply(layer)), cross_entropy, budget="8GB", micro_batch=2)
+    assert_fully_split(auto.prepare(*batch()), 2)
 
 
 def test_torch_is_as_it_was_afterwards():

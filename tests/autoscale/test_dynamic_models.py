@@ -17,4 +17,4 @@ def test_is_staged_and_exact(name):
     error, plan = parity(stock, tiny=True, micro_batch=2)
     assert error < EXACT
     assert (plan.batch_size, plan.micro_batch) == (3, 2)
-    assert any("runs as it is" in note for note in plan.notes) == (name in IN_PART)
+    assert any(" takes " in note for note in plan.notes) == (name in IN_PART)

@@ -300,12 +300,29 @@ def test_dropout_after_an_lstm_draws_the_plain_steps_mask(batch_first):
     assert_fully_split(assert_parity(model, cross_entropy, *batch(), micro_batch=2).plan, 2)
 
 
+@pytest.mark.parametrize("options", [{"micro_batch": 2}, {"budget": "min", "checkpointing": False}])
+def test_a_piece_that_is_cut_along_an_inner_axis_is_laid_out_as_the_kernel_assumes(options):
+    """LayerNorm's backward kernel ignores its statistics' strides."""
+
+    def sequence_first(x, m):
+        tokens = m.norm(x.flatten(2).permute(2, 0, 1).contiguous().flip(1))
+        return tokens.permute(1, 2, 0).reshape(x.shape) * x
+
+    model = net(Apply(sequence_first, norm=nn.LayerNorm(6)), nn.BatchNorm2d(6))
+    assert_parity(model, cross_entropy, *batch(), **options)
+
+
 def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
     def rows_at_once(budget):
         auto = Autoscaler(model, F.mse_loss, budget=budget, checkpointing=True)
-        plan, rows, lstm = auto.prepare(inputs, inputs), [], torch.lstm
-        with monkeypatch.context() as patch, Metering(torch.device("cpu"), CPU) as meter:
-            patch.setattr(torch, "lstm", lambda x, *rest: rows.append(len(x)) or lstm(x, *rest))
+        plan, rows = auto.prepare(inputs, inputs), []
+
+        class Watch(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                rows.extend([len(args[0])] if func is torch.lstm else [])
+                return func(*args, **(kwargs or {}))
+
+        with Watch(), Metering(torch.device("cpu"), CPU) as meter:
             auto.backward(inputs, inputs)
         assert meter.peak < plan.peak_bytes <= plan.budget_bytes
         return max(rows), plan.peak_bytes

@@ -121,7 +121,7 @@ def short_of_memory(rank, name, call):
         ("convolution", 0),
         ("new_zeros", 1),
         ("convolution_backward", 1),
-        ("_amp_foreach_non_finite_check_and_unscale_", 0),
+        ("any", 0),
     ],
     ids=["forward", "pooling", "backward", "after the last pool"],
 )

@@ -105,12 +105,12 @@ def through_numpy(x, m):
 
 
 def reshaping_in_place(x, m):
-    return x.tanh().unsqueeze_(1).transpose_(1, 2).squeeze(2)
+    return (x * 2).unsqueeze_(1).transpose_(1, 2).squeeze(2)
 
 
 def logging(x, m):
     m.total = copy.deepcopy(torch.tensor(0.0)) + copy.deepcopy(x.detach().mean())
-    m.text = len(f"{x.mean():.3f} {x.std()!r}") > 20
+    m.text = len(f"{x.mean():.3f} {x.norm()!r}") > 20
     m.pair = torch.tensor([x.detach().min(), x.detach().max()])
     torch.save(x.detach().sum(), file := io.BytesIO())
     m.saved = torch.load(io.BytesIO(file.getvalue()))
@@ -145,7 +145,7 @@ def _convolutions(*names):
 
 SPLIT = {
     "a branch": lambda: Apply(lambda x, m: x if x.sum() > 0 else -x),
-    "a number": lambda: Apply(lambda x, m: x + float(x.detach().std()) * x.tanh()),
+    "a number": lambda: Apply(lambda x, m: x + float(x.detach().norm()) * x.tanh()),
     "a finiteness check": lambda: Apply(checking),
     "Python's random": lambda: Apply(lambda x, m: x + random.random() * x.tanh()),
     "NumPy's random": lambda: Apply(lambda x, m: x + np.random.rand() * x.tanh()),  # noqa: NPY002
@@ -168,9 +168,9 @@ SPLIT = {
     "the older spectral norm": lambda: nn.utils.spectral_norm(nn.Conv2d(6, 6, 1)),
     "a checkpoint": lambda: checkpointed(False),
     "a reentrant checkpoint": lambda: checkpointed(True),
-    "a GRU": lambda: Apply(recurrent, gru=nn.GRU(6, 3, batch_first=True, bidirectional=True)),
 }
 PARTLY_WHOLE = {
+    "a GRU": lambda: Apply(recurrent, gru=nn.GRU(6, 3, batch_first=True, bidirectional=True)),
     "a mask": lambda: Apply(lambda x, m: x - x[x > 0].mean()),
     "a weight's value": lambda: Apply(lambda x, m: x + m.weight.tolist()[0][0][0] * x.tanh()),
     "a read after a write": lambda: Apply(reading_what_was_written),

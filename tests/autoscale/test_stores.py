@@ -49,7 +49,7 @@ def events(pins, monkeypatch):
     monkeypatch.setattr(stores.HostStore, "_stream", copies)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: work)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    for module in ("runtime.staged", "driver.eager_planner"):
+    for module in ("runtime.staged", "driver.recorded_step"):
         monkeypatch.setattr(f"memfit.autoscale.{module}.store_for", stores.HostStore)
     return log
 

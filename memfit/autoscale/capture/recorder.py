@@ -64,6 +64,8 @@ class Recorder(private.TorchDispatchMode):
         self._tape, self._default_dtype = self.tensors.tape, torch.get_default_dtype()
         self._as_outside = private.dispatch_state()
         self._lock = threading.RLock()
+        self._has_read = False
+        """Whether numbers of the batch have been handed over since a weight was last used."""
         self._nodes: dict[int, Signature | None] = {}
         """For each autograd node its forward call, or None if recording had stopped."""
 
@@ -175,9 +177,11 @@ class Recorder(private.TorchDispatchMode):
         pending = any(type(tensor) is Shadow and tensor.ref for tensor in operands)
         if node:
             return self._waits_in_backward(operands, private.creation_order(node), pending)
+        weighs = any(isinstance(tensor, nn.Parameter) for tensor in operands)
+        self._has_read &= not weighs
         if pending or any(map(self.is_written, operands)):
             return True
-        if any(isinstance(tensor, nn.Parameter) for tensor in operands):
+        if weighs:
             rows = [t for t in operands if self._has_rows(t)]
             if self.recording and (rows or torch.is_grad_enabled()):
                 return True
@@ -331,7 +335,13 @@ class Recorder(private.TorchDispatchMode):
         if memories := self._memories(tensors):
             values = [memory.meta.value for memory in memories]
             large = any(value.ndim > 1 and value.numel > self._batch for value in values)
-            self.tensors.fill(memories, cause if large else None)
+            forward = cause and large and not private.running_autograd_node()
+            # A matcher reads again and again, and a first step would run the network each time.
+            if cause and forward and self._has_read and self.recording:
+                self._stop(cause)
+            else:
+                self.tensors.fill(memories, cause if large else None)
+            self._has_read |= bool(forward)
 
     def _stop(self, cause: str) -> None:
         self.recording = False

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -199,10 +200,17 @@ def plain(tensor: Tensor) -> Tensor:
 def release(shadows: list[Shadow]) -> None:
     """Turn filled shadows into ordinary tensors, in place."""
     gradients = [s.grad if s.is_leaf or s.retains_grad else None for s in shadows]
-    for shadow, gradient in zip(shadows, gradients, strict=True):
-        ordinary = private.data_of(shadow).requires_grad_(shadow.requires_grad and shadow.is_leaf)
+    leaves = [shadow.requires_grad and shadow.is_leaf for shadow in shadows]
+    retaining = [shadow for shadow in shadows if shadow.retains_grad]
+    for shadow in retaining:  # Its autograd node refers to it, which forbids the swap.
+        with suppress(RuntimeError), private.no_dispatch():
+            shadow.detach_()
+    rows = sorted(zip(shadows, gradients, leaves, strict=True), key=lambda row: row[1] is not None)
+    for shadow, gradient, is_leaf in rows:
+        ordinary = private.data_of(shadow).requires_grad_(is_leaf)
         if gradient is not None:
-            ordinary.grad = private.data_of(gradient)
-        del shadow.ref
-        private.swap(shadow, ordinary)
-        ordinary.ref = None  # type: ignore[attr-defined]
+            ordinary.grad = shadow.grad = private.data_of(gradient)
+        with suppress(RuntimeError):  # Then it keeps its class, and computes as any tensor does.
+            private.swap(shadow, ordinary)
+            del shadow.ref
+            ordinary.ref = None  # type: ignore[attr-defined]

@@ -118,8 +118,8 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
 
 def swap(first: Tensor, second: Tensor) -> None:
     """As `torch.utils.swap_tensors`, which refuses a tensor that has views or weak references."""
-    first.__class__, second.__class__ = second.__class__, first.__class__
     torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
 
 
 @contextmanager

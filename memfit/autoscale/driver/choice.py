@@ -39,6 +39,11 @@ class RealBytes:
         peaks = zip(*(each.peaks for each in several), strict=True)
         return cls(max(each.held for each in several), tuple(map(max, peaks)))
 
+    def beyond(self, room: "RealBytes") -> int:
+        """By how much a plan's peak could rise, if it has only that room."""
+        peaks = zip((self.held, *self.peaks), (room.held, *room.peaks), strict=True)
+        return max(0, *(needed - given for needed, given in peaks))
+
     def times(self, margin: float) -> "RealBytes":
         return RealBytes(int(self.held * margin), tuple(int(peak * margin) for peak in self.peaks))
 

@@ -53,7 +53,8 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
     if step.shard:
         require_same_tensors(step.shard, tape)
     if request.may_run_whole:
-        choice = request.choice(EagerRoute(), plain, plain)
+        notes = () if request.memory.fits(plain) else tuple(barrier_notes(tape))
+        choice = request.choice(EagerRoute(), plain, plain, notes=notes)
         if request.explain:
             choice.explanation = [
                 "Graph:",

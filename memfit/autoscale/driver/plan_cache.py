@@ -139,7 +139,11 @@ class PlanCache:
         real = agreed(shard, "the real bytes", RealBytes.of(tape), RealBytes.largest)
         known = entry.tapes.choice_for(tape)
         known = known if known and self.still_fits(entry, known) else None
-        if known and RealBytes.largest([real, known.real]) == known.real:
+        growth = real.beyond(known.real) if known else 0
+        if known and (not growth or request.memory.fits(known.plan.peak_bytes + growth)):
+            if growth:
+                known.plan = replace(known.plan, peak_bytes=known.plan.peak_bytes + growth)
+                known.real = RealBytes.largest([real, known.real])
             entry.tapes.note(tape, known)
             return known
         if known:

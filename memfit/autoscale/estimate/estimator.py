@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from memfit.autoscale.autoscaler import Autoscaler
+from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.card import Card
 from memfit.autoscale.device.hardware import GPU, Hardware
 from memfit.autoscale.driver.choice import Choice
@@ -28,7 +29,7 @@ class CudaEstimator(Autoscaler):
 
     def _plan(self, runner: Runner, step: Step, inputs: Any, targets: Any) -> Choice:
         given: dict[str, Any] = {item.name: getattr(step, item.name) for item in fields(step)}
-        with suppress(NoNumbersError):
+        with suppress(NoNumbersError, *private.VALUE_DEPENDENCE):
             if not fake_card.is_possible():
                 with cuda_kernels("cpu"):
                     return super()._plan(runner, _ImitatingStep(**given), inputs, targets)

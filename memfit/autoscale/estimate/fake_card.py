@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.errors import NoNumbersError
 
 T = TypeVar("T")
 
@@ -64,8 +63,5 @@ class _FakingTheCard(private.TorchDispatchMode):
         on_card = kwargs.get("device") is not None and kwargs["device"].type == "cuda"
         if private.is_faking():
             return func(*args, **kwargs)
-        try:
-            with self._mode if on_card else nullcontext():
-                return func(*args, **kwargs)
-        except private.VALUE_DEPENDENCE:
-            raise NoNumbersError from None
+        with self._mode if on_card else nullcontext():
+            return func(*args, **kwargs)

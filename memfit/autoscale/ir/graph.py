@@ -69,6 +69,17 @@ class Value:
         shape = self.shape if shape is None else shape
         return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=self.device)
 
+    def dense_piece(self, piece: Tensor) -> Tensor:
+        """The piece, or a copy of it that lies in memory as the value does."""
+        if piece.ndim != self.ndim or piece.permute(self.order).is_contiguous():
+            return piece
+        return torch.empty_permuted(
+            piece.shape, self.order, dtype=piece.dtype, device=piece.device
+        ).copy_(piece)
+
+    def is_outermost(self, axis: int) -> bool:
+        return all(self.shape[outer] == 1 for outer in self.order[: self.order.index(axis)])
+
     @property
     def layout(self) -> dict[str, Any]:
         """As the kernels that allocate take it."""

@@ -9,6 +9,7 @@ import torch
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import overwritten
+from memfit.autoscale.ops.reductions import Sum
 from memfit.autoscale.ops.rules import Split, alike, along_channels, along_other_axes, named_axes
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
 
@@ -68,6 +69,14 @@ def _look_up(node: Node) -> Iterator[Split]:
             yield Split({"indices": axis}, (axis,))
 
 
+def _embedding(node: Node) -> Iterator[Split]:
+    for axis in range(node.args["indices"].ndim):
+        if node.target is aten.embedding:
+            yield Split({"indices": axis}, (axis,))
+        elif not node.args["scale_grad_by_freq"]:
+            yield Split({"indices": axis, "grad_output": axis}, (Sum,))
+
+
 def _constant_pad(node: Node) -> Iterator[Split]:
     ndim, pad = node.output.ndim, node.args["pad"]
     for axis in range(ndim):
@@ -113,6 +122,7 @@ _moving("index", splits=_look_up)
 _moving("constant_pad_nd", splits=_constant_pad)
 _moving("repeat", splits=_repeat)
 _moving("slice* slice_scatter cat flip gather scatter scatter_add glu*", splits=along_other_axes)
+define("embedding embedding_dense_backward", splits=_embedding)
 define("slice cat", reach=along_channels, layout=Layout.KEEPS)
 define("slice_backward", lower=_slice_backward)
 define("roll", splits=along_other_axes, cuda_workspace=workspace.first_input)

@@ -8,7 +8,7 @@ from functools import partial
 from memfit.autoscale.ir.graph import Graph, Node, Value, make_node, map_values, values_in
 from memfit.autoscale.ops.allocation import cut, gather
 from memfit.autoscale.ops.reductions import Gather
-from memfit.autoscale.ops.rules import Split
+from memfit.autoscale.ops.rules import Split, tensor_arguments
 from memfit.autoscale.ops.spec import spec_of
 
 
@@ -36,6 +36,20 @@ class Partition:
         while value.node is not None and self.is_derived(value.node):
             value = value.node.args["self"]
         return value
+
+    def compacted_for(self, node: Node) -> list[str]:
+        """The arguments whose pieces may have gaps or another layout, unlike the whole value.
+
+        Kernels do not check what they take to be their own results, such as LayerNorm's mean.
+        """
+        return [
+            key
+            for key, value in tensor_arguments(node).items()
+            if not (node.view or node.pointwise)
+            and value in self.axes
+            and value.dense
+            and not value.is_outermost(self.axes[value])
+        ]
 
     def is_reduced(self, value: Value) -> bool:
         """Whether it is put together from the results of all the pieces."""

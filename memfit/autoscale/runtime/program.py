@@ -1,6 +1,6 @@
 """Turns a schedule into instructions, and runs them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,7 +146,8 @@ class _Builder:
                 if action.node.pauses:
                     body.append(_hand_over(action.node))
                 else:
-                    body.append(_call(action.node, split, list(reduced), action.chunk))
+                    compact = self._partition.compacted_for(action.node)
+                    body.append(_call(action.node, split, list(reduced), action.chunk, compact))
             for value in map(self._value, action.outputs):
                 self._present.add(value)
                 if self._looping and self._leaves[value]:
@@ -181,7 +182,13 @@ class _Builder:
                 (stage.frees if self._looping else instruction.frees).append(value)
 
 
-def _call(node: Node, split: Split | None, reduced: list[Value], chunk: int = 0) -> _Instruction:
+def _call(
+    node: Node,
+    split: Split | None,
+    reduced: list[Value],
+    chunk: int = 0,
+    compact: Sequence[str] = (),
+) -> _Instruction:
     op = node.op
     given: dict[str, Any] = node.args | {"chunk": chunk} if chunk else node.args
     singles = [(key, arg) for key, arg in given.items() if isinstance(arg, Value)]
@@ -203,6 +210,8 @@ def _call(node: Node, split: Split | None, reduced: list[Value], chunk: int = 0)
         tensors, args = frame.tensors, given.copy()
         for key, value in singles:
             args[key] = tensors[value]
+        for key in compact:
+            args[key] = node.args[key].dense_piece(args[key])
         for key, items in lists:
             args[key] = [tensors[item] if isinstance(item, Value) else item for item in items]
         for key, number in numbers:

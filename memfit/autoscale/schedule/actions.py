@@ -90,6 +90,7 @@ def list_actions(
         index.update({v: new_value(v) for v in node.results if v in read or v not in reduced})
         inputs = dict.fromkeys(partition.root_of(value) for value in node.inputs)
         workspace, fixed_workspace = cost.workspace(node, hardware)
+        workspace += sum(node.args[key].nbytes for key in partition.compacted_for(node))
         if node.target is not gather:
             fixed_workspace += sum(value.nbytes for value in reduced)
         action = Action(
