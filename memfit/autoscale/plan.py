@@ -27,7 +27,7 @@ class Plan:
     exact: bool = True
     stages: int = 1
     recomputed: int = 0
-    """Operators, or for an untraced model its modules, that run a second time."""
+    """Operators that run a second time."""
     offloaded_bytes: int = 0
     tile: tuple[int, ...] | None = None
     """For a prediction in tiles, their size with the halo."""
