@@ -1,7 +1,7 @@
 """Stock models from five libraries: their route, their saving and their gradient error.
 
-The saving is the smallest plan's, as predicted for a batch of 8. The error is that of the smallest
-plan's second step, in float64, on 3 small inputs. With `--targets`, memory is measured instead.
+The saving is the smallest plan's, as predicted for a batch of 8. The error is that of two steps
+in float64 on 3 small inputs, 2 at a time with recompute. With `--targets`, memory is measured instead.
 It fails if a model is inexact or unsplit, or misses its target.
 """
 
@@ -80,7 +80,7 @@ def parity(stock: Stock, tiny: bool, **options: Any) -> tuple[float, Plan]:
 
 def _row(name: str) -> tuple[str, bool]:
     stock = STOCK[name]
-    error, _ = parity(stock, tiny=False, budget="min")
+    error, _ = parity(stock, tiny=False, micro_batch=2, checkpointing=True)
     auto = Autoscaler(stock.build(stock.side, False).train(), stock.loss_fn, budget="min")
     plan = auto.prepare(*stock.data(8, stock.side))
     in_part = any("runs as it is" in note for note in plan.notes)

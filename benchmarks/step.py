@@ -2,14 +2,20 @@
 
 import argparse
 import json
+import statistics
+import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
-from memfit import BudgetError
+from memfit import Autoscaler, BudgetError
+from memfit.autoscale.runtime.staged import StagedRoute
 
 MIB = 2**20
 PEERS = {
@@ -65,6 +71,27 @@ def _print_table(rows: list[Row]) -> None:
         )
 
 
+def _host_time(problem: Problem) -> float:
+    """In seconds, for all of a staged step but its program. It does not depend on the sizes."""
+    tiny, running, run = replace(problem, batch=4, size=64), [], StagedRoute.run
+
+    def timed(route: StagedRoute, tape: Any) -> Iterator[Any]:
+        start = time.perf_counter()
+        results = list(run(route, tape))
+        running.append(time.perf_counter() - start)
+        return iter(results)
+
+    model, batch, seconds = tiny.build(), tiny.data(), []
+    auto = Autoscaler(model, tiny.loss, micro_batch=2)
+    with mock.patch.object(StagedRoute, "run", timed):
+        for _ in range(20):
+            model.zero_grad()
+            start = time.perf_counter()
+            auto.backward(*batch)
+            seconds.append(time.perf_counter() - start - running.pop())
+    return statistics.median(seconds)
+
+
 def _cost_when_it_fits(problem: Problem) -> float:
     """In seconds. It does not grow with the batch, and only a tiny one shows it above the noise."""
     tiny = replace(problem, batch=2, size=64)
@@ -101,6 +128,7 @@ def main() -> None:
         plain, cost = rows[0].time.step, _cost_when_it_fits(problem)
         print(f"\nThe plain step takes {plain:.2f} s.", end=" ")
         print(f"If it fits, memfit adds {1000 * cost:.1f} ms, or {cost / plain:.2%}.", flush=True)
+        print(f"A staged step spends {1000 * _host_time(problem):.0f} ms outside its program.")
         if args.plot:
             from benchmarks.plot import draw  # Only this needs matplotlib.
 

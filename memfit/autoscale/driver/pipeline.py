@@ -22,6 +22,8 @@ from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.tiled import TiledRoute
 from memfit.autoscale.schedule.options import Options
 
+_ONE_AT_A_TIME = Options(micro_batch=1, checkpointing=False, offload=False)
+
 
 def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
     """For a finished tape, the fastest route that fits, or else the smallest."""
@@ -42,6 +44,8 @@ def compute_once(request: Request, tape: Tape, meter: Meter, slots: Sequence[int
     if not slots or (request.may_run_whole and replay.peak(step.device) <= (limit or 0)):
         return replay.run()
     trace = partial_trace(tape, slots)
+    if limit is None:  # The search for the smallest plan would take longer than it is worth.
+        request, limit = replace(request, options=_ONE_AT_A_TIME), math.inf
     program = _compiled(request, trace, limit).program
     return next(StagedRoute(trace, program, step.device, step.shard).run(tape))
 
