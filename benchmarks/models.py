@@ -1,14 +1,13 @@
 """Stock models from five libraries: their route, their saving and their gradient error.
 
-The saving is the smallest plan's, as predicted for a batch of 8. The error is that of two steps
-in float64 on 3 small inputs, 2 at a time with recompute. With `--targets`, memory is measured instead.
+The saving is the smallest plan's, as predicted for a batch of 8. The error is that of two steps in
+float64 on 3 small inputs, 2 at a time. With `--targets`, memory is measured instead.
 It fails if a model is inexact or unsplit, or misses its target.
 """
 
 import argparse
 import copy
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -93,8 +92,8 @@ def _row(name: str) -> tuple[str, bool]:
     return f"| {' | '.join(map(str, cells))} | {error:.0e} |", staged and error < EXACT
 
 
-def _measured(name: str, budget: int | None) -> tuple[int, float]:
-    """The peak over planning and three steps, and the last one's seconds."""
+def _measured(name: str, budget: int | None) -> int:
+    """The peak over planning and three steps."""
     stock, size = STOCK[name], _TARGETS[name][0]
     torch.manual_seed(0)
     model = stock.build(stock.side, False).train()
@@ -108,20 +107,19 @@ def _measured(name: str, budget: int | None) -> tuple[int, float]:
     gauge.start(held=bytes_of(model))
     for batch in batches:
         model.zero_grad()
-        start = time.perf_counter()
         if budget:
             auto.backward(*batch)
         else:
             _plain_step(stock, model, batch)
-    return gauge.peak(), time.perf_counter() - start
+    return gauge.peak()
 
 
 def _target_row(name: str) -> tuple[str, bool]:
     size, target = _TARGETS[name]
-    plain, plain_seconds = in_fresh_process(FOR_MEMORY, _measured, name, None)
-    peak, seconds = in_fresh_process(FOR_MEMORY, _measured, name, plain // target)
+    plain = in_fresh_process(FOR_MEMORY, _measured, name, None)
+    peak = in_fresh_process(FOR_MEMORY, _measured, name, plain // target)
     cells = f"{plain / 1e6:,.0f}", f"{peak / 1e6:,.0f}", f"{plain / peak:.1f}", target
-    row = name, f"{size} × {STOCK[name].side}", *cells, f"{seconds / plain_seconds:.2f}"
+    row = name, f"{size} × {STOCK[name].side}", *cells
     return f"| {' | '.join(map(str, row))} |", plain / peak >= target
 
 
@@ -131,10 +129,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the models' names")
     args = parser.parse_args()
     if args.targets:
-        print("| Model | Batch and side | Plain, MB | memfit | Times less | Target | Time |")
+        print("| Model | Batch and side | Plain, MB | memfit | Times less | Target |")
     else:
         print("| Model | Side | Route | Plain, MB | Times less | Error |")
-    print("|---" * (7 if args.targets else 6) + "|")
+    print("|---" * 6 + "|")
     failed = []
     for name in _TARGETS if args.targets else STOCK:
         if any(part in name for part in args.only):

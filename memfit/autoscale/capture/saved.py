@@ -34,9 +34,10 @@ def saving(tensors: Tensors, offload: Offload | None) -> torch.autograd.graph.sa
     def pack(tensor: Tensor) -> Saved:
         with private.no_torch_function():
             saved = Saved(tensor)
-            if offload and not saved.ref and tensor.layout == torch.strided:
+            real = not saved.ref and tensor.layout == torch.strided
+            if offload and real and tensors.is_made_by_the_step(tensor):
                 with private.without_modes():
-                    saved.load = None if tensors.is_on_tape(tensor) else offload(saved.alias)
+                    saved.load = offload(saved.alias)
                     if saved.load:
                         saved.alias.data = saved.alias.new_empty(0)
             return saved

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import Value
@@ -191,7 +191,7 @@ for _name in (*READERS, *WRITERS):
 
 def plain(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, outside the autograd graph."""
-    if type(tensor) is not Shadow:
+    if type(tensor) not in (Shadow, Tensor, nn.Parameter):
         return tensor.detach()
     with private.no_dispatch():
         return tensor.detach()

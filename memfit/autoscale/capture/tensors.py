@@ -135,8 +135,10 @@ class Tensors:
             self.tape.rewrites += 1
         self.journal.before_writing(tensor)
 
-    def is_on_tape(self, tensor: Tensor) -> bool:
-        return private.storage_key(tensor) in self._slots
+    def is_made_by_the_step(self, tensor: Tensor) -> bool:
+        """And not held by the tape, so that letting go of it could free memory."""
+        key = private.storage_key(tensor)
+        return key in self._meter.allocations and key not in self._slots
 
     def forget_shadows(self) -> None:
         self._shadows.clear()
