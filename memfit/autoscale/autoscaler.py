@@ -49,6 +49,7 @@ class Autoscaler:
             It covers weights, gradients, optimiser state, activations and workspace.
         optimizer: If given, its state is counted before it exists.
         micro_batch: Forces that size on every stage.
+        bands: Forces that many bands of rows on every stage that can be cut so. 1 forbids them.
         checkpointing: True or False forces or forbids recompute.
         offload: Whether values may wait in host memory, or for a CPU in a scratch file.
         precision: None (the model's dtype or the caller's autocast), "bf16", "fp16" or "auto".
@@ -69,6 +70,7 @@ class Autoscaler:
         budget: int | float | str = "auto",
         optimizer: torch.optim.Optimizer | None = None,
         micro_batch: int | None = None,
+        bands: int | None = None,
         checkpointing: bool | Literal["auto"] = "auto",
         offload: bool = True,
         precision: str | None = None,
@@ -87,10 +89,10 @@ class Autoscaler:
         self._model, self._group = _unwrapped(model)
         self._loss_fn, self._precision = own_loss if loss_fn is None else loss_fn, precision
         self._budget = Budget.parse(budget)
-        self._options = Options(micro_batch, checkpointing, offload, exact)
+        self._options = Options(micro_batch, checkpointing, offload, exact, bands)
         self._resident = Resident(optimizer)
         self._training = Runner(PlanCache(self._budget, self._options), self._resident)
-        for_predicting = PlanCache(self._budget, Options(None, "auto", offload, exact))
+        for_predicting = PlanCache(self._budget, Options(None, "auto", offload, exact, bands))
         self._predicting = Runner(for_predicting, self._resident)
         self._loss_scale = LossScale()
 

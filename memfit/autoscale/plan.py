@@ -30,13 +30,15 @@ class Plan:
     """Operators that run a second time."""
     offloaded_bytes: int = 0
     tile: tuple[int, ...] | None = None
-    """For a prediction in tiles, their size with the halo."""
+    """For a prediction in bands, the size of the thinnest."""
     autocast: str | None = None
     relative_time: float | None = None
     """An estimate, against the plain step."""
     processes: int = 1
     """The batch is that of all of them together, and the memory that of each."""
     notes: tuple[str, ...] = ()
+    bands: int = 1
+    """The most into which any stage cuts a sample."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"notes": list(self.notes)}
@@ -47,12 +49,12 @@ class Plan:
         count = -(-self.batch_size // (self.micro_batch * self.processes))
         if count > 1:
             parts.append(f"gradient accumulation {count} × {self.micro_batch}")
+        if self.bands > 1:
+            parts.append(f"up to {self.bands} bands")
         if self.recomputed:
             parts.append("activation checkpointing")
         if self.offloaded_bytes:
             parts.append(f"offload of {format_bytes(self.offloaded_bytes)}")
-        if self.tile:
-            parts = [f"tiles of {' × '.join(map(str, self.tile))}"]
         parts = parts or ["the whole batch at once"]
         if self.autocast:
             parts.append(f"{self.autocast} autocast")

@@ -72,7 +72,6 @@ class Segmenter:
         return logits
 
     def _run(self, levels: np.ndarray) -> Tensor:
-        # Padded out here, the planned step is regular enough to be proved safe to tile.
         images = padded(self.preprocessing.tensor(levels)[None], self.model.fit)
         output: Tensor = self._predictor.predict(images.to(self._dtype))
         return output[0, ..., : levels.shape[0], : levels.shape[1]]

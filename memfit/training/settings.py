@@ -61,6 +61,7 @@ class MemorySettings:
     budget: Any = "auto"
     micro_batch: int | None = None
     accumulation_steps: int | None = None
+    bands: int | None = None
     checkpointing: Any = "auto"
     offload: bool = True
     exact: bool = True
@@ -70,7 +71,7 @@ class MemorySettings:
             Budget.parse(self.budget)
         except ValueError as error:
             raise UserError(f"memory.budget: {error}") from None
-        for key in ("micro_batch", "accumulation_steps"):
+        for key in ("micro_batch", "accumulation_steps", "bands"):
             value = getattr(self, key)
             require(value is None or value >= 1, f"memory.{key}", value, "at least 1")
         if self.micro_batch and self.accumulation_steps:
@@ -86,6 +87,7 @@ class MemorySettings:
         return dict(
             budget=self.budget,
             micro_batch=-(-train.batch_size // steps) if steps else self.micro_batch,
+            bands=self.bands,
             checkpointing=self.checkpointing,
             offload=self.offload,
             exact=self.exact,

@@ -127,11 +127,11 @@ def test_the_search_spends_spare_memory_on_speed(schedule):
     ],
 )
 def test_the_program_computes_the_graph_and_keeps_nothing_else(partition, options, limit, kinds):
-    schedule, _ = find_schedule(partition, options, CPU, HOST, limit)
+    schedule, _ = find_schedule([partition], options, CPU, HOST, limit)
     assert {schedule.table.actions[index].kind for index, _ in schedule.runs()} == kinds
     (given,), (output,) = partition.graph.inputs, partition.graph.outputs
     tensors = {given: X}
-    ((result,),) = Program(partition, schedule).run(lambda: tensors, store_for(HOST), None)
+    ((result,),) = Program(schedule).run(lambda: tensors, store_for(HOST), None)
     assert set(tensors) == {given, output}
     torch.testing.assert_close(result, (X.exp() - X.exp().sum(0)).square().sum(0))
 

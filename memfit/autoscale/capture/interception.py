@@ -63,6 +63,8 @@ def _instance_norm(
         return F.instance_norm(x, *running, weight, bias, use_input_stats, momentum, eps)
     # Autocast would run GroupNorm, unlike InstanceNorm, in float32.
     with torch.autocast(x.device.type, enabled=False):
+        if weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype:
+            return torch.group_norm(x, x.shape[1], weight, bias, eps)
         y = torch.group_norm(x, x.shape[1], None, None, eps)
     per_channel = (-1, *[1] * (x.ndim - 2))
     y = y if weight is None else y * weight.view(per_channel)

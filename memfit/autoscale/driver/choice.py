@@ -11,11 +11,10 @@ from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.runtime.staged import StagedRoute
-from memfit.autoscale.runtime.tiled import TiledRoute
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.step import Step
 
-Route = AveragedRoute | EagerRoute | StagedRoute | TiledRoute
+Route = AveragedRoute | EagerRoute | StagedRoute
 
 _AUTOCAST_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -58,6 +57,8 @@ class Choice:
     """The part that the driver and the libraries take."""
     real: RealBytes = RealBytes()
     """What the plan has room for."""
+    stored_bytes: int = 0
+    """The most that is offloaded at one time."""
     smallest: bool = False
     explanation: list[str] = field(default_factory=list)
 

@@ -8,8 +8,11 @@ from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import Graph
 from memfit.autoscale.ir.printer import Printer
 from memfit.autoscale.partition.axes import partition_graph
+from memfit.autoscale.partition.partition import Banding, Partition
+from memfit.autoscale.partition.rows import banding_for
 from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.passes.layout import prefer_channels_last
+from memfit.autoscale.passes.lowering import lower_for_bands
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.printer import format_schedule
@@ -38,9 +41,16 @@ def compile_graph(
     training: bool = False,
 ) -> Compiled:
     """`limit` is in bytes of tensors. `batches` are the whole one, and the most of one process."""
-    graph = fuse_activations(graph)
-    if training and hardware.prefers_channels_last:
-        graph = prefer_channels_last(graph)
-    partition = partition_graph(graph, *batches)
-    schedule, relative_time = find_schedule(partition, options, hardware, device, limit)
-    return Compiled(Program(partition, schedule), schedule, relative_time)
+    fused = fuse_activations(graph)
+
+    def partition(banding: Banding | None) -> Partition:
+        graph = lower_for_bands(fused) if banding else fused
+        if training and hardware.prefers_channels_last:
+            graph = prefer_channels_last(graph)
+        return partition_graph(graph, *batches, banding)
+
+    samples = min(options.micro_batch or 1, batches[1])
+    banding = banding_for(fused, batches[0], options.bands, samples)
+    ways = [banding] if options.bands or not banding else [None, banding]
+    schedule, relative_time = find_schedule(map(partition, ways), options, hardware, device, limit)
+    return Compiled(Program(schedule), schedule, relative_time)

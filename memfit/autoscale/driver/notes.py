@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from memfit.autoscale.capture.tape import Tape
-from memfit.autoscale.partition.axes import Partition
+from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.plan import format_bytes
 
 

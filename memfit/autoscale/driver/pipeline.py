@@ -16,10 +16,8 @@ from memfit.autoscale.driver.notes import barrier_notes, unsplit_notes
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.ir.printer import Printer
-from memfit.autoscale.partition.tiles import Tiling, prove_tiling
 from memfit.autoscale.runtime.replay import Replay
 from memfit.autoscale.runtime.staged import StagedRoute
-from memfit.autoscale.runtime.tiled import TiledRoute
 from memfit.autoscale.schedule.options import Options
 
 _ONE_AT_A_TIME = Options(micro_batch=1, checkpointing=False, offload=False)
@@ -45,13 +43,14 @@ def compute_once(request: Request, tape: Tape, meter: Meter, slots: Sequence[int
         return replay.run()
     trace = partial_trace(tape, slots)
     if limit is None:  # The search for the smallest plan would take longer than it is worth.
-        request, limit = replace(request, options=_ONE_AT_A_TIME), math.inf
+        options = replace(_ONE_AT_A_TIME, bands=request.options.bands or 1)
+        request, limit = replace(request, options=options), math.inf
     program = _compiled(request, trace, limit).program
     return next(StagedRoute(trace, program, step.device, step.shard).run(tape))
 
 
 def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Iterator[Choice]:
-    """From fast to small: plain, staged, in ever smaller tiles, and last the inexact ones."""
+    """From fast to small: plain, staged, and last the inexact ones."""
     step, fraction = request.step, request.local_batch / request.batch
     plain = request.memory.peak(meter.plain_peak * fraction, len(meter.convolutions))
     if step.shard:
@@ -70,15 +69,7 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
     # At a barrier the program counts what it hands over, and throughout it leaves `held` alone.
     pauses = zip(tape.barriers, real.peaks[1:], strict=False)
     trace = whole_trace(tape, [max(0, peak - real.held - b.handed_bytes) for b, peak in pauses])
-    staged = _staged(request, tape, trace, meter, real, plain)
-    tiling = prove_tiling(trace.graph) if step.loss_fn is None else None
-    if isinstance(tiling, str) and not request.memory.fits(staged.plan.peak_bytes):
-        note = f"tiles would not give the whole image's output, because {tiling}"
-        staged.plan = replace(staged.plan, notes=(*staged.plan.notes, note))
-    yield staged
-    if isinstance(tiling, Tiling):
-        for tile in tiling.tile_sizes():
-            yield replace(_tiled(request, trace, meter, tiling, tile, plain), real=real)
+    yield _staged(request, tape, trace, meter, real, plain)
     if not request.options.exact and any(barrier.cause for barrier in tape.barriers):
         yield from _accumulating(request, tape, meter, plain)
 
@@ -108,25 +99,21 @@ def _staged(
         plain,
         micro_batch=min(schedule.micro_batches, default=request.local_batch),
         stages=max(1, len(schedule.micro_batches)),
+        bands=schedule.bands,
+        tile=_band_size(trace, schedule.bands) if step.loss_fn is None else None,
         recomputed=schedule.recomputed,
         offloaded_bytes=schedule.offloaded_bytes + meter.offloaded,
         relative_time=round(compiled.relative_time, 2),
         notes=(*barrier_notes(tape), *unsplit_notes(compiled.program.partition)),
     )
+    choice.stored_bytes = schedule.stored_bytes + meter.offloaded
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
 
 
-def _tiled(
-    request: Request, trace: Trace, meter: Meter, tiling: Tiling, tile: tuple[int, ...], plain: int
-) -> Choice:
-    memory, graph, device = request.memory, tiling.graph_of_tile(trace.graph, tile), meter.device
-    as_it_is = Options(micro_batch=1, checkpointing=False, offload=False)
-    compiled = compile_graph(graph, device, memory.hardware, as_it_is, math.inf, (1, 1))
-    outputs = sum(value.nbytes for value in trace.graph.outputs if value.device == device)
-    peak = memory.peak(compiled.schedule.peak + outputs + meter.real, len(meter.convolutions))
-    route = TiledRoute(tiling, tile, StagedRoute(trace, compiled.program, device))
-    return request.choice(route, peak, plain, micro_batch=1, tile=tile)
+def _band_size(trace: Trace, bands: int) -> tuple[int, ...] | None:
+    images = [value.shape[2:] for value in trace.graph.model_inputs if value.ndim > 2]
+    return (-(-images[0][0] // bands), *images[0][1:]) if images and bands > 1 else None
 
 
 def _accumulating(request: Request, tape: Tape, meter: Meter, plain: int) -> Iterator[Choice]:

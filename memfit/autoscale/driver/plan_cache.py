@@ -183,6 +183,7 @@ class PlanCache:
         plan, options = choice.plan, self.options
         held_back = {
             f"micro_batch={options.micro_batch}": (options.micro_batch or 1) > 1,
+            f"bands={options.bands}": options.bands is not None,
             "checkpointing=False": options.checkpointing is False,
             "offload=False": not options.offload and not self._offload_failure,
         }

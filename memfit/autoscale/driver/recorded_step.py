@@ -21,7 +21,6 @@ from memfit.autoscale.errors import NoNumbersError, UntraceableError, is_missing
 from memfit.autoscale.runtime.saved_tensors import Offloader
 from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.stores import store_for
-from memfit.autoscale.runtime.tiled import TiledRoute
 from memfit.autoscale.state.step import Outcome, Step
 
 _SHARE_KEPT = 0.25
@@ -124,7 +123,7 @@ class RecordedStep:
     def _advance(self, choice: Choice, tape: Tape) -> list[Tensor]:
         # A paused program may hold views of an input that has since been written to.
         if choice is not self._running or self._rewrites != tape.rewrites:
-            assert isinstance(choice.route, StagedRoute | TiledRoute)
+            assert isinstance(choice.route, StagedRoute)
             self.stop()
             self._running, self._results = choice, choice.route.run(tape)
             self._rewrites = tape.rewrites

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -53,12 +53,12 @@ class Value:
         shape = self.shape if shape is None else tuple(shape)
         return Value(shape, dtype or self.dtype, self.device, order, dense=dense)
 
-    def as_made(self, piece: Tensor, axis: int) -> Value:
-        """The value as its kernel really makes it, judging by a piece that is cut along `axis`.
+    def as_made(self, piece: Tensor, *axes: int | None) -> Value:
+        """The value as its kernel really makes it, judging by a piece that is cut along `axes`.
 
         Torch's shape functions are wrong about some results that only a backward pass reads.
         """
-        shape = (*piece.shape[:axis], self.shape[axis], *piece.shape[axis + 1 :])
+        shape = tuple(self.shape[i] if i in axes else size for i, size in enumerate(piece.shape))
         if (shape, piece.dtype) == (self.shape, self.dtype):
             return self
         order = self.order if len(shape) == self.ndim else memory_order(piece)
@@ -77,8 +77,9 @@ class Value:
             piece.shape, self.order, dtype=piece.dtype, device=piece.device
         ).copy_(piece)
 
-    def is_outermost(self, axis: int) -> bool:
-        return all(self.shape[outer] == 1 for outer in self.order[: self.order.index(axis)])
+    def is_outermost(self, axis: int, but_for: int | None = None) -> bool:
+        outer = self.order[: self.order.index(axis)]
+        return all(self.shape[other] == 1 or other == but_for for other in outer)
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -100,6 +101,19 @@ class Value:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+
+def unambiguous(x: Tensor) -> Tensor:
+    """The same view, where a leading axis of one has the stride it would have in a larger batch.
+
+    Views leave that stride arbitrary. Some kernels then mistake the layout, and the CPU's
+    BatchNorm backward silently returns wrong sums.
+    """
+    if x.ndim < 2 or len(x) != 1:
+        return x
+    inner = x.stride()[1:]
+    extent = max(size * stride for size, stride in zip(x.shape[1:], inner, strict=True))
+    return x if x.stride(0) >= extent else x.as_strided(x.shape, (extent, *inner))
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
@@ -243,13 +257,9 @@ class Graph:
     def call(self, op: Callable[..., Any], output: Value, /, **args: Any) -> Value:
         return self.add(op, [output], **args).output
 
-    def copy(self, shapes: Mapping[Value, tuple[int, ...]] | None = None) -> Graph:
-        """With nodes and results of its own, and any `shapes` in place of the old ones.
-
-        Inputs and outputs keep their places in their lists, which is how a caller finds them again.
-        """
-        shapes = shapes or {}
-        twins = {v: replace(v, shape=shapes[v]) for v in self.inputs if v in shapes}
+    def copy(self) -> Graph:
+        """With nodes and results of its own. Outputs keep their places in their list."""
+        twins: dict[Value, Value] = {}
 
         def twin(arg: Any) -> Any:
             return map_values(lambda value: twins.get(value, value), arg)
@@ -258,11 +268,10 @@ class Graph:
         for old in self.nodes:
             node = replace(old, args={key: twin(arg) for key, arg in old.args.items()})
             for value in old.results:
-                twins[value] = replace(value, node=node, shape=shapes.get(value, value.shape))
+                twins[value] = replace(value, node=node)
             node.outputs = twin(old.outputs)
             nodes.append(node)
-        inputs = twin(self.inputs), twin(self.model_inputs)
-        return Graph(nodes, *inputs, self.captured, twin(self.outputs))
+        return Graph(nodes, self.inputs, self.model_inputs, self.captured, twin(self.outputs))
 
     def drop_unused(self) -> None:
         needed = set(self.outputs)

@@ -4,32 +4,18 @@ The parts are made of stock operators that every device has. Statistics and coef
 or wider, whatever the activations are.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten
+from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
 from memfit.autoscale.ops.reductions import Moments, Sum, merged_moments, statistics_dtype
-from memfit.autoscale.ops.rules import by_sample, per_pixel
+from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
-
-
-def unambiguous(x: Tensor) -> Tensor:
-    """The same view, where a leading axis of one has the stride it would have in a larger batch.
-
-    Views leave that stride arbitrary. Some kernels then mistake the layout, and the CPU's
-    BatchNorm backward silently returns wrong sums.
-    """
-    if x.ndim < 2 or len(x) != 1:
-        return x
-    inner = x.stride()[1:]
-    extent = max(size * stride for size, stride in zip(x.shape[1:], inner, strict=True))
-    return x if x.stride(0) >= extent else x.as_strided(x.shape, (extent, *inner))
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -109,7 +95,7 @@ def bn_frozen_input_gradient(grad: Tensor, gain: Tensor) -> Tensor:
     return (grad * _per_channel(gain, grad)).to(grad.dtype)
 
 
-def _cast(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
+def cast(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
     if value is None or value.dtype == dtype:
         return value
     return graph.call(aten._to_copy.default, value.like(dtype=dtype), self=value, dtype=dtype)
@@ -135,9 +121,9 @@ def _lower(graph: Graph, node: Node) -> Outputs:
         count = x.numel // x.shape[1]
         running = [updated(old_mean, mean, 1), updated(old_var, var, count / (count - 1))]
     else:
-        mean, var = _cast(graph, old_mean, vector.dtype), _cast(graph, old_var, vector.dtype)
+        mean, var = cast(graph, old_mean, vector.dtype), cast(graph, old_var, vector.dtype)
         running = []
-    affine = {key: _cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
+    affine = {key: cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
     y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **affine, eps=eps)
     return [y, mean, graph.call(bn_invstd, vector, var=var, eps=eps), *running]
 
@@ -159,7 +145,7 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
     else:
         of_input = graph.call(bn_frozen_input_gradient, template, grad=grad, gain=gain)
     gradients = zip((of_input, of_weight, of_bias), node.outputs, strict=True)
-    return [wanted and _cast(graph, value, wanted.dtype) for value, wanted in gradients]
+    return [wanted and cast(graph, value, wanted.dtype) for value, wanted in gradients]
 
 
 def _lower_cudnn(graph: Graph, node: Node) -> Outputs:
@@ -175,16 +161,11 @@ def _lower_cudnn_backward(graph: Graph, node: Node) -> Outputs:
     return _lower_backward(graph, node)
 
 
-def _moments_on_cpu(node: Node) -> workspace.Bytes:
+def moments_on_cpu(node: Node) -> workspace.Bytes:
     x = node.args["x"]
     if x.order == CHANNELS_LAST and x.dense and x.dtype.itemsize >= 4:
         return 0, 8 * x.nbytes // (x.shape[0] * x.shape[2])
     return x.numel * max(4, x.dtype.itemsize), 0
-
-
-def _normalising_reach(node: Node, sources: list[Value], axis: int, rank: int) -> int:
-    """Its other operands hold a number for each channel."""
-    return per_pixel(replace(node, args={"x": node.args["x"]}), sources, axis, rank)
 
 
 _whole = partial(define, cuda_workspace=workspace.dense_copies)
@@ -198,10 +179,14 @@ define("native_batch_norm", takes_any_numbers=True)
 _part = partial(define, launches=4, cuda_workspace=workspace.nothing)
 _part(bn_running, bn_invstd, bn_gain, bn_corrections)
 _part(bn_moments, splits=by_sample("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
-_part(bn_normalise, splits=by_sample("x", 0), layout=Layout.KEEPS, reach=_normalising_reach)
+_part(bn_normalise, splits=by_sample("x", 0), layout=Layout.KEEPS)
 _part(bn_gradient_sums, splits=by_sample("grad x", Sum, Sum), layout=Layout.REDUCES)
 _part(bn_input_gradient, splits=by_sample("grad x", 0), layout=Layout.KEEPS, cpu_slowness=2)
 _part(bn_frozen_input_gradient, splits=by_sample("grad", 0), layout=Layout.KEEPS)
-define(bn_moments, cpu_workspace=_moments_on_cpu)
+define(bn_moments, bands=by_row("x", Moments), cpu_workspace=moments_on_cpu)
+define(bn_normalise, bands=by_row("x", None))
+define(bn_gradient_sums, bands=by_row("grad x", Sum, Sum))
+define(bn_input_gradient, bands=by_row("grad x", None))
+define(bn_frozen_input_gradient, bands=by_row("grad", None))
 define(bn_gradient_sums, cuda_workspace=workspace.dense_copies)
 define(bn_frozen_input_gradient, cuda_workspace=lambda node: (4 * node.output.numel, 0))

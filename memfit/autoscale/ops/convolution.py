@@ -1,16 +1,19 @@
 """Convolutions of every kind."""
 
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import conv_flop_count
 
-from memfit.autoscale.ir.graph import Graph, Node, Value
+from memfit.autoscale.ir.graph import Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
 from memfit.autoscale.ops.reductions import Sum
-from memfit.autoscale.ops.rules import by_sample, window
+from memfit.autoscale.ops.rules import Rows, Split, Window, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
+from memfit.autoscale.ops.windows import Sliding, blank_with_rows, for_each_axis, rows_of, with_item
 
 
 def _convolution_backward(graph: Graph, node: Node) -> Outputs:
@@ -21,6 +24,72 @@ def _convolution_backward(graph: Graph, node: Node) -> Outputs:
     if not wanted[1]:
         node.args["input"] = blank_like(graph, node.args["input"])
     return unchanged(graph, node)
+
+
+def _gradients_apart(graph: Graph, node: Node) -> Outputs:
+    """The input's gradient is cut by the input's rows, and the weight's by the output's."""
+    args, (of_input, of_weight, of_bias) = node.args, node.outputs
+    grad, x = args["grad_output"], args["input"]
+    if of_bias and (args["transposed"] or not of_weight):
+        axes = dict(dim=[0, *range(2, grad.ndim)], keepdim=False, dtype=of_bias.dtype)
+        summed, of_bias = graph.call(aten.sum.dim_IntList, of_bias, self=grad, **axes), None
+    else:
+        summed = None
+    if of_weight:
+        mask = {"output_mask": [False, True, of_bias is not None]}
+        _, of_weight, of_bias = graph.add(
+            node.op, [None, of_weight, of_bias], **args | mask
+        ).outputs
+    if of_input:
+        alone = {"input": blank_like(graph, x), "output_mask": [True, False, False]}
+        of_input = graph.add(node.op, [of_input, None, None], **args | alone).output
+    return [of_input, of_weight, summed or of_bias]
+
+
+def _bands(node: Node) -> Iterator[Split]:
+    for axis in range(2, node.args["input"].ndim):
+        yield _band(node, axis)
+
+
+def _band(node: Node, axis: int) -> Split:
+    """The band comes with its zeros, so the call has no padding along its rows."""
+    args, rank = node.args, node.args["input"].ndim - 2
+    sliding = Sliding.of(args, args["weight"].shape[2:], rank, axis - 2)
+    backward = "grad_output" in args
+    source = "grad_output" if backward else "input"
+
+    def padded(padding: int) -> dict[str, Any]:
+        settings = {"padding": padding, "output_padding": 0}
+        return {
+            k: with_item(for_each_axis(args[k], rank), axis - 2, v) for k, v in settings.items()
+        }
+
+    unpadded, fully_padded = padded(0), padded(sliding.span - 1)
+
+    def gathering(op: Callable[..., Any], given: dict[str, Any], rows: Rows) -> Any:
+        return op(**given | unpadded)
+
+    def fitting(op: Callable[..., Any], given: dict[str, Any], rows: Rows) -> Any:
+        return op(**given | fully_padded)
+
+    def spreading(op: Callable[..., Any], given: dict[str, Any], rows: Rows) -> Any:
+        start, stop = sliding.under(sliding.over(rows))
+        if backward:
+            given["input"] = blank_with_rows(given["input"], axis, stop - start)
+        result = op(**given | unpadded)
+        return rows_of(result[0] if backward else result, axis, start, rows)
+
+    cut = {"input": axis, source: axis}
+    if backward and args["output_mask"][1]:
+        wider = "grad_output" if args["transposed"] else "input"
+        return Split(cut, (Sum,) * 3, window=Window({wider: sliding.under}, gathering))
+    if backward == args["transposed"]:
+        window = Window({source: sliding.under}, gathering)
+    elif sliding.stride == 1:
+        window = Window({source: sliding.over}, fitting)
+    else:
+        window = Window({source: sliding.over}, spreading, node.output.nbytes)
+    return Split(cut, (axis,) * len(node.outputs), window=window)
 
 
 def _maps(node: Node) -> tuple[Value, Value]:
@@ -93,6 +162,7 @@ def _on_cuda(node: Node) -> workspace.Bytes:
 
 define(
     "convolution*",
+    bands=_bands,
     layout=Layout.GAINS,
     has_channels_last_kernel=_has_a_good_kernel,
     flops=_flops,
@@ -101,10 +171,11 @@ define(
     cpu_workspace=_on_cpu,
     cuda_workspace=_on_cuda,
 )
-define("convolution", splits=by_sample("input", 0), reach=window)
+define("convolution", splits=by_sample("input", 0))
 define(
     "convolution_backward",
     lower=_convolution_backward,
     splits=by_sample("grad_output input", 0, Sum, Sum),
+    lower_for_bands=_gradients_apart,
     launches=3,
 )

@@ -3,7 +3,7 @@
 from memfit.autoscale.ir.graph import Graph, Node
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import keeping
-from memfit.autoscale.ops.rules import elementwise, per_pixel
+from memfit.autoscale.ops.rules import elementwise
 from memfit.autoscale.ops.spec import Layout, Outputs, define
 
 
@@ -17,7 +17,6 @@ define(
     "elu* gelu* hardsigmoid* hardswish* hardtanh* leaky_relu* mish* silu* softplus* threshold*",
     "log_sigmoid_forward log_sigmoid_backward",
     splits=elementwise,
-    reach=per_pixel,
     takes_any_numbers=True,
     cuda_workspace=workspace.nothing,
 )

@@ -58,6 +58,21 @@ def _nll_loss_backward(node: Node) -> Iterator[Split]:
         yield Split({"self": 0, "target": 0, **({"grad_output": 0} if unreduced else {})}, (0,))
 
 
+def _nll_loss_bands(node: Node) -> Iterator[Split]:
+    unreduced = node.args["reduction"] not in (MEAN, SUM)
+    for axis in (1, 2):
+        cut = {"self": axis + 1, "target": axis}
+        if "grad_output" in node.args:
+            yield Split(cut | ({"grad_output": axis} if unreduced else {}), (axis + 1,))
+        else:
+            yield Split(cut, (axis if unreduced else Sum, Sum))
+
+
+def _target_bands(node: Node) -> Iterator[Split]:
+    for axis in range(1, node.args["target"].ndim):
+        yield Split({"target": axis}, (Sum,))
+
+
 def _elementwise_loss(node: Node) -> Iterator[Split]:
     tensors = tensor_arguments(node)
     shape = tuple(torch.broadcast_shapes(*(value.shape for value in tensors.values())))
@@ -74,11 +89,12 @@ def _counting(node: Node) -> workspace.Bytes:
     return node.args["target"].numel * (17 if node.args["weight"] else 9), 0
 
 
-define(target_weight, splits=by_sample("target", Sum))
+define(target_weight, splits=by_sample("target", Sum), bands=_target_bands)
 define(target_weight, cpu_workspace=_counting, cuda_workspace=_counting)
 _nll = partial(define, cuda_workspace=workspace.contiguous_copies)
 _nll("nll_loss_forward nll_loss2d_forward", lower=_lower_nll_loss, splits=_nll_loss)
 _nll("nll_loss_backward nll_loss2d_backward", lower=reads_only_the_shape, splits=_nll_loss_backward)
+define("nll_loss2d_forward nll_loss2d_backward", bands=_nll_loss_bands)
 for _name in [
     "mse_loss",
     "smooth_l1_loss",

@@ -1,6 +1,7 @@
 """Ways to combine the micro-batches' results into the whole batch's."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -17,12 +18,12 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
 def merged_moments(means: Tensor, variances: Tensor) -> Tensor:
     """Of groups of equal size, by the law of total variance, which cancels no digits."""
     between, mean = torch.var_mean(means, dim=0, correction=0)
-    return torch.stack([mean, variances.mean(dim=0) + between])
+    return torch.stack([mean, variances.mean(dim=0) + between], -2)
 
 
 class Reduction(ABC):
     def __init__(self, value: Value, batch: int, start: int) -> None:
-        """`start` is the first sample that this process adds."""
+        """`start` is the first sample that this process adds. In bands, rows stand for samples."""
         self._value, self._batch, self._start = value, batch, start
 
     @abstractmethod
@@ -88,18 +89,43 @@ def reduced_by(reduce: Callable[..., Tensor]) -> ReductionFactory:
 
 
 class Moments(Reduction):
-    """A mean and a biased variance."""
+    """A mean and a biased variance, along the last axis but one."""
+
+    def __init__(self, value: Value, batch: int, start: int) -> None:
+        super().__init__(value, batch, start)
+        self._parts: list[tuple[Tensor, int, int]] = []
+        self._shared: Tensor | None = None
 
     def add(self, part: Tensor, start: int, stop: int) -> None:
-        if start == self._start:
-            self._rows = part.new_zeros(self._batch, *part.shape)
-        self._rows[start:stop] = part  # Once per sample: the weighting by count.
+        self._parts.append((part, start, stop))
 
     def summand(self, rank: int, processes: int) -> Tensor:
-        return self._rows
+        first = self._parts[0][0]
+        self._shared = first.new_zeros(self._batch, *first.shape)
+        for part, start, stop in self._parts:
+            self._shared[start:stop] = part  # Once per sample: the weighting by count.
+        return self._shared
 
     def result(self) -> Tensor:
-        return merged_moments(*self._rows.unbind(1))
+        if self._shared is not None:
+            return merged_moments(*self._shared.unbind(-2))
+        by_size = defaultdict(list)
+        for part, start, stop in self._parts:
+            by_size[stop - start].append(part)
+        total, count = self._parts[0][0], 0
+        for size, parts in by_size.items():
+            merged = merged_moments(*torch.stack(parts).unbind(-2)) if parts[1:] else parts[0]
+            share = size * len(parts) / (count + size * len(parts))
+            total = _mixed_moments(total, merged, share) if count else merged
+            count += size * len(parts)
+        return total
+
+
+def _mixed_moments(first: Tensor, second: Tensor, share: float) -> Tensor:
+    """Of two groups, of which the second is that share of both."""
+    mixed, gap = first.lerp(second, share), (second - first).select(-2, 0)
+    mixed.select(-2, 1).addcmul_(gap, gap, value=share * (1 - share))
+    return mixed
 
 
 class Gather(Reduction):
@@ -114,6 +140,13 @@ class Gather(Reduction):
             self._value = self._value.as_made(part, self._axis)
             self._whole = self._value.empty()
         self._samples(start, stop).copy_(part)
+        self._stop = stop
+
+    def add_band(self, part: Tensor, start: int, stop: int, axis: int, first_row: int) -> None:
+        if start == self._start and not first_row:
+            self._value = self._value.as_made(part, self._axis, axis)
+            self._whole = self._value.empty()
+        self._samples(start, stop).narrow(axis, first_row, part.shape[axis]).copy_(part)
         self._stop = stop
 
     def summand(self, rank: int, processes: int) -> Tensor:

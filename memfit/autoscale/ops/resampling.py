@@ -1,27 +1,59 @@
 """Pooling, resizing, padding and warping, whose first axis is the batch."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from memfit.autoscale.ir.graph import Node, Value
+from memfit.autoscale.ir.graph import Node
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import reads_only_the_shape
-from memfit.autoscale.ops.rules import NotLocalError, Split, alike, window
+from memfit.autoscale.ops.rules import Rows, Split, Window, alike
+from memfit.autoscale.ops.separable import separable
 from memfit.autoscale.ops.spec import Layout, define
+from memfit.autoscale.ops.windows import Sliding, blank_with_rows, for_each_axis, rows_of, with_item
 
 
 def _spatial(node: Node) -> Iterator[Split]:
     yield alike(node, 0, ("input_size", 0) if "input_size" in node.args else None)
 
 
-def _resized(reach: int, node: Node, sources: list[Value], axis: int, rank: int) -> int:
-    before, after = sources[0].shape[axis - rank], node.output.shape[axis - rank]
-    factor = after // before
-    scale = [value for key, value in node.args.items() if key.startswith("scales")][axis]
-    regular = after == before * factor and factor & (factor - 1) == 0 and scale in (None, factor)
-    if node.args.get("align_corners") or not regular:
-        raise NotLocalError(f"{node.name} aligns corners, or does not enlarge by a power of two")
-    return reach
+def _max_pool_bands(node: Node) -> Iterator[Split]:
+    """Only along the first axis that counts, where an index is a row's offset from the band's."""
+    x, rank = node.args["self"], 3 if "3d" in node.name else 2
+    if x.ndim != rank + 2:
+        return
+    axis = next((axis for axis in range(2, x.ndim) if x.shape[axis] > 1), 2)
+    sliding = Sliding.of(node.args, node.args["kernel_size"], rank, axis - 2)
+    row, height = math.prod(x.shape[axis + 1 :]), x.shape[axis]
+
+    def under(rows: Rows) -> Rows:
+        """From a multiple of the stride on. What the false border spoils is then cut off."""
+        start, stop = sliding.under(rows)
+        return max(0, start // sliding.stride * sliding.stride), min(stop, height)
+
+    def pooling(op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Any:
+        start = under(rows)[0]
+        maxima, places = (rows_of(t, axis, start // sliding.stride, rows) for t in op(**args))
+        return maxima, places.add_(start * row)
+
+    def over(rows: Rows) -> Rows:
+        (start, stop), count = sliding.over(rows), node.args["indices"].shape[axis]
+        return min(max(start, 0), count - 1), min(max(stop, 1), count)
+
+    def unpooling(op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Any:
+        start, stop = sliding.under(over(rows))
+        args["self"] = blank_with_rows(args["self"], axis, stop - start)
+        args["padding"] = with_item(for_each_axis(args["padding"], rank), axis - 2, 0)
+        return rows_of(op(**args | {"indices": args["indices"] - start * row}), axis, start, rows)
+
+    if "indices" in node.args:
+        reads = {"grad_output": over, "indices": over}
+        window = Window(reads, unpooling, node.output.nbytes + node.args["indices"].nbytes)
+    else:
+        window = Window({"self": under}, pooling, sum(value.nbytes for value in node.results))
+    yield replace(alike(node, axis), window=window)
 
 
 _resampling = partial(define, splits=_spatial, cpu_workspace=workspace.dense_copies)
@@ -48,13 +80,21 @@ define(
     "avg_pool2d_backward avg_pool3d_backward adaptive_max_pool2d_backward",
     "adaptive_max_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward",
     "max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
+    "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward",
+    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
     lower=reads_only_the_shape,
 )
-define("avg_pool2d avg_pool3d", reach=window)
-define("max_pool2d_with_indices max_pool3d_with_indices", reach=window, positions=1)
-define("upsample_nearest2d upsample_nearest3d", reach=partial(_resized, 0))
-define("upsample_bilinear2d upsample_trilinear3d", reach=partial(_resized, 1))
-define("upsample_bicubic2d", reach=partial(_resized, 2), cpu_slowness=8)
+define("max_pool2d_with_indices* max_pool3d_with_indices*", bands=_max_pool_bands)
+define(
+    "avg_pool2d* avg_pool3d* _adaptive_avg_pool2d* _adaptive_avg_pool3d*",
+    "upsample_nearest1d* upsample_nearest2d* upsample_nearest3d* _upsample_nearest_exact1d*",
+    "_upsample_nearest_exact2d* _upsample_nearest_exact3d* upsample_linear1d* upsample_bilinear2d*",
+    "upsample_bicubic2d* upsample_trilinear3d* _upsample_bilinear2d_aa*",
+    "reflection_pad1d* reflection_pad2d* reflection_pad3d*",
+    "replication_pad1d* replication_pad2d* replication_pad3d*",
+    bands=separable,
+)
+define("upsample_bicubic2d", cpu_slowness=8)
 define("avg_pool2d* max_pool2d_with_indices*", layout=Layout.KEEPS)
 define("upsample_nearest2d* upsample_bilinear2d*", layout=Layout.KEEPS_IF_DENSE)
 define("avg_pool2d upsample_bilinear2d", cpu_slowness=4)

@@ -5,12 +5,27 @@ pieces, or reduce to the whole. It holds whether or not the axis is the batch's,
 wrong axis can waste memory but cannot change a result.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops.reductions import ReductionFactory
+
+Rows = tuple[int, int]
+"""The first of a range, and the one after its last."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """How an operator computes some rows of its result from other rows of its inputs."""
+
+    reads: Mapping[str, Callable[[Rows], Rows]]
+    """By argument. Rows beyond the border are zeros. The other cut arguments are aligned."""
+    run: Callable[[Callable[..., Any], dict[str, Any], Rows], Any]
+    """From the operator, its arguments with those rows, and the rows that are wanted."""
+    workspace: int = 0
+    """Bytes, for all the rows."""
 
 
 @dataclass(frozen=True)
@@ -21,15 +36,10 @@ class Split:
     """For each output, the axis along which it comes out cut, or how it is reduced."""
     extent: tuple[str, int | None] | None = None
     """The argument, and the item of it, that spells out the length of the cut axis."""
-
-
-class NotLocalError(Exception):
-    """A part of the image might not give the same part of the output."""
+    window: Window | None = None
 
 
 SplitRule = Callable[[Node], Iterable[Split]]
-ReachRule = Callable[[Node, list[Value], int, int], int]
-"""Given the inputs that depend on the image, a spatial axis and their number. In input elements."""
 
 
 def tensor_arguments(node: Node) -> dict[str, Value]:
@@ -85,47 +95,11 @@ def by_sample(cut: str, *outputs: int | ReductionFactory, count: str | None = No
     return lambda node: [split]
 
 
-def not_local(node: Node, sources: list[Value], axis: int, rank: int) -> int:
-    raise NotLocalError(f"{node.name} is not known to be local")
+def by_row(cut: str, *outputs: ReductionFactory | None) -> SplitRule:
+    """For a layer that treats all pixels alike. None stands for an output that is a map too."""
 
+    def rule(node: Node) -> Iterator[Split]:
+        for axis in range(2, node.inputs[0].ndim):
+            yield Split(dict.fromkeys(cut.split(), axis), tuple(out or axis for out in outputs))
 
-def per_pixel(node: Node, sources: list[Value], axis: int, rank: int) -> int:
-    """Each operand must follow the image's grid, or else be the same all over the batch."""
-    output = node.output
-    for value in node.inputs:
-        batch = value.shape[:1] if value.ndim == output.ndim else ()
-        if value in sources:
-            uniform = (batch, value.shape[-rank:]) == (output.shape[:1], output.shape[-rank:])
-        else:
-            uniform = all(length == 1 for length in (*batch, *value.shape[-rank:]))
-        if not uniform:
-            not_local(node, sources, axis, rank)
-    return 0
-
-
-def along_channels(node: Node, sources: list[Value], axis: int, rank: int) -> int:
-    on_channels = node.args.get("dim") in (1, [1], -rank - 1, [-rank - 1])
-    if not (on_channels and sources[0].ndim == rank + 2 and len(sources) == len(node.inputs)):
-        not_local(node, sources, axis, rank)
-    return 0
-
-
-def window(node: Node, sources: list[Value], axis: int, rank: int) -> int:
-    """Of a convolution or a pooling."""
-    args, x = node.args, sources[0]
-    if sources != node.inputs[:1] or x.ndim != rank + 2:
-        not_local(node, sources, axis, rank)
-
-    def setting(name: str, default: int) -> int:
-        values = args.get(name) or [default]
-        return int(values[axis] if len(values) > 1 else values[0])
-
-    before, after = x.shape[axis - rank], node.output.shape[axis - rank]
-    kernel = args["weight"].shape[axis - rank] if "weight" in args else setting("kernel_size", 1)
-    span, stride = setting("dilation", 1) * (kernel - 1), setting("stride", kernel)
-    padding = setting("padding", 0)
-    if args.get("transposed") and after == before * stride:
-        return -(-(span + padding) // stride)
-    if not args.get("transposed") and before == after * stride:
-        return max(padding, span + 1 - stride - padding)
-    raise NotLocalError(f"{node.name} does not keep to a regular grid at this size")
+    return rule

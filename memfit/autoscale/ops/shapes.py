@@ -1,17 +1,20 @@
 """Views, and operators that move elements without changing them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import overwritten
 from memfit.autoscale.ops.reductions import Sum
-from memfit.autoscale.ops.rules import Split, alike, along_channels, along_other_axes, named_axes
+from memfit.autoscale.ops.rules import Rows, Split, Window, alike, along_other_axes, named_axes
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
+from memfit.autoscale.ops.windows import FEW_ROWS, regrouping, rows_of, shifted, with_item
 
 
 def _reshape(node: Node) -> Iterator[Split]:
@@ -21,6 +24,78 @@ def _reshape(node: Node) -> Iterator[Split]:
         for j in range(len(after)):
             if math.prod(before[:i]) == math.prod(after[:j]):
                 yield Split({"self": i}, (j,), ("shape", j))
+
+
+def _reshape_bands(node: Node) -> Iterator[Split]:
+    for split in _reshape(node):
+        i, j = split.inputs["self"], split.extent[1]  # type: ignore[index]
+        assert j is not None
+        before, after = node.inputs[0].shape[i], node.output.shape[j]
+        if before != after and math.gcd(before, after) > 1:
+            window = regrouping(j, before, after, partial(_with_rows, j))
+            yield Split(split.inputs, split.outputs, window=window)
+
+
+def _with_rows(axis: int, args: dict[str, Any], count: int) -> dict[str, Any]:
+    return args | {"shape": with_item(args["shape"], axis, count)}
+
+
+def _shuffle_bands(node: Node) -> Iterator[Split]:
+    axis = node.output.ndim - 2
+    heights = node.inputs[0].shape[axis], node.output.shape[axis]
+    yield Split({"self": axis}, (axis,), window=regrouping(axis, *heights, lambda args, _: args))
+
+
+def _pad_bands(node: Node) -> Iterator[Split]:
+    for at in range(0, len(node.args["pad"]), 2):
+        if any(node.args["pad"][at : at + 2]):
+            yield _pad_band(node, at)
+
+
+def _pad_band(node: Node, at: int) -> Split:
+    pad, axis = node.args["pad"], node.output.ndim - 1 - at // 2
+    top, height = pad[at], node.inputs[0].shape[axis]
+
+    def run(op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Tensor:
+        y: Tensor = op(**args | {"pad": [*pad[:at], 0, 0, *pad[at + 2 :]]})
+        if args["value"]:
+            inside = slice(max(0, top - rows[0]), max(0, top + height - rows[0]))
+            y.movedim(axis, 0)[: inside.start] = y.movedim(axis, 0)[inside.stop :] = args["value"]
+        return y
+
+    return Split({"self": axis}, (axis,), window=Window({"self": shifted(-top)}, run))
+
+
+def _slice_bands(node: Node) -> Iterator[Split]:
+    """Along the axis that is sliced. A few rows may come from afar, as in circular padding."""
+    args = node.args
+    wide = args["self"] if node.target is aten.slice else node.output
+    axis = args["dim"] % wide.ndim
+    start, stop, step = slice(args["start"], args["end"], args["step"]).indices(wide.shape[axis])
+    if step != 1 or stop <= start:
+        return
+    few = stop - start <= min(FEW_ROWS, wide.shape[axis] // 2)
+    part = "src" if node.target is aten.slice_scatter else "grad_output"
+
+    def picking(op: Any, given: dict[str, Any], rows: Rows) -> Any:
+        return rows_of(given["self"], axis, rows[0], (start, stop)) if few else given["self"]
+
+    def placing(op: Any, given: dict[str, Any], rows: Rows) -> Any:
+        placed = rows_of(given[part], axis, start, rows) if few else given[part]
+        if "self" not in given:
+            return placed
+        y, inside = given["self"].clone(), (max(start, rows[0]), min(stop, rows[1]))
+        if inside[0] < inside[1]:
+            rows_of(y, axis, rows[0], inside).copy_(rows_of(placed, axis, rows[0], inside))
+        return y
+
+    if node.target is aten.slice:
+        window = Window({} if few else {"self": shifted(start)}, picking)
+        yield Split({"self": axis}, (Sum if few else axis,), window=window)
+    else:
+        reads = {} if few else {part: shifted(-start)}
+        cut = dict.fromkeys([*reads, *(["self"] if "self" in args else [])], axis)
+        yield Split(cut, (axis,), window=Window(reads, placing))
 
 
 def _permute(node: Node) -> Iterator[Split]:
@@ -111,7 +186,7 @@ def _sort_on_cuda(node: Node) -> workspace.Bytes:
 
 
 _moving = partial(define, cuda_workspace=workspace.nothing)
-_moving("reshape", splits=_reshape)
+_moving("reshape", splits=_reshape, bands=_reshape_bands)
 _moving("permute", splits=_permute)
 _moving("select", splits=_select)
 _moving("select_backward", splits=_select_backward)
@@ -119,15 +194,17 @@ _moving("select_scatter", splits=_select_scatter)
 _moving("stack", splits=_stack)
 _moving("index_select index_add", splits=_index_select)
 _moving("index", splits=_look_up)
-_moving("constant_pad_nd", splits=_constant_pad)
+_moving("constant_pad_nd", splits=_constant_pad, bands=_pad_bands)
 _moving("repeat", splits=_repeat)
 _moving("slice* slice_scatter cat flip gather scatter scatter_add glu*", splits=along_other_axes)
 define("embedding embedding_dense_backward", splits=_embedding)
-define("slice cat", reach=along_channels, layout=Layout.KEEPS)
+define("slice cat", layout=Layout.KEEPS)
+define("slice* slice_scatter", bands=_slice_bands)
 define("slice_backward", lower=_slice_backward)
 define("roll", splits=along_other_axes, cuda_workspace=workspace.first_input)
 define(
     "pixel_shuffle pixel_unshuffle",
+    bands=_shuffle_bands,
     splits=_optionally_batched,
     cuda_workspace=workspace.first_input,
 )

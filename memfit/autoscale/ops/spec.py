@@ -43,10 +43,9 @@ class OpSpec:
     """Its result is a constant, which code often goes on to fill."""
 
     splits: rules.SplitRule = rules.whole
-    reach: rules.ReachRule = rules.not_local
-    """Along a spatial axis, how far beyond its own place an output element reads its input."""
-    positions: int | None = None
-    """An output that holds places in the image, which would differ in a part of it."""
+    bands: rules.SplitRule = rules.whole
+    """Further ways to cut one sample into rows. `splits` are tried for that too."""
+    lower_for_bands: Callable[[Graph, Node], Outputs] = unchanged
     layout: Layout | None = None
     has_channels_last_kernel: Callable[[Node], bool] = lambda node: True
 
@@ -69,7 +68,6 @@ _VIEW = OpSpec(cuda_workspace=workspace.nothing, moves_bytes=False)
 _POINTWISE = OpSpec(
     takes_any_numbers=True,
     splits=rules.elementwise,
-    reach=rules.per_pixel,
     layout=Layout.ELEMENTWISE,
     cuda_workspace=workspace.nothing,
 )

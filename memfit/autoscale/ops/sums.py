@@ -10,7 +10,6 @@ from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum, reduced_by
 from memfit.autoscale.ops.rules import (
     Split,
-    along_channels,
     along_other_axes,
     elementwise,
     named_axes,
@@ -62,7 +61,6 @@ _define("amin min all", reduced_by(torch.amin), workspace.nothing)
 _define("argmax argmin var std var_mean std_mean", None, workspace.nothing)
 define("linalg_vector_norm", splits=_norm, cuda_workspace=workspace.nothing)
 define("sum mean", layout=Layout.REDUCES)
-define("sum mean max amax amin argmax _softmax _log_softmax", reach=along_channels)
 define(
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
     splits=along_other_axes,

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops.cost import flops
-from memfit.autoscale.partition.axes import Partition
+from memfit.autoscale.partition.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,12 @@ class _Levels:
                 self._place(node, 0)
         reduced = filter(self._partition.is_reduced, self._ready)
         start = max((self._ready[value] for value in reduced), default=0)
-        resumed = 0
+        resumed, is_reduced = 0, self._partition.is_reduced
         for node in self._inputs:
             self._place(node, max(start, resumed) if node in self._from_model else resumed)
             if node.pauses:
                 resumed = self.of[node] + 1
-            if fine and flops(node):
+            if fine and flops(node) and not (self._partition.rows and is_reduced(node.output)):
                 start = max(start, self.of[node] + 1)
 
     def _delay(self) -> None:

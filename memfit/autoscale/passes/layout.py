@@ -62,7 +62,7 @@ def _can_run_channels_last(node: Node) -> bool:
         return not _maps(node.results)
     if spec.layout is Layout.ELEMENTWISE:
         return _maps(node.results) == node.results
-    images = [value for value in (*_operands(node), *node.outputs[:1]) if value and value.ndim > 1]
+    images = [value for value in (*_operands(node), *node.outputs[:1]) if value and value.ndim > 2]
     return _maps(images) == images
 
 

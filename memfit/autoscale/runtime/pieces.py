@@ -1,61 +1,134 @@
-"""A value of the batch between two stages, which may each have their own micro-batch."""
+"""A value of the batch between two stages, which may each cut it in their own way."""
+
+from bisect import bisect_right
+from itertools import takewhile
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from memfit.autoscale.ir.graph import Value
 from memfit.autoscale.ops.reductions import narrow
+from memfit.autoscale.ops.windows import rows_of
 from memfit.autoscale.runtime.stores import Store
 
 
-def _piece_shape(value: Value, axis: int, batch: int, samples: int) -> list[int]:
-    shape = list(value.shape)
-    shape[axis] = shape[axis] // batch * samples
-    return shape
+class Piece(NamedTuple):
+    """A range of samples by a range of rows."""
+
+    start: int
+    stop: int
+    top: int
+    bottom: int
+
+
+class Shape(NamedTuple):
+    """How a value is cut. One that has no bands counts as one row high."""
+
+    value: Value
+    batch: int
+    axis: int
+    rows: int | None = None
+    height: int = 1
+
+    def of(self, piece: Piece) -> list[int]:
+        shape = list(self.value.shape)
+        shape[self.axis] = shape[self.axis] // self.batch * (piece.stop - piece.start)
+        if self.rows is not None and not self.has_all_rows(piece):
+            shape[self.rows] = piece.bottom - piece.top
+        return shape
+
+    def has_all_rows(self, piece: Piece) -> bool:
+        return piece.bottom - piece.top == self.height
+
+    def part(self, tensor: Tensor, piece: Piece, wanted: Piece) -> Tensor:
+        """A view of what the piece has of the wanted one."""
+        start, stop = max(piece.start, wanted.start), min(piece.stop, wanted.stop)
+        if (start, stop) != piece[:2]:
+            count = piece.stop - piece.start
+            tensor = narrow(tensor, self.axis, count, start - piece.start, stop - piece.start)
+        rows = max(piece.top, wanted.top), min(piece.bottom, wanted.bottom)
+        if self.rows is not None and rows != piece[2:]:
+            tensor = rows_of(tensor, self.rows, piece.top, rows)
+        return tensor
+
+    def as_made(self, piece: Tensor) -> "Shape":
+        return self._replace(value=self.value.as_made(piece, self.axis, self.rows))
 
 
 class Kept:
-    """In memory, as the micro-batches that produced it, so each can be freed on its own."""
+    """In memory, as the pieces that produced it, so each can be freed on its own."""
 
-    def __init__(self, value: Value, axis: int, batch: int) -> None:
-        self._value, self._axis, self._batch = value, axis, batch
-        self._pieces: list[tuple[int, int, Tensor]] = []
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._pieces: list[tuple[Piece, Tensor]] = []
 
-    def put(self, tensor: Tensor, start: int, stop: int) -> None:
-        self._pieces.append((start, stop, tensor))
+    def put(self, tensor: Tensor, piece: Piece) -> None:
+        self._pieces.append((piece, tensor))
 
-    def take(self, start: int, stop: int, release: bool) -> Tensor:
-        parts = []
-        for first, last, piece in self._pieces:
-            if start <= first and last <= stop:
-                parts.append(piece)
-            elif first < stop and last > start:
-                inside = max(start, first) - first, min(stop, last) - first
-                parts.append(narrow(piece, self._axis, last - first, *inside))
-        if release:
-            self._pieces = [piece for piece in self._pieces if piece[1] > stop]
-        if len(parts) == 1:
-            return parts[0]
-        joined = self._value.empty(_piece_shape(self._value, self._axis, self._batch, stop - start))
-        return torch.cat(parts, self._axis, out=joined)
+    def take(self, wanted: Piece) -> Tensor:
+        shape = self._shape
+        parts = [
+            (p, t)
+            for p, t in self._candidates(wanted)
+            if p.bottom > wanted.top and p.top < wanted.bottom
+        ]
+        views = [shape.part(tensor, piece, wanted) for piece, tensor in parts]
+        if len(views) == 1:
+            return views[0]
+        joined = shape.value.empty(shape.of(wanted))
+        if shape.has_all_rows(wanted) and shape.has_all_rows(parts[0][0]):
+            return torch.cat(views, shape.axis, out=joined)
+        for (piece, _), view in zip(parts, views, strict=True):
+            shape.part(joined, wanted, piece).copy_(view)
+        return joined
+
+    def release(self, start: int, stop: int, row: int) -> None:
+        """All that lies before that row of those samples."""
+        last = stop if row == self._shape.height else start
+
+        def is_done(piece: Piece) -> bool:
+            return piece.stop <= last or (piece.stop <= stop and piece.bottom <= row)
+
+        del self._pieces[: sum(1 for _ in takewhile(lambda each: is_done(each[0]), self._pieces))]
+
+    def _candidates(self, wanted: Piece) -> list[tuple[Piece, Tensor]]:
+        pieces = self._pieces
+        first = bisect_right(pieces, wanted.start, key=lambda each: each[0].stop)
+        if first < len(pieces) and (stop := pieces[first][0].stop) >= wanted.stop:
+            first = bisect_right(pieces, (stop, wanted.top), key=lambda each: each[0][1::2])
+            last = bisect_right(pieces, (stop, wanted.bottom - 1), key=lambda each: each[0][1:3])
+        else:
+            last = bisect_right(pieces, wanted.stop - 1, key=lambda each: each[0].start)
+        return pieces[first:last]
 
 
 class Offloaded:
-    """In a store, sample after sample. This process has `count` of the batch's."""
+    """In a store, sample after sample and row after row. This process has `count` samples."""
 
-    def __init__(self, value: Value, axis: int, batch: int, count: int, store: Store) -> None:
-        self._value, self._axis, self._batch, self._store = value, axis, batch, store
-        self._order = [axis, *(other for other in value.order if other != axis)]
-        self._sample_bytes = value.nbytes // batch
+    def __init__(self, shape: Shape, count: int, store: Store) -> None:
+        self._shape, self._store = shape, store
+        outer = dict.fromkeys(axis for axis in (shape.axis, shape.rows) if axis is not None)
+        self._order = [*outer, *(axis for axis in shape.value.order if axis not in outer)]
+        self._sample_bytes = shape.value.nbytes // shape.batch
         self._region = store.reserve(self._sample_bytes * count)
 
-    def put(self, tensor: Tensor, start: int, stop: int) -> None:
-        flat = tensor.permute(self._order).contiguous()
-        self._store.write(self._region, start * self._sample_bytes, flat)
+    def put(self, tensor: Tensor, piece: Piece) -> None:
+        for offset, part in self._runs(tensor.permute(self._order).contiguous(), piece):
+            self._store.write(self._region, offset, part)
 
-    def take(self, start: int, stop: int) -> Tensor:
-        value = self._value
-        shape = _piece_shape(value, self._axis, self._batch, stop - start)
+    def take(self, piece: Piece) -> Tensor:
+        value, shape = self._shape.value, self._shape.of(piece)
         tensor = torch.empty_permuted(shape, self._order, dtype=value.dtype, device=value.device)
-        self._store.read(self._region, start * self._sample_bytes, tensor.permute(self._order))
-        return tensor
+        for offset, part in self._runs(tensor.permute(self._order), piece):
+            self._store.read(self._region, offset, part)
+        return value.dense_piece(tensor)
+
+    def _runs(self, flat: Tensor, piece: Piece) -> list[tuple[int, Tensor]]:
+        """The parts of a piece that lie together in the store, with their offsets."""
+        shape, start = self._shape, piece.start * self._sample_bytes
+        if shape.has_all_rows(piece):
+            return [(start, flat)]
+        parts = [flat] if shape.rows == shape.axis else list(flat)
+        row = parts[0][0].nbytes
+        return [(start + (i * shape.height + piece.top) * row, p) for i, p in enumerate(parts)]

@@ -23,8 +23,7 @@ class StagedRoute:
         self.trace, self.program, self._shard = trace, program, shard
         self._store = store_for(device)
         graph, axes = program.partition.graph, program.partition.axes
-        compiled = dict(zip(trace.graph.inputs, graph.inputs, strict=True))
-        self._values = {slot: compiled.get(value, value) for value, slot in trace.slots.items()}
+        self._values = {slot: value for value, slot in trace.slots.items()}
         self._read_whole = set(graph.outputs).union(
             *(n.inputs for n in graph.nodes if n.target is not cut or axes[n.output] != 0)
         )

@@ -6,11 +6,12 @@ from enum import Enum
 import torch
 
 from memfit.autoscale.device.hardware import Hardware
-from memfit.autoscale.ir.graph import Node, Value
+from memfit.autoscale.ir.graph import Node, Value, values_in
 from memfit.autoscale.ops import cost
 from memfit.autoscale.ops.allocation import gather
 from memfit.autoscale.ops.spec import spec_of
-from memfit.autoscale.partition.axes import Partition
+from memfit.autoscale.partition.partition import Partition
+from memfit.autoscale.partition.rows import reach
 from memfit.autoscale.partition.stages import Stage
 
 
@@ -41,15 +42,25 @@ class Action:
     slices: bool = False
     """Its output is a part of its input, and is copied only if it outlives the stage."""
     workspace: int = 0
-    """Bytes per sample in a stage that loops."""
+    """Bytes for each piece, in a stage that loops."""
     fixed_workspace: int = 0
     chunk: int = 0
     """If set, the rows that its operator takes at a time."""
+    reach: tuple[float, ...] = ()
+    """In bands, by how many pieces more than its own it reads each input."""
+    row: float = 0.0
+    """How many pieces one of its rows spans."""
+    band_workspace: int = 0
+    """Further bytes for each piece, where they are bands."""
+    band_sums: int = 0
+    """Bytes in which one sample's bands are reduced."""
 
 
 @dataclass
 class ActionTable:
+    partition: Partition
     batch: int
+    """How many of the smallest pieces there are: samples, or else bands of them."""
     hardware: Hardware
     loops: list[bool] = field(default_factory=list)
     """For each stage, whether it loops over micro-batches. The last one only holds the outputs."""
@@ -69,8 +80,12 @@ class ActionTable:
 def list_actions(
     partition: Partition, stages: list[Stage], hardware: Hardware, device: torch.device
 ) -> ActionTable:
-    batch, local_batch = partition.batch, partition.local_batch
-    table = ActionTable(local_batch, hardware, [stage.loops for stage in stages] + [False])
+    batch, banding = partition.batch, partition.banding
+    local_batch = partition.pieces // banding.bands * banding.samples
+    share = banding.samples / banding.bands / batch  # Of the whole batch, in one piece.
+    table = ActionTable(
+        partition, partition.pieces, hardware, [stage.loops for stage in stages] + [False]
+    )
     homes = {node: number for number, stage in enumerate(stages) for node in stage.nodes}
     outputs = [partition.root_of(value) for value in partition.graph.outputs]
     read = {*outputs, *(partition.root_of(value) for node in homes for value in node.inputs)}
@@ -104,17 +119,47 @@ def list_actions(
             reduced=tuple(index[value] for value in reduced if value in read),
             heavy=cost.flops(node) > 0,
             slices=node.view,
-            workspace=workspace // batch if is_split else workspace,
+            workspace=int(workspace * share) if is_split else workspace,
             fixed_workspace=fixed_workspace,
             chunk=node.args["chunk"] if spec_of(node).chunked_rows else 0,
         )
         action.pinned = not is_split or bool(action.reduced)
+        if node in partition.row_splits:
+            _note_bands(action, node, partition, share)
         table.actions.append(action)
         for value in action.outputs if is_split else ():
             seconds = table.size[value] / hardware.offload_bytes_per_second
             calls, copy = 4 * hardware.call_seconds, new_value(None)
             table.offloading[value] = len(table.actions), len(table.actions) + 1
-            table.actions.append(Action(Kind.STORE, (value,), (copy,), seconds, calls))
-            table.actions.append(Action(Kind.LOAD, (copy,), (value,), seconds / 2, calls))
+            made = table.values[value]
+            reordered = made and not partition.lies_together(made, partition.rows.get(made))
+            extra = table.size[value] // table.batch if reordered else 0
+            for kind, source, result, time in (
+                (Kind.STORE, value, copy, seconds),
+                (Kind.LOAD, copy, value, seconds / 2),
+            ):
+                moving = Action(kind, (source,), (result,), time, calls, workspace=extra)
+                moving.reach, moving.row = (0.0,), action.row
+                table.actions.append(moving)
     table.outputs = [index[value] for value in dict.fromkeys(outputs) if value.node is not None]
     return table
+
+
+def _note_bands(action: Action, node: Node, partition: Partition, share: float) -> None:
+    bands, window = partition.banding.bands, partition.row_splits[node].window
+    reaches: dict[Value, float] = {}
+    for key, arg in node.args.items():
+        for value in values_in(arg):
+            wider = reach(partition, node, key)
+            while value.node and partition.is_derived(value.node):
+                wider, value = wider + reach(partition, value.node, "self"), value.node.args["self"]
+            if value.node:
+                reaches[value] = max(reaches.get(value, 0.0), wider * bands)
+    action.reach, action.row = tuple(reaches.values()), bands / partition.height_of(node)
+    if node.target is not gather:
+        action.band_sums = sum(v.nbytes for v in node.results if partition.is_reduced(v))
+    # At the border, an input is copied to give it its zeros.
+    copied = {*partition.compacted_for(node, in_bands=True), *(window.reads if window else ())}
+    copies = sum(node.args[key].nbytes for key in copied - {*partition.compacted_for(node)})
+    own = window.workspace * partition.batch if window else 0
+    action.band_workspace = int((own + (0 if node.view else copies)) * share)

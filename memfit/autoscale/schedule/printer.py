@@ -14,7 +14,10 @@ def format_schedule(schedule: Schedule, printer: Printer) -> list[str]:
 
     for stage, indices in enumerate(schedule.actions_at):
         if indices:
-            size = f"micro-batches of {schedule.micro[stage]}" if table.loops[stage] else "whole"
+            micro, partition = schedule.micro[stage], table.partition
+            size = f"micro-batches of {partition.samples_in(micro)}"
+            size += f" in {bands} bands" if (bands := partition.bands_for(micro)) > 1 else ""
+            size = size if table.loops[stage] else "whole"
             held, peak = format_bytes(schedule.held[stage]), format_bytes(schedule.memory[stage])
             time = f"{1000 * schedule.seconds[stage]:.3g} ms"
             lines.append(f"stage {stage}: {size}, {held} held, {peak} at the peak, {time}")

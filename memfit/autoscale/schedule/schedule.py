@@ -1,20 +1,12 @@
 """Which actions run in which stage, with the time and memory that follow from it."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from memfit.autoscale.schedule.actions import ActionTable, Kind
-
-
-class Touch(NamedTuple):
-    """How a stage meets a value."""
-
-    piece: int
-    """The samples in each stored piece of it, or 0 if the stage produces it."""
-    leaves: bool
-    """Whether it stays in memory for a later stage."""
+from memfit.autoscale.schedule.simulation import Simulation, Touch
 
 
 class Schedule:
@@ -39,9 +31,7 @@ class Schedule:
         self.working = np.zeros(count)
         """The most that each stage adds to them."""
         self.seconds = np.zeros(count)
-        self._unit = [
-            s / batch if p else s for s, p in zip(table.size, table.in_pieces, strict=True)
-        ]
+        self._simulate = Simulation(table, self.touches).run
         self._stale_values: set[int] = set()
         self._stale_stages: set[int] = set()
         self._undo: list[tuple[Any, ...]] = []
@@ -81,7 +71,25 @@ class Schedule:
 
     @property
     def micro_batches(self) -> list[int]:
-        """Of the stages that loop, and have work."""
+        """In samples, of the stages that loop and have work."""
+        return list(map(self.table.partition.samples_in, self._loops))
+
+    @property
+    def bands(self) -> int:
+        """The most that any stage uses."""
+        return max(map(self.table.partition.bands_for, self._loops), default=1)
+
+    @property
+    def stored_bytes(self) -> int:
+        """The most that is offloaded at one time."""
+        stored = np.zeros(len(self.held))
+        for value, (store, _) in self.table.offloading.items():
+            for born, last in self.spans[self.table.actions[store].outputs[0]]:
+                stored[born : last + 1] += self.table.size[value]
+        return int(stored.max())
+
+    @property
+    def _loops(self) -> list[int]:
         stages = zip(self.micro, self.table.loops, self.actions_at, strict=True)
         return [micro for micro, loops, actions in stages if loops and actions]
 
@@ -123,7 +131,9 @@ class Schedule:
         for value in self._stale_values:
             self._update_value(value)
         for stage in self._stale_stages:
-            self.working[stage], self.seconds[stage] = self._simulate(stage)
+            self.working[stage], self.seconds[stage] = self._simulate(
+                stage, self.micro[stage], self.actions_at[stage]
+            )
         self._stale_values.clear()
         self._stale_stages.clear()
 
@@ -213,72 +223,3 @@ class Schedule:
         self._undo.append((self.touches.__setitem__, value, old))
         self._undo.append((self.spans.__setitem__, value, self.spans[value]))
         self.touches[value], self.spans[value] = touches, spans
-
-    def _simulate(self, stage: int) -> tuple[float, float]:
-        """The bytes that a stage adds at its worst moment, and its time."""
-        table, touches = self.table, self.touches
-        actions = [table.actions[index] for index in sorted(self.actions_at[stage])]
-        batch, micro, loops = table.batch, self.micro[stage], table.loops[stage]
-        count = micro if loops else 1
-        unit = self._unit
-        copy_seconds = 2 / table.hardware.bytes_per_second
-
-        last: dict[int, int] = {}
-        for position in range(len(actions) - 1, -1, -1):
-            action = actions[position]
-            for value in action.outputs + action.inputs:
-                last.setdefault(value, position)
-            if action.slices and action.inputs and not touches[action.outputs[0]][stage].leaves:
-                base = action.inputs[0]
-                last[base] = max(last[base], last[action.outputs[0]])
-
-        live = peak = growth = partial = seconds = call_seconds = 0.0
-        freed_after = [0.0] * len(actions)
-        freed_per_sample: dict[int, float] = {}  # By the size of the pieces that are freed.
-        met = set()
-        for position, action in enumerate(actions):
-            for value in action.inputs:
-                if value in met or (loops and not table.in_pieces[value]):
-                    continue
-                met.add(value)
-                piece, leaves = touches[value][stage]
-                size = unit[value] * count
-                if piece < micro:  # Smaller pieces are joined by a copy.
-                    seconds += table.size[value] * copy_seconds
-                    peak = max(peak, live + size)
-                    live += size if leaves else 0
-                if piece < micro or (piece == micro and not leaves):
-                    freed_after[last[value]] += size
-                if not leaves:
-                    piece = max(piece, micro)
-                    freed_per_sample[piece] = freed_per_sample.get(piece, 0) + unit[value]
-            for value in action.outputs:
-                met.add(value)
-                if touches[value][stage].leaves:
-                    live += unit[value] * count
-                    growth += unit[value]
-                    seconds += table.size[value] * copy_seconds if action.slices else 0
-                elif not action.slices:
-                    live += unit[value] * count
-                    freed_after[last[value]] += unit[value] * count
-            if action.reduced and action.home == stage:
-                partial += sum(table.size[value] for value in action.reduced)
-            peak = max(peak, live + action.workspace * count + action.fixed_workspace)
-            live -= freed_after[position]
-            seconds += action.seconds
-            call_seconds += action.call_seconds
-
-        # Earlier micro-batches have left their results and freed their inputs.
-        worst = 0.0
-        if micro < batch:
-            last_start = (batch - 1) // micro * micro
-            starts = {last_start, *(min(last_start, piece - micro) for piece in freed_per_sample)}
-            for start in starts:
-                freed = sum(
-                    size * (start // piece * piece) for piece, size in freed_per_sample.items()
-                )
-                worst = max(worst, growth * start - freed)
-        if table.hardware.overlaps_offload:  # The piece last written waits for its copy.
-            stored = (unit[action.inputs[0]] for action in actions if action.kind is Kind.STORE)
-            peak += max(stored, default=0) * count
-        return partial + worst + peak, seconds + call_seconds * -(-batch // micro)

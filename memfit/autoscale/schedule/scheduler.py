@@ -1,11 +1,12 @@
-"""Finds a schedule for a partition."""
+"""Finds a schedule, and the partition that it is for."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 
 from memfit.autoscale.device.hardware import Hardware
-from memfit.autoscale.partition.axes import Partition
+from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.partition.stages import cut_into_stages
 from memfit.autoscale.schedule.actions import ActionTable, list_actions
 from memfit.autoscale.schedule.chunks import narrow_chunks, widen_chunks
@@ -13,59 +14,117 @@ from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.schedule import Schedule
 from memfit.autoscale.schedule.search import Search, SearchSpace
 
+_FAST_ENOUGH = 1.25
+"""Against the plain step. Beyond it, a plan that runs samples one by one is compared with bands."""
+_WORTH_BANDS = 0.9
+"""The smallest plan has bands only if they bring its peak down to this share."""
+
 
 def find_schedule(
-    partition: Partition,
+    partitions: Iterable[Partition],
     options: Options,
     hardware: Hardware,
     device: torch.device,
     limit: float | None,
 ) -> tuple[Schedule, float]:
-    """The fastest under the limit, or else the smallest. And its time against the plain step's."""
-    batch = partition.local_batch
-    sizes = (*(1 << i for i in range((batch - 1).bit_length())), batch)
-    if options.micro_batch:
-        sizes = (min(options.micro_batch, batch),)
-    space = SearchSpace(sizes, options.checkpointing is not False, options.offload)
+    """The fastest under the limit, or else the smallest. And its time against the plain step's.
 
-    coarse, fine = cut_into_stages(partition), cut_into_stages(partition, fine=True)
-    tables = [list_actions(partition, coarse, hardware, device)]
-    plain_seconds = Schedule(tables[0], batch).total_seconds
-    if options.checkpointing is True and sum(stage.loops for stage in coarse) <= 3:
-        tables = [list_actions(partition, fine, hardware, device)]
-    elif len(fine) + 1 > 1.5 * (len(coarse) + 1):  # Else BatchNorm cuts about as finely already.
-        tables.append(list_actions(partition, fine, hardware, device))
+    `partitions` are made only when asked for, and the one with bands comes last.
+    """
+    planners, fitting = [], []
+    for partition in partitions:
+        planners.append(_Planner(partition, options, hardware, device))
+        plain_seconds = planners[0].plain_seconds
+        if limit is not None and limit > 0:
+            fitting += planners[-1].fitting(limit)
+        if fitting:
+            best = min(fitting, key=lambda found: found.total_seconds)
+            one_by_one = min(best.micro_batches, default=0) == 1
+            if not one_by_one or best.total_seconds < _FAST_ENOUGH * plain_seconds:
+                break
+    if fitting:
+        return best, best.total_seconds / plain_seconds
 
-    if limit is not None and limit > 0:
-        for table in tables:
-            if schedule := _fitting(table, space, options, limit):
-                widen_chunks(schedule, limit)
-                return schedule, schedule.total_seconds / plain_seconds
     # This search does not depend on the limit, so its peak is always a limit that works.
-    schedule = min((_smallest(table, space) for table in tables), key=lambda found: found.peak)
-    limit = max(schedule.peak, limit or 0)
-    widen_chunks(schedule, limit)
-    Search(schedule, space).relax(limit)
-    return schedule, schedule.total_seconds / plain_seconds
+    planner, best = planners[0], planners[0].smallest()
+    for other in planners[1:] if best.peak > (limit or 0) else ():
+        smaller = other.smallest()
+        if smaller.peak <= max(_WORTH_BANDS * best.peak, limit or 0):
+            planner, best = other, smaller
+    limit = max(best.peak, limit or 0)
+    widen_chunks(best, limit)
+    Search(best, planner.space).relax(limit)
+    return best, best.total_seconds / plain_seconds
 
 
-def _fitting(
-    table: ActionTable, space: SearchSpace, options: Options, limit: float
-) -> Schedule | None:
-    search = Search(Schedule(table, space.micro_batches[-1]), space)
-    if options.asks_for_savings(table.batch) and space.recompute:
-        search.drop_values(heavy=False)
-    if options.checkpointing is True and not search.schedule.recomputed:
-        search.drop_values(heavy=True)
-    if search.schedule.peak > limit:
-        if not search.fit(limit):
-            return None
-        search.relax(limit)
-    return search.schedule
+class _Planner:
+    def __init__(
+        self, partition: Partition, options: Options, hardware: Hardware, device: torch.device
+    ) -> None:
+        self._options, self._banded = options, partition.banding.bands > 1
+        sizes = _micro_batches(partition, options)
+        self.space = SearchSpace(sizes, options.checkpointing is not False, options.offload)
+        coarse, fine = cut_into_stages(partition), cut_into_stages(partition, fine=True)
+        self._tables = [list_actions(partition, coarse, hardware, device)]
+        self.plain_seconds = Schedule(self._tables[0], partition.pieces).total_seconds
+        if options.checkpointing is True and sum(stage.loops for stage in coarse) <= 3:
+            self._tables = [list_actions(partition, fine, hardware, device)]
+        elif len(fine) + 1 > 1.5 * (len(coarse) + 1):  # Else normalisation cuts about as finely.
+            self._tables.append(list_actions(partition, fine, hardware, device))
+
+    def fitting(self, limit: float) -> list[Schedule]:
+        """Long stages are best if they fit, unless their halos grow."""
+        found = []
+        for table in self._tables:
+            if _floor(table, self.space.micro_batches[0]) > limit:
+                continue
+            if schedule := self._fitted(table, limit):
+                widen_chunks(schedule, limit)
+                found.append(schedule)
+                if not self._banded or schedule.total_seconds < _FAST_ENOUGH * self.plain_seconds:
+                    break
+        return found
+
+    def smallest(self) -> Schedule:
+        return min(map(self._shrunk, self._tables), key=lambda found: found.peak)
+
+    def _fitted(self, table: ActionTable, limit: float) -> Schedule | None:
+        options, space = self._options, self.space
+        search = Search(Schedule(table, space.micro_batches[-1]), space)
+        if options.asks_for_savings(table.partition.local_batch) and space.recompute:
+            search.drop_values(heavy=False)
+        if options.checkpointing is True and not search.schedule.recomputed:
+            search.drop_values(heavy=True)
+        if search.schedule.peak > limit:
+            if not search.fit(limit):
+                return None
+            search.relax(limit)
+        return search.schedule
+
+    def _shrunk(self, table: ActionTable) -> Schedule:
+        narrow_chunks(table)
+        space = replace(self.space, micro_batches=self.space.micro_batches[:1])
+        schedule = Schedule(table, space.micro_batches[0])
+        Search(schedule, space).shrink()
+        return schedule
 
 
-def _smallest(table: ActionTable, space: SearchSpace) -> Schedule:
-    narrow_chunks(table)
-    schedule = Schedule(table, space.micro_batches[0])
-    Search(schedule, replace(space, micro_batches=space.micro_batches[:1])).shrink()
-    return schedule
+def _micro_batches(partition: Partition, options: Options) -> tuple[int, ...]:
+    """The sizes that a stage may have, counted in the smallest pieces."""
+    bands = partition.banding.bands
+    if bands == 1 and options.micro_batch:
+        return (min(options.micro_batch, partition.pieces),)
+    if bands > 1 and options.bands:
+        return (1,)
+    most = bands if options.micro_batch else partition.pieces
+    return (*(1 << i for i in range((most - 1).bit_length())), most)
+
+
+def _floor(table: ActionTable, micro: int) -> float:
+    """No schedule needs less than one operator's operands and results."""
+
+    def least(value: int) -> float:
+        return table.size[value] * (micro / table.batch if table.in_pieces[value] else 1)
+
+    working = (a for a in table.actions if a.node and not a.slices)
+    return max((sum(map(least, a.inputs + a.outputs)) for a in working), default=0)

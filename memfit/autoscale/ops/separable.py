@@ -1,0 +1,170 @@
+"""Bands for the linear operators that treat each spatial axis by itself: resizing, average pooling
+and padding by reflection or replication.
+
+Torch's operator does the other axes. Along the rows, each result is a weighted sum of a few inputs,
+and the weights are read off that operator itself, so that none of its conventions is restated here.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.ir.graph import Node, memory_order
+from memfit.autoscale.ops.reductions import Sum, statistics_dtype
+from memfit.autoscale.ops.rules import Rows, Split, Window, alike
+from memfit.autoscale.ops.windows import FEW_ROWS, blank_with_rows, for_each_axis, with_item
+
+
+def separable(node: Node) -> Iterator[Split]:
+    x, y = node.inputs[0], node.output
+    rank = int(re.findall(r"(\d)d", node.name)[0])
+    if x.ndim != rank + 2 or not x.dtype.is_floating_point:
+        return
+    small, large = (y, x) if "grad_output" in node.args else (x, y)
+    for key, before, after in zip(
+        _scales(node.args), small.shape[2:], large.shape[2:], strict=False
+    ):
+        # Some of torch's kernels ignore the scale at these sizes, and others do not.
+        if after in (before, 2 * before) and node.args[key] not in (None, after / before):
+            return
+    for axis in range(2, x.ndim):
+        blend, cut = _Blend(node, axis), alike(node, axis).inputs
+        source, between = next(iter(cut)), min(x.shape[axis], y.shape[axis])
+        workspace = max(value.nbytes // value.shape[axis] for value in (x, y)) * between
+        if y.shape[axis] <= FEW_ROWS < x.shape[axis]:
+            yield Split({source: axis}, (Sum,), window=Window({}, blend.share, 2 * x.nbytes))
+        else:
+            if x.dtype.itemsize < 4:
+                workspace += 2 * (x.nbytes + y.nbytes)
+            yield Split(cut, (axis,), window=Window({source: blend.reads}, blend.run, workspace))
+
+
+def _scales(args: dict[str, Any]) -> list[str]:
+    return [key for key in args if key.startswith("scales")]
+
+
+def _leaving_alone(args: dict[str, Any], axis: int, size: int, rank: int) -> dict[str, Any]:
+    """The arguments for a call that does nothing along an axis of that size."""
+    args, index = dict(args), axis - 2
+    if "output_size" in args:
+        args["output_size"] = with_item(args["output_size"], index, size)
+        args.update(dict.fromkeys(_scales(args)[index : index + 1]))
+    if "input_size" in args:
+        args["input_size"] = with_item(args["input_size"], axis, size)
+    if "kernel_size" in args:
+        args["stride"] = args["stride"] or args["kernel_size"]
+        for key, item in (("kernel_size", 1), ("stride", 1), ("padding", 0)):
+            args[key] = with_item(for_each_axis(args[key], rank), index, item)
+    elif "padding" in args:
+        at = 2 * (rank - 1 - index)
+        args["padding"] = [*args["padding"][:at], 0, 0, *args["padding"][at + 2 :]]
+    return args
+
+
+class _Blend:
+    def __init__(self, node: Node, axis: int) -> None:
+        self._node, self._axis, self._rank = node, axis, node.output.ndim - 2
+        self._source = "grad_output" if "grad_output" in node.args else "self"
+        self._heights = node.args[self._source].shape[axis], node.output.shape[axis]
+        self._dtype = statistics_dtype(node.output.dtype)
+
+    def reads(self, rows: Rows) -> Rows:
+        taken = self._taps[0][rows[0] : rows[1]]
+        return int(taken.min()), int(taken.max()) + 1
+
+    def run(self, op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Tensor:
+        """The operator gets whichever side has fewer rows."""
+        x = args[self._source]
+        if self._heights[0] < self._heights[1]:
+            return self._blended(self._across(op, args, x), rows)
+        return self._across(op, args, self._blended(x, rows))
+
+    def share(self, op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Tensor:
+        """What those rows of the input add to each row of the result."""
+        places, weights = self._on_device
+        x, inside = args[self._source], (places >= rows[0]) & (places < rows[1])
+        matrix = weights.new_zeros(len(places), rows[1] - rows[0])
+        matrix.scatter_add_(1, (places - rows[0]) * inside, weights * inside)
+        y = (x.movedim(self._axis, -1).to(self._dtype) @ matrix.T).movedim(-1, self._axis)
+        return self._across(op, args, y.to(x.dtype).contiguous())
+
+    def _across(self, op: Callable[..., Any], args: dict[str, Any], x: Tensor) -> Tensor:
+        count = x.shape[self._axis]
+        args = _leaving_alone(args, self._axis, count, self._rank) | {self._source: x}
+        if self._source != "self" and "self" in args:
+            args["self"] = blank_with_rows(args["self"], self._axis, count)
+        result: Tensor = op(**args)
+        return result
+
+    def _blended(self, x: Tensor, rows: Rows) -> Tensor:
+        places, weights = (each[rows[0] : rows[1]] for each in self._on_device)
+        order = (0, *(axis for axis in memory_order(x) if axis))
+        flat, at = x.permute(order), order.index(self._axis)
+        outer, count = math.prod(flat.shape[:at]), flat.shape[at]
+        first = -self.reads(rows)[0]
+        starts = torch.arange(first, first + outer * count, count, device=x.device)
+        y = F.embedding_bag(
+            (places + starts[:, None, None]).flatten(0, 1),
+            flat.reshape(outer * count, -1).to(self._dtype),
+            mode="sum",
+            per_sample_weights=weights.repeat(outer, 1),
+        )
+        y = y.to(x.dtype).view(with_item(flat.shape, at, len(places)))
+        return y.permute([order.index(axis) for axis in range(x.ndim)])
+
+    @cached_property
+    def _on_device(self) -> tuple[Tensor, Tensor]:
+        device, (places, weights) = self._node.output.device, self._taps
+        return torch.tensor(places, device=device), torch.tensor(weights, device=device)
+
+    @cached_property
+    def _taps(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each row of the result, the rows that it reads and their weights.
+
+        A comb of ones shows a weight for each tooth, and a comb of its teeth's numbers shows which
+        tooth that is. The teeth are set further apart until no result meets two.
+        """
+        height, gap = self._heights[0], 4
+        rows, trial = np.arange(height), np.random.default_rng(0).random(height)
+        expected = self._applied(trial[None])[0]
+        while True:
+            combs = rows % gap == np.arange(gap)[:, None]
+            weights, numbered = self._applied(combs).T, self._applied(combs * (rows // gap)).T
+            teeth = np.divide(numbered, weights, np.zeros_like(weights), where=weights != 0)
+            places = (teeth.round().astype(np.int64) * gap + np.arange(gap)).clip(0, height - 1)
+            rounding = 100 * np.finfo(weights.dtype).eps * np.abs(weights).sum(1)
+            if (
+                gap >= height
+                or (np.abs((trial[places] * weights).sum(1) - expected) <= rounding).all()
+            ):
+                break
+            gap *= 2
+        used = np.argsort(weights == 0, 1, kind="stable")[:, : max(1, (weights != 0).sum(1).max())]
+        places, weights = (np.take_along_axis(each, used, 1) for each in (places, weights))
+        nearby = np.arange(len(places))[:, None] * height // len(places)
+        spare = np.where(weights[:, :1] != 0, places[:, :1], nearby)
+        return np.where(weights != 0, places, spare), weights
+
+    def _applied(self, columns: np.ndarray) -> np.ndarray:
+        """The operator along the rows alone, with each column as a channel."""
+        axis, rank, args = self._axis, self._rank, self._node.args
+        before, after = (with_item([1, len(columns), *[1] * rank], axis, n) for n in self._heights)
+        for other in range(2, rank + 2):
+            args = args if other == axis else _leaving_alone(args, other, 1, rank)
+        with private.without_modes():
+            given = {
+                "input_size": after,
+                "self": torch.empty(after, dtype=self._dtype, device="cpu"),
+                "divisor_override": args.get("divisor_override") and 1,
+                self._source: torch.tensor(columns, dtype=self._dtype, device="cpu").view(before),
+            }
+            result = self._node.op(**{key: given.get(key, arg) for key, arg in args.items()})
+            return np.asarray(result.reshape(len(columns), -1))

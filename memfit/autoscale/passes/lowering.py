@@ -1,0 +1,26 @@
+"""Takes apart the operators that could not be cut into bands as they are."""
+
+from memfit.autoscale.ir.graph import Graph, Value, map_values
+from memfit.autoscale.ops.spec import spec_of
+
+
+def lower_for_bands(graph: Graph) -> Graph:
+    graph = graph.copy()
+    nodes, graph.nodes = graph.nodes, []
+    replaced: dict[Value, Value] = {}
+
+    def latest(value: Value) -> Value:
+        return replaced.get(value, value)
+
+    for node in nodes:
+        node.args = {key: map_values(latest, arg) for key, arg in node.args.items()}
+        first = len(graph.nodes)
+        lowered = spec_of(node).lower_for_bands(graph, node)
+        replaced.update(
+            {old: new for old, new in zip(node.outputs, lowered, strict=True) if old and new}
+        )
+        for part in graph.nodes[first:]:
+            part.place = node.place
+    graph.outputs = list(map(latest, graph.outputs))
+    graph.drop_unused()
+    return graph
