@@ -1,6 +1,7 @@
 """Models that return their loss, the batches that they take, and sizes that depend on values."""
 
 import copy
+import gc
 import pickle
 import re
 from collections import UserDict
@@ -11,7 +12,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.metering import Metering
 from memfit import Autoscaler, BudgetError
+from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.worlds import ROUTES, World, assert_same_world, count_plans
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images
@@ -161,6 +164,19 @@ def test_a_known_step_computes_its_forward_pass_once_across_reads(monkeypatch):
         auto.backward(*batch())
     computed = [event for event in profile.events() if event.name == "aten::_convolution"]
     assert len(computed) == 3 * 2
+
+
+@pytest.mark.parametrize("budget", ["1GB", "8MB"])
+def test_a_first_step_keeps_to_its_plan_without_the_garbage_collector(budget):
+    model = net(*(nn.Sequential(nn.BatchNorm2d(6), nn.Dropout(0.1)) for _ in range(6)))
+    auto, data = Autoscaler(model, lambda x, y: x[x > 0].mean(), budget=budget), batch(side=32)
+    gc.disable()
+    try:
+        with Metering(torch.device("cpu"), CPU) as meter:
+            auto.backward(*data)
+    finally:
+        gc.enable()
+    assert meter.peak <= auto.plan.peak_bytes
 
 
 def test_a_note_gives_the_line_of_an_operator_without_a_rule():

@@ -74,12 +74,7 @@ class Signature:
     """The same in every process."""
 
     def bound(self, operands: Sequence[Any]) -> dict[str, Any]:
-        def bind(arg: Any) -> Any:
-            if isinstance(arg, list):
-                return [bind(item) for item in arg]
-            return operands[arg.index] if isinstance(arg, Operand) else arg
-
-        return {key: bind(arg) for key, arg in self.arguments.items()}
+        return {key: _bound(arg, operands) for key, arg in self.arguments.items()}
 
     def node(self, operands: Sequence[Value]) -> Node:
         outputs = [r.value if isinstance(r, Meta) else None for r in self.results]
@@ -87,6 +82,12 @@ class Signature:
         if self.target is not None:
             make_functional(node, private.written_arguments(self.op)[0])
         return node
+
+
+def _bound(arg: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(arg, list):
+        return [_bound(item, operands) for item in arg]
+    return operands[arg.index] if isinstance(arg, Operand) else arg
 
 
 def key_of(args: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
