@@ -1,4 +1,4 @@
-"""Draws the results of step.py."""
+"""Draws the results of step.py and bands.py."""
 
 import json
 from pathlib import Path
@@ -29,6 +29,26 @@ def draw(folder: Path) -> None:
     panels[0].set_ylabel("Time, against the plain step")
     panels[0].set_ylim(0, 1.05 * panels[0].get_ylim()[1])
     figure.savefig(folder / "memory-and-time.png", dpi=110)
+
+
+def draw_growth(rows: list[tuple[int, int, int]], file: Path) -> None:
+    """Each row has a side, the plain step's bytes and memfit's."""
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes, (sides, *peaks) = figure.subplots(), zip(*rows, strict=True)
+    names = (
+        ("Plain step, predicted", "black"),
+        ("memfit with a budget of 1 GB, measured", "#0072b2"),
+    )
+    for (name, colour), sizes in zip(names, peaks, strict=True):
+        axes.loglog(sides, [size / 1e9 for size in sizes], "o-", color=colour, label=name)
+    axes.set_xticks(sides, map(str, sides))
+    axes.set_xticks([], minor=True)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="Side of the image, pixels", ylabel="Peak memory, GB")
+    axes.set_title("FC-HarDNet-70, one image", size=10)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=8)
+    figure.savefig(file, dpi=110)
 
 
 def _kind(row: dict) -> str:

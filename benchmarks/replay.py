@@ -19,6 +19,13 @@ from memfit.autoscale.runtime.stores import Store
 class _Nowhere(Store):
     """Keeps nothing but, as the host store does, the tensor that is on its way."""
 
+    def require(self, size: int) -> None:
+        return None
+
+    def read_ahead(self, region: Any, spans: Any, blank: Any) -> Any:
+        tensor = blank()
+        return lambda: tensor
+
     def reserve(self, size: int) -> None:
         return None
 

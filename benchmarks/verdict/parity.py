@@ -74,10 +74,14 @@ ROUTES = {
     "split prediction": Route(
         {"budget": "min"}, lambda plan: plan.micro_batch < plan.batch_size, predicts=True
     ),
-    "tiled prediction": Route(
+    "bands": Route(
+        {"bands": 3, "budget": "min", "checkpointing": False},
+        lambda plan: plan.bands == 3 and plan.offloaded_bytes,
+    ),
+    "prediction in bands": Route(
         {"budget": "min"},
-        lambda plan: plan.tile,
-        partial(UNet, CLASSES, width=8, depth=1),
+        lambda plan: plan.bands > 1 and not plan.notes,
+        partial(UNet, CLASSES, width=8, depth=1, norm="group"),
         predicts=True,
         batch={"side": 64},
     ),

@@ -107,6 +107,17 @@ def test_offload(on_both):
     assert all(plan.offloaded_bytes for plan in results(on_both(smallest)))
 
 
+def in_bands(rank):
+    seed_everything(0)
+    layers = nn.GroupNorm(2, 6), nn.Dropout(0.2), Apply(lambda x, m: x * x.mean((2, 3), True))
+    data = batch(3, side=16)
+    return check_parity(rank, net(*layers), cross_entropy, data, first=1, bands=3, budget="min")
+
+
+def test_bands(on_both):
+    assert [(plan.bands, plan.notes) for plan in results(on_both(in_bands))] == [(3, ())] * 2
+
+
 def short_of_memory(rank, name, call):
     seed_everything(0)
     operator = getattr(torch.ops.aten, name).default

@@ -76,8 +76,8 @@ def untraceable():
 
 @pytest.mark.parametrize(
     ("layer", "options"),
-    [(nn.Tanh, {}), (nn.Tanh, {"micro_batch": 3}), (untraceable, {})],
-    ids=["plain", "staged", "eager"],
+    [(nn.Tanh, {}), (nn.Tanh, {"micro_batch": 3}), (nn.Tanh, {"bands": 2}), (untraceable, {})],
+    ids=["plain", "staged", "bands", "in part"],
 )
 def test_an_error_at_any_point_gives_the_undisturbed_step(layer, options):
     model, (inputs, targets) = net(nn.Dropout(0.3), layer()), batch()

@@ -7,8 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from memfit import Autoscaler, BudgetError
 from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.device.hardware import CPU, GPU
+from memfit.autoscale.errors import OffloadError
+from memfit.autoscale.ir.graph import Graph
+from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.runtime import stores
 from memfit.autoscale.runtime.saved_tensors import Offloader
 from memfit.autoscale.schedule.actions import Action, ActionTable, Kind
@@ -46,6 +50,7 @@ def events(pins, monkeypatch):
         SimpleNamespace(wait_stream=lambda other, name=name: log.append(f"{name} waits"))
         for name in ("work", "copy")
     )
+    copies.record_event, work.wait_event = lambda: log.append("fetch"), log.append
     monkeypatch.setattr(stores.HostStore, "_stream", copies)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: work)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
@@ -112,7 +117,13 @@ def test_the_plan_counts_the_piece_that_waits_for_its_copy(hardware, peak):
         Action(Kind.COMPUTE, (0,), (), 1, 0, home=1, pinned=True),
     ]
     stages = ActionTable(
-        4, hardware, [True, True, False], actions, size=[400, 0], in_pieces=[True, True]
+        Partition(Graph(), 4, 4),
+        4,
+        hardware,
+        [True, True, False],
+        actions,
+        size=[400, 0],
+        in_pieces=[True, True],
     )
     schedule = Schedule(stages, micro_batch=1)
     schedule.add(1, 0)
@@ -125,6 +136,35 @@ def test_a_staged_step_is_exact_through_it_and_leaves_nothing_waiting(events):
     auto = assert_parity(net(), cross_entropy, *batch(24, side=16), steps=2, budget="min")
     assert auto.plan.offloaded_bytes
     assert events.count("copy waits") == events.count("work waits") > 0
+
+
+def test_each_band_but_the_first_is_fetched_ahead_and_waited_for(events):
+    options = dict(budget="min", checkpointing=False, bands=4)
+    assert assert_parity(net(), cross_entropy, *batch(2, side=32), **options).plan.offloaded_bytes
+    assert events.count("fetch") == events.count(None) > 0
+    assert events.count("fetch") % 3 == 0
+
+
+def test_a_scratch_file_reuses_the_room_of_what_is_freed():
+    store = stores.FileStore(HOST)
+    first, second, third = (store.reserve(size) for size in (100, 50, 100))
+    del second
+    regions = first, third, store.reserve(60), store.reserve(40)
+    assert [region.start for region in regions] == [0, 150, 250, 100]
+
+
+def test_a_plan_that_the_scratch_disk_would_not_hold_is_refused_beforehand(monkeypatch):
+    model, data = net(), batch(24, side=16)
+    options = dict(checkpointing=False, bands=1)
+    needed = Autoscaler(model, cross_entropy, budget="min", **options).prepare(*data).peak_bytes
+    monkeypatch.setattr(stores.shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    with pytest.raises(BudgetError, match=r"would keep .*B in .* where 1 kB are free; .*TMPDIR"):
+        Autoscaler(model, cross_entropy, budget=needed, **options).prepare(*data)
+
+
+def test_nor_does_one_start_that_host_memory_would_not_hold(pins):
+    with pytest.raises(OffloadError, match="would keep 2 GB in host memory, where 1 GB are free"):
+        stores.HostStore(HOST).require(2 * 10**9)
 
 
 def test_code_that_runs_as_it_is_is_exact_through_it_and_leaves_nothing_waiting(events):

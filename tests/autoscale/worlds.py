@@ -17,6 +17,7 @@ ROUTES = {
     "whole": {},
     "micro-batches": {"micro_batch": 2},
     "recompute": {"checkpointing": True},
+    "bands": {"bands": 3},
     "smallest": {"budget": "min"},
 }
 

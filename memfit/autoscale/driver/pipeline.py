@@ -106,7 +106,7 @@ def _staged(
         relative_time=round(compiled.relative_time, 2),
         notes=(*barrier_notes(tape), *unsplit_notes(compiled.program.partition)),
     )
-    choice.stored_bytes = schedule.stored_bytes + meter.offloaded
+    choice.stored_bytes = schedule.stored_bytes
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
 

@@ -20,6 +20,7 @@ from memfit.autoscale.driver.pipeline import choose
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import format_bytes
+from memfit.autoscale.runtime.stores import store_for
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.batch import sizes_of
 from memfit.autoscale.state.step import Step
@@ -155,6 +156,8 @@ class PlanCache:
             if not known:
                 raise BudgetError(refusal, peak, budget, request.memory.peak(0, 0))
             log.warning("This batch needs more memory than those before it. %s Going on.", refusal)
+        if choice.stored_bytes:
+            store_for(request.step.device).require(choice.stored_bytes)
         entry.cap = max(budget, peak) if budget else entry.cap
         choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
         log.debug("%s", choice.plan)

@@ -10,9 +10,8 @@ from memfit.autoscale.ops.allocation import cut, gather
 from memfit.autoscale.ops.reductions import Gather
 from memfit.autoscale.ops.rules import Split
 from memfit.autoscale.ops.spec import spec_of
-from memfit.autoscale.ops.windows import FEW_ROWS
 from memfit.autoscale.partition.partition import Banding, Partition, cut_inputs
-from memfit.autoscale.partition.rows import row_splits
+from memfit.autoscale.partition.rows import row_splits, starts_bands
 
 _Way = tuple[Split, Split | None]
 """Into samples, and with bands also into rows."""
@@ -82,13 +81,7 @@ def _follow_forwards(partition: Partition) -> None:
             return False
         if banding.bands == 1:
             return True
-        if node.view or not rows or rows != value.ndim - banding.rank:
-            return False
-        return (
-            spec_of(node).is_convolution
-            or max(each.shape[rows] for each in (value, *node.results) if each.ndim == value.ndim)
-            > FEW_ROWS
-        )
+        return not node.view and rows is not None and starts_bands(banding, node, value, rows)
 
     for node in partition.graph.nodes:
         if not any(value in axes or value in wholes for value in node.inputs):

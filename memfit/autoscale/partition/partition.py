@@ -13,8 +13,8 @@ class Banding:
 
     bands: int = 1
     samples: int = 1
-    rank: int = 0
-    """How many spatial axes the image has."""
+    size: tuple[int, ...] = ()
+    """The image's."""
 
 
 @dataclass

@@ -7,12 +7,14 @@ from dataclasses import replace
 from memfit.autoscale.ir.graph import Graph, Node, Value, map_values
 from memfit.autoscale.ops.rules import Split
 from memfit.autoscale.ops.spec import spec_of
-from memfit.autoscale.ops.windows import with_item
+from memfit.autoscale.ops.windows import FEW_ROWS, with_item
 from memfit.autoscale.partition.partition import Banding, Partition, aligned_inputs, cut_inputs
 
 _FEWEST_ROWS, _FEWEST_PIXELS = 2, 1024
 _FEWEST_BYTES, _BANDS_OF_ANY_SIZE = 1 << 19, 8
 """In a band of the widest value. Thinner ones would save nothing that counts."""
+_COARSEST = 256
+"""A map with so many times fewer pixels than the image may as well exist whole."""
 
 
 def banding_for(graph: Graph, batch: int, bands: int | None, samples: int) -> Banding | None:
@@ -30,7 +32,18 @@ def banding_for(graph: Graph, batch: int, bands: int | None, samples: int) -> Ba
             max(_BANDS_OF_ANY_SIZE, widest // _FEWEST_BYTES),
         )
         bands = 1 << max(0, most.bit_length() - 1)
-    return Banding(bands, samples, len(size)) if bands > 1 else None
+    return Banding(bands, samples, size) if bands > 1 else None
+
+
+def starts_bands(banding: Banding, node: Node, value: Value, rows: int) -> bool:
+    """Whether a whole value looks like a map with its rows there, and not like a list of points."""
+    if not 0 < rows == value.ndim - len(banding.size):
+        return False
+    sizes = (each.shape[rows:] for each in (value, *node.results) if each.ndim == value.ndim)
+    smallest = math.prod(banding.size) / _COARSEST
+    return spec_of(node).is_convolution or any(
+        size[0] > FEW_ROWS and math.prod(size) >= smallest for size in sizes
+    )
 
 
 def row_splits(partition: Partition, node: Node, split: Split) -> Iterator[Split]:

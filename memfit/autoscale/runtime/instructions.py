@@ -20,6 +20,7 @@ class Band:
 
     index: int
     count: int
+    following: "Band | None" = None
     rows: dict[Value, Rows] = field(default_factory=dict)
     """Those of each value that it needs, halo included."""
     later: dict[Value, int] = field(default_factory=dict)
@@ -164,3 +165,6 @@ class Take(_Arriving):
 class Load(_Arriving):
     def run(self, frame: Frame) -> None:
         self._from(frame.offloaded, frame)
+        following, value = frame.band and frame.band.following, self._shape.value
+        if following and (rows := following.rows.get(value)):
+            frame.offloaded[value].fetch_ahead(Piece(frame.start, frame.stop, *rows))

@@ -1,8 +1,10 @@
 """A value of the batch between two stages, which may each cut it in their own way."""
 
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch import Tensor
 from memfit.autoscale.ir.graph import Value
 from memfit.autoscale.ops.reductions import narrow
 from memfit.autoscale.ops.windows import rows_of
-from memfit.autoscale.runtime.stores import Store
+from memfit.autoscale.runtime.stores import Spans, Store
 
 
 class Piece(NamedTuple):
@@ -112,23 +114,34 @@ class Offloaded:
         self._order = [*outer, *(axis for axis in shape.value.order if axis not in outer)]
         self._sample_bytes = shape.value.nbytes // shape.batch
         self._region = store.reserve(self._sample_bytes * count)
+        self._ahead: dict[Piece, Callable[[], Tensor]] = {}
 
     def put(self, tensor: Tensor, piece: Piece) -> None:
-        for offset, part in self._runs(tensor.permute(self._order).contiguous(), piece):
+        flat, spans = tensor.permute(self._order).contiguous(), self._spans(piece)
+        for (offset, _), part in zip(spans, flat.chunk(len(spans)), strict=True):
             self._store.write(self._region, offset, part)
 
     def take(self, piece: Piece) -> Tensor:
-        value, shape = self._shape.value, self._shape.of(piece)
-        tensor = torch.empty_permuted(shape, self._order, dtype=value.dtype, device=value.device)
-        for offset, part in self._runs(tensor.permute(self._order), piece):
-            self._store.read(self._region, offset, part)
-        return value.dense_piece(tensor)
+        finish = self._ahead.pop(piece, None)
+        flat = finish() if finish else self._store.read_all(*self._request(piece))
+        tensor = flat.permute([self._order.index(axis) for axis in range(flat.ndim)])
+        return self._shape.value.dense_piece(tensor)
 
-    def _runs(self, flat: Tensor, piece: Piece) -> list[tuple[int, Tensor]]:
-        """The parts of a piece that lie together in the store, with their offsets."""
+    def fetch_ahead(self, piece: Piece) -> None:
+        self._ahead[piece] = self._store.read_ahead(*self._request(piece))
+
+    def _request(self, piece: Piece) -> tuple[Any, Spans, Callable[[], Tensor]]:
+        value, shape = self._shape.value, self._shape.of(piece)
+        size = [shape[axis] for axis in self._order]
+        blank = partial(torch.empty, size, dtype=value.dtype, device=value.device)
+        return self._region, self._spans(piece), blank
+
+    def _spans(self, piece: Piece) -> Spans:
         shape, start = self._shape, piece.start * self._sample_bytes
+        size = (piece.stop - piece.start) * self._sample_bytes
         if shape.has_all_rows(piece):
-            return [(start, flat)]
-        parts = [flat] if shape.rows == shape.axis else list(flat)
-        row = parts[0][0].nbytes
-        return [(start + (i * shape.height + piece.top) * row, p) for i, p in enumerate(parts)]
+            return [(start, size)]
+        count = 1 if shape.rows == shape.axis else shape.of(piece)[shape.axis]
+        row = size // count // shape.height
+        first, length = start + piece.top * row, (piece.bottom - piece.top) * row
+        return [(first + index * shape.height * row, length) for index in range(count)]

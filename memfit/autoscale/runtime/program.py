@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import product
+from itertools import pairwise, product
 
 from torch import Tensor
 
@@ -46,6 +46,8 @@ class _Stage:
         bands = [Band(index, self.band_count) for index in range(self.band_count)]
         taken = [step.writes[0] for step in self.body if isinstance(step, Take)]
         later: dict[Value, int] = {}
+        for band, following in pairwise(bands):
+            band.following = following
         for band in reversed(bands):
             for instruction in reversed(self.body):
                 instruction.ask(band)

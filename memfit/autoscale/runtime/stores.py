@@ -1,13 +1,14 @@
 """Where offloaded values wait: host memory for a GPU, a scratch file for a CPU."""
 
 import os
+import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,12 +16,19 @@ from torch import Tensor
 
 from memfit.autoscale.device.host import host_memory
 from memfit.autoscale.errors import OffloadError
+from memfit.autoscale.plan import format_bytes
 
+_MORE_SPACE = "free some space there, or point TMPDIR at another disk"
+_MORE_MEMORY = "close other programs or lower data.workers"
 _SLAB_BYTES = 1 << 26
 """Torch rounds a pinned block up to a power of two, and reuses it only for that size."""
 
 _pinned: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
 """The slabs of all the stores in this process."""
+
+Spans = list[tuple[int, int]]
+"""Offsets and sizes in a region, which together make up one contiguous tensor."""
+Blank = Callable[[], Tensor]
 
 
 class Store(ABC):
@@ -29,6 +37,10 @@ class Store(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         """Where the values come from."""
+
+    @abstractmethod
+    def require(self, size: int) -> None:
+        """Raises an `OffloadError` unless so many bytes are free."""
 
     @abstractmethod
     def reserve(self, size: int) -> Any: ...
@@ -40,6 +52,16 @@ class Store(ABC):
     @abstractmethod
     def read(self, region: Any, offset: int, tensor: Tensor) -> None:
         """Fill a contiguous tensor."""
+
+    @abstractmethod
+    def read_ahead(self, region: Any, spans: Spans, blank: Blank) -> Callable[[], Tensor]:
+        """Begin what can be done early of filling `blank()`, and return the way to finish it."""
+
+    def read_all(self, region: Any, spans: Spans, blank: Blank) -> Tensor:
+        tensor = blank()
+        for offset, part in _filling(spans, tensor):
+            self.read(region, offset, part)
+        return tensor
 
     @abstractmethod
     def flush(self) -> None:
@@ -54,9 +76,15 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return tensor.detach().view(-1).view(torch.uint8)
 
 
+def _filling(spans: Spans, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+    parts = _bytes_of(tensor).split([size for _, size in spans])
+    return zip((offset for offset, _ in spans), parts, strict=True)
+
+
+@dataclass(eq=False)
 class _Extent:
-    def __init__(self, start: int) -> None:
-        self.start = start
+    start: int
+    stop: int
 
 
 class FileStore(Store):
@@ -65,14 +93,26 @@ class FileStore(Store):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._file: Any = None
-        self._end = 0
         self._regions: weakref.WeakSet[_Extent] = weakref.WeakSet()
 
+    def require(self, size: int) -> None:
+        folder = tempfile.gettempdir()
+        with _scratch_errors():
+            free = shutil.disk_usage(folder).free
+        if size > free:
+            raise OffloadError(
+                f"the plan would keep {format_bytes(size)} in {folder}, where {format_bytes(free)} "
+                f"are free; {_MORE_SPACE}"
+            )
+
     def reserve(self, size: int) -> _Extent:
-        if not self._regions:
-            self._end = 0
-        region = _Extent(self._end)
-        self._end += size
+        """In the first gap that is wide enough."""
+        start = 0
+        for other in sorted(self._regions, key=lambda each: each.start):
+            if other.start - start >= size:
+                break
+            start = max(start, other.stop)
+        region = _Extent(start, start + size)
         self._regions.add(region)
         return region
 
@@ -86,22 +126,36 @@ class FileStore(Store):
             if file.readinto(_bytes_of(tensor).numpy()) != tensor.nbytes:
                 raise OSError("it is shorter than what was written")
 
+    def read_ahead(self, region: _Extent, spans: Spans, blank: Blank) -> Callable[[], Tensor]:
+        """The system brings it into its page cache meanwhile."""
+        for offset, size in spans if hasattr(os, "posix_fadvise") else ():
+            with _scratch_errors():
+                place = self._file.fileno(), region.start + offset, size
+                os.posix_fadvise(*place, os.POSIX_FADV_WILLNEED)
+        return partial(self.read_all, region, spans, blank)
+
     def flush(self) -> None:
         """A write is over when it returns."""
 
     @contextmanager
     def _at(self, position: int) -> Iterator[Any]:
-        try:
+        with _scratch_errors():
             if self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="memfit-")  # noqa: SIM115
                 weakref.finalize(self, _close, self._file)
             self._file.seek(position)
             yield self._file
-        except OSError as error:
-            raise OffloadError(
-                f"the scratch file in {tempfile.gettempdir()} failed ({error.strerror or error}); "
-                "free some space there, or point TMPDIR at another disk"
-            ) from None
+
+
+@contextmanager
+def _scratch_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OffloadError(
+            f"the scratch file in {tempfile.gettempdir()} failed ({error.strerror or error}); "
+            f"{_MORE_SPACE}"
+        ) from None
 
 
 def _close(file: Any) -> None:
@@ -138,19 +192,28 @@ def _parts(region: _Region, offset: int, data: Tensor) -> Iterator[tuple[Tensor,
 class HostStore(Store):
     """Pinned memory up to a quarter of the host's, then pageable memory.
 
-    On CUDA, writes run on a stream of their own, beside the work. The host never waits for one.
+    On CUDA, writes and reads ahead run on a stream of their own, beside the work. The host never
+    waits for one.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._pinnable = host_memory()[1] // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._pinnable = host_memory()[1] // 4 // _processes_here()
         self._slabs: weakref.WeakValueDictionary[int, _Slab] = weakref.WeakValueDictionary()
         self._spare: list[Tensor] = []
         self._in_flight: Tensor | None = None
+        self._is_busy = False
 
     @cached_property
     def _stream(self) -> Any:
         return torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+
+    def require(self, size: int) -> None:
+        if size > (free := host_memory()[0] // _processes_here()):
+            raise OffloadError(
+                f"the plan would keep {format_bytes(size)} in host memory, where "
+                f"{format_bytes(free)} are free; {_MORE_MEMORY}"
+            )
 
     def reserve(self, size: int) -> _Region:
         region = []
@@ -197,7 +260,7 @@ class HostStore(Store):
             return
         self.flush()
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        self._in_flight = _bytes_of(tensor)
+        self._in_flight, self._is_busy = _bytes_of(tensor), True
         with torch.cuda.stream(self._stream):
             for host, data in _parts(region, offset, self._in_flight):
                 host.copy_(data, non_blocking=True)
@@ -207,15 +270,37 @@ class HostStore(Store):
         for host, data in _parts(region, offset, _bytes_of(tensor)):
             data.copy_(host, non_blocking=self._stream is not None)
 
+    def read_ahead(self, region: _Region, spans: Spans, blank: Blank) -> Callable[[], Tensor]:
+        if self._stream is None:
+            return partial(self.read_all, region, spans, blank)
+        tensor, work = blank(), torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(work)  # Earlier work may still be using that memory.
+        self._is_busy = True
+        with torch.cuda.stream(self._stream):
+            for offset, part in _filling(spans, tensor):
+                for host, data in _parts(region, offset, part):
+                    data.copy_(host, non_blocking=True)
+        arrived = self._stream.record_event()
+
+        def finish() -> Tensor:
+            work.wait_event(arrived)
+            return tensor
+
+        return finish
+
     def flush(self) -> None:
         # Once the work is ordered after the copy, the allocator may reuse the memory at once.
         # With `record_stream` it could not until the host, which runs ahead, saw the copy done.
-        if self._in_flight is not None:
+        if self._is_busy:
             torch.cuda.current_stream(self.device).wait_stream(self._stream)
-            self._in_flight = None
+            self._in_flight, self._is_busy = None, False
+
+
+def _processes_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _pageable(size: int) -> _Slab:
     if size > host_memory()[0]:
-        raise OffloadError("host memory is full; close other programs or lower data.workers")
+        raise OffloadError(f"host memory is full; {_MORE_MEMORY}")
     return _Slab(torch.empty(size, dtype=torch.uint8))

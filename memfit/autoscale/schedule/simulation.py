@@ -78,6 +78,8 @@ class Simulation:
                 if made > own if leaves else not action.slices:
                     live += unit[value] * made
                     freed_after[last[value]] += unit[value] * made
+            if banded and action.kind is Kind.LOAD and table.hardware.overlaps_offload:
+                partial += unit[action.outputs[0]] * made  # The next band is on its way.
             if action.reduced and action.home == stage:
                 partial += sum(table.size[value] for value in action.reduced)
                 partial += action.band_sums if banded else 0
