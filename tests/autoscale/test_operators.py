@@ -244,7 +244,7 @@ def test_instance_norm_with_running_statistics():
     model = net(nn.InstanceNorm2d(6, affine=True, track_running_stats=True))
     plan = assert_parity(model, cross_entropy, *batch(), steps=3, micro_batch=2).plan
     assert plan.micro_batch == 2
-    assert model[2].running_mean.abs().min() > 0
+    assert (model[2].running_var != 1).all()
 
 
 def test_a_large_mean_costs_the_variance_no_digits():

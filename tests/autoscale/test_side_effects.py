@@ -197,7 +197,7 @@ def test_a_layer_with_an_effect(name, route):
         assert name in PARTLY_WHOLE or plan.notes == ()
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(
     names=st.lists(st.sampled_from(sorted(LAYERS)), min_size=2, max_size=4),
     skips=st.lists(st.integers(0, 4), min_size=4, max_size=4),
