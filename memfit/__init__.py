@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from memfit.autoscale import Autoscaler, BudgetError
+from memfit.autoscale import Autoscaler, BudgetError, plan_of, wrap
 from memfit.segmentation.metrics import IoU
 
-__all__ = ["Autoscaler", "BudgetError", "IoU", "train"]
+__all__ = ["Autoscaler", "BudgetError", "IoU", "plan_of", "train", "wrap"]
 
 
 def train(

@@ -9,7 +9,7 @@ import pytest
 from tests.runs import REPOSITORY
 
 LAYERS = [
-    {"cli"},
+    {"cli", "nnunet"},
     {"training"},
     {"pages", "pose", "segmentation"},
     {"task"},
@@ -20,7 +20,7 @@ LAYERS = [
 CORE = REPOSITORY / "memfit" / "autoscale"
 CORE_LAYERS = [
     {"estimate"},
-    {"autoscaler"},
+    {"autoscaler", "wrap"},
     *({name} for name in ("driver", "eager", "runtime", "schedule", "partition", "passes")),
     *({name} for name in ("capture", "ops", "ir", "state", "device")),
     {"errors", "plan"},

@@ -3,5 +3,6 @@
 from memfit.autoscale.autoscaler import Autoscaler
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import Plan
+from memfit.autoscale.wrap import plan_of, wrap
 
-__all__ = ["Autoscaler", "BudgetError", "Plan"]
+__all__ = ["Autoscaler", "BudgetError", "Plan", "plan_of", "wrap"]

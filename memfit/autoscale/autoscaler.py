@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -17,16 +16,21 @@ from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.group import Group, Replicated
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.choice import Choice
+from memfit.autoscale.driver.frameworks import group_around, refuse_bypassed_scaling
 from memfit.autoscale.driver.plan_cache import PlanCache
 from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
-from memfit.autoscale.state.batch import batch_size, map_tensors, plain_mappings, tensors_in
+from memfit.autoscale.state.batch import (
+    batch_size,
+    cut_from_their_graphs,
+    plain_mappings,
+)
 from memfit.autoscale.state.commit import commit
 from memfit.autoscale.state.precision import PRECISIONS, LossScale, autocast_dtype
 from memfit.autoscale.state.resident import Resident
 from memfit.autoscale.state.shard import Shard
-from memfit.autoscale.state.step import LossFunction, Outcome, Step, own_loss
+from memfit.autoscale.state.step import LossFunction, Outcome, Step, device_of, own_loss
 
 log = logging.getLogger("memfit")
 
@@ -95,6 +99,7 @@ class Autoscaler:
         for_predicting = PlanCache(self._budget, Options(None, "auto", offload, exact, bands))
         self._predicting = Runner(for_predicting, self._resident)
         self._loss_scale = LossScale()
+        self._has_looked_round = False
 
     def backward(self, inputs: Any, targets: Any = None) -> Tensor:
         """Add the batch's gradients to `.grad`, and return its loss, detached.
@@ -105,8 +110,12 @@ class Autoscaler:
         Raises:
             BudgetError: No plan fits.
         """
+        if not self._has_looked_round:
+            refuse_bypassed_scaling(self._model, self._resident.optimizer)
+            self._group = self._group or group_around(self._model)
+            self._has_looked_round = True
         step, batch = self._training_step(inputs, targets)
-        batch, upstream = _cut_from_their_graphs(batch)
+        batch, upstream = cut_from_their_graphs(batch)
         with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
             with closing(Attempt(step, *batch)) as attempt:
                 outcome = self._finite_outcome(attempt)
@@ -163,7 +172,7 @@ class Autoscaler:
 
     def _planned(self, runner: Runner, inputs: Any, targets: Any) -> Choice:
         step, batch = self._training_step(inputs, targets)
-        inputs, targets = _cut_from_their_graphs(batch)[0]
+        inputs, targets = cut_from_their_graphs(batch)[0]
         with torch.enable_grad():
             return self._plan(runner, step, inputs, targets)
 
@@ -187,10 +196,7 @@ class Autoscaler:
         return step, batch
 
     def _step(self, loss_fn: LossFunction | None, inputs: Any) -> Step:
-        first = next(
-            chain(self._model.parameters(), self._model.buffers(), tensors_in(inputs)), None
-        )
-        device = torch.device("cpu") if first is None else first.device
+        device = device_of(self._model, inputs)
         dtype = autocast_dtype(self._precision, device)
         return Step(self._model, loss_fn, device, dtype, float32_loss=self._precision is not None)
 
@@ -226,14 +232,6 @@ def _unwrapped(model: nn.Module) -> tuple[nn.Module, Group | None]:
     if isinstance(inner, DistributedDataParallel):
         return inner.module, Group(inner.process_group) if inner.process_group.size() > 1 else None
     return (inner.module, inner.group) if isinstance(inner, Replicated) else (model, None)
-
-
-def _cut_from_their_graphs(batch: Any) -> tuple[Any, dict[Tensor, Tensor]]:
-    """Replace each tensor that needs a gradient with a leaf, so that a step can be repeated."""
-    stand_ins = {t: t.detach().requires_grad_() for t in tensors_in(batch) if t.requires_grad}
-    if stand_ins:
-        batch = map_tensors(lambda t: stand_ins.get(t, t), batch)
-    return batch, {leaf: tensor for tensor, leaf in stand_ins.items()}
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Decides for each operator whether it waits on the tape or runs at once."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ from memfit.autoscale.capture.tape import Role, Tape
 from memfit.autoscale.capture.tensors import Compute, Tensors
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import aten, is_strided, name_of
+from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.random_state import state_of
 
 _LARGE = 1 << 14
@@ -59,6 +61,8 @@ class Recorder(private.TorchDispatchMode):
         """An estimate does not, as it may lack the kernels."""
         self.has_rows = False
         """Whether any tensor that was given has a row for each sample."""
+        self.made: list[weakref.ref[Tensor]] | None = None
+        """If set, it gets the real tensors that are made."""
         self._signatures, self._compute = signatures, compute
         self._batch, self._horizon = batch, horizon
         self._tape, self._default_dtype = self.tensors.tape, torch.get_default_dtype()
@@ -319,6 +323,8 @@ class Recorder(private.TorchDispatchMode):
                 self.tensors.journal.before_drawing(arg)
         result = op(*args, **kwargs)
         self.meter.observe(op, args, kwargs, operands, result)
+        if self.made is not None:
+            self.made += map(weakref.ref, tensors_in(result))
         return result
 
     def _memories(self, tensors: list[Tensor]) -> list[Memory]:

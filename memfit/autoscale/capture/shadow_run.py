@@ -146,7 +146,7 @@ class ShadowRun:
 
     def _stand_in(self, tensor: Tensor, role: Role) -> Tensor:
         """Every process runs the whole batch's step."""
-        if not is_plain(tensor):
+        if not is_plain(tensor) or not (self._step.fetches or tensor.device == self._step.device):
             return tensor
         step, like, given = self._step, Value.of(tensor), tensor
         shape, strides = like.shape, tensor.stride()

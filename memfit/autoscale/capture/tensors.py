@@ -35,6 +35,8 @@ class Tensors:
         """Of the tape's inputs, by storage."""
         self._roles: dict[Memory, Role] = {}
         """Of the batch's tensors."""
+        self.volatile: set[int] = set()
+        """Storages that may be written to unseen before the program has run."""
 
     def shadow(self, ref: Ref) -> Shadow:
         shadow = Shadow.of(ref)
@@ -76,8 +78,9 @@ class Tensors:
         """Make a real tensor an input of the tape."""
         given = real = plain(tensor)
         storage = real.untyped_storage()
-        if not storage.resizable() and not isinstance(tensor, nn.Parameter):
-            given = real.clone()  # NumPy shares it, and may change it unseen.
+        with_numpy = not storage.resizable() and not isinstance(tensor, nn.Parameter)
+        if with_numpy or private.storage_key(real) in self.volatile:
+            given = strided_copy(real)
         memory = Memory(self._filler, meta, self.add_input(given, meta, role), real)
         self._inputs[private.storage_key(real)][real.storage_offset(), meta] = memory
         return memory

@@ -15,7 +15,11 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import (
     tree_flatten,
     tree_flatten_with_path,
@@ -141,6 +145,27 @@ def run_backward(loss: Tensor, seed: Tensor) -> None:
     )
 
 
+def gradients_at(roots: list[Any], seeds: list[Tensor], edges: list[Any], keep: bool) -> list[Any]:
+    """As `torch.autograd.grad` between gradient edges, and under a function mode."""
+    found = torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(seeds), keep, False, tuple(edges), True, accumulate_grad=False
+    )
+    return list(found)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running was given `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_under_a_mode(kind: type) -> bool:
+    return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
+
+
 def creation_order(node: Any) -> int:
     return int(node._sequence_nr())
 
@@ -215,10 +240,6 @@ def configure_allocator(settings: str) -> None:
 
 
 # The rest is for estimates alone.
-
-
-def is_faking() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def packed_by(node: Any) -> list[Any]:

@@ -24,6 +24,8 @@ class _Known:
 class KnownTapes:
     def __init__(self) -> None:
         self.horizon: Horizon | None = None
+        self.held_count = 0
+        """How many pieces of memory the user's code last held after a wrapped forward pass."""
         self._known: list[_Known] = []
         """The latest is first."""
         self._changes = 0

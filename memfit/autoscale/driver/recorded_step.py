@@ -2,8 +2,8 @@
 
 import gc
 import math
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.shadow_run import ShadowRun
 from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.capture.two_passes import Attach, TwoPasses
 from memfit.autoscale.driver.agreement import require_same_calls
 from memfit.autoscale.driver.choice import Choice, Request
 from memfit.autoscale.driver.pipeline import compute_once
@@ -33,6 +34,8 @@ class RecordedStep:
     If there is none, or the step then goes another way, it computes from the tape's inputs.
     """
 
+    _kind_of_run: type[ShadowRun] = ShadowRun
+
     def __init__(self, step: Step, batch: int, plans: PlanCache, entry: Entry) -> None:
         self._step, self._batch, self._plans = step, batch, plans
         self.retry_under(entry)
@@ -41,7 +44,7 @@ class RecordedStep:
         signatures = entry.tapes.signatures(memory.hardware)
         recorder = Recorder(signatures, self._meter, self._at_barrier, batch, entry.tapes.horizon)
         recorder.draws = step.is_real
-        self.run = ShadowRun(step, recorder)
+        self.run = self._kind_of_run(step, recorder)
 
     def retry_under(self, entry: Entry) -> None:
         assert entry.memory is not None
@@ -55,17 +58,28 @@ class RecordedStep:
         self._barriers_passed = self._rewrites = 0
 
     def record(self, inputs: Any, targets: Any, scale: float) -> None:
-        request, run, offload = self._request, self.run, None
-        if request.options.offload:
-            kept = _SHARE_KEPT * (request.memory.for_tensors(0) or 0)
-            offload = Offloader(store_for(self._step.device), self._meter, kept)
+        with self._refusal_recognised():
+            self.run.record(inputs, targets, scale, self._offloader())
+        self._end()
+
+    def _offloader(self) -> Offloader | None:
+        if not self._request.options.offload:
+            return None
+        kept = _SHARE_KEPT * (self._request.memory.for_tensors(0) or 0)
+        return Offloader(store_for(self._step.device), self._meter, kept)
+
+    @contextmanager
+    def _refusal_recognised(self) -> Iterator[None]:
         try:
-            run.record(inputs, targets, scale, offload)
+            yield
         except RuntimeError as error:
             horizon = self._entry.tapes.horizon
             if is_missing_numbers(error) and not (horizon and horizon.calls == 0):
                 raise UntraceableError(str(error)) from None
             raise
+
+    def _end(self) -> None:
+        run = self.run
         run.end()
         if run.has_survivors and not self._entry.tapes.choice_for(run.tape):
             gc.collect()  # What only a reference cycle holds need not be computed.
@@ -131,3 +145,22 @@ class RecordedStep:
             next(self._results)
         self._barriers_passed = len(tape.barriers)
         return next(self._results)
+
+
+class RecordedCall(RecordedStep):
+    """Of a wrapped module. The end of its forward pass is a barrier."""
+
+    _kind_of_run = TwoPasses
+    run: TwoPasses
+
+    def forward(self, inputs: Any, buffers: list[Tensor], attach: Attach) -> Any:
+        with self._refusal_recognised():
+            output = self.run.forward(inputs, self._offloader(), buffers)
+        tapes = self._entry.tapes
+        tapes.held_count = self.run.hand_over(tapes.held_count, attach)
+        return output
+
+    def backward(self, gradients: Sequence[Tensor | None]) -> None:
+        if self.run.sources:
+            self.run.backward(gradients)
+        self._end()

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from memfit.autoscale.capture.recorder import Horizon
+from memfit.autoscale.capture.two_passes import Attach
 from memfit.autoscale.device.budget import SHARE_OF_FREE
 from memfit.autoscale.device.torch_private import storage_key
 from memfit.autoscale.driver.agreement import (
@@ -20,7 +21,7 @@ from memfit.autoscale.driver.agreement import (
 from memfit.autoscale.driver.attempt import Attempt, free_memory
 from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.driver.plan_cache import Entry, PlanCache, capped
-from memfit.autoscale.driver.recorded_step import RecordedStep
+from memfit.autoscale.driver.recorded_step import RecordedCall, RecordedStep
 from memfit.autoscale.driver.self_check import staging_fault
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
@@ -58,6 +59,32 @@ class Runner:
     def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
         training = attempt.step.loss_fn is not None
         return self._persevere(attempt, partial(self._run_once, attempt, scale), training)
+
+    def begin(self, attempt: Attempt, attach: Attach) -> tuple[Any, Plan | None]:
+        """A wrapped module's forward pass. If a plan is returned, it is the plain one, and is yet to run."""
+
+        def forward(entry: Entry) -> tuple[Any, Plan | None]:
+            if entry.choice and entry.is_eager:
+                return None, entry.choice.plan
+            step, batch = attempt.step, batch_size(attempt.inputs)
+            with capped(step, entry):
+                self._check_recording(step, entry, batch)
+                call = attempt.recorded = RecordedCall(step, batch, self._plans, entry)
+                return call.forward(attempt.inputs, attempt.buffers.tensors, attach), None
+
+        return self._persevere(attempt, forward, training=True)
+
+    def complete(self, attempt: Attempt) -> tuple[Outcome, Plan]:
+        """Once its backward pass is recorded too."""
+
+        def backward(entry: Entry) -> tuple[Outcome, Plan]:
+            choice = self._choice(attempt, entry, 1.0)
+            assert attempt.recorded is not None
+            with capped(attempt.step, entry):
+                return attempt.recorded.finish(choice), choice.plan
+
+        attempt.is_recorded = True
+        return self._persevere(attempt, backward, training=True)
 
     def _persevere(self, attempt: Attempt, work: Callable[[Entry], T], training: bool) -> T:
         step, last_tries = attempt.step, 0

@@ -30,6 +30,14 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _mapped(function, tree, lambda part: False)
 
 
+def cut_from_their_graphs(batch: Any) -> tuple[Any, dict[Tensor, Tensor]]:
+    """Replace each tensor that needs a gradient with a leaf, so that a step can be repeated."""
+    stand_ins = {t: t.detach().requires_grad_() for t in tensors_in(batch) if t.requires_grad}
+    if stand_ins:
+        batch = map_tensors(lambda t: stand_ins.get(t, t), batch)
+    return batch, {leaf: tensor for tensor, leaf in stand_ins.items()}
+
+
 def _mapped(function: Callable[[Any], Any], tree: Any, is_whole: Callable[[Any], bool]) -> Any:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Tensor) or is_whole(leaf):

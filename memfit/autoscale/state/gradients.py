@@ -46,8 +46,11 @@ class Gradients:
 
 def leaves_of(root: Tensor) -> list[Tensor]:
     """Every tensor that `backward` from `root` would give a gradient."""
-    leaves = [root] if root.is_leaf and root.requires_grad else []
-    pending: list[Any] = [root.grad_fn] if root.grad_fn is not None else []
+    return leaves_behind([root.grad_fn]) if root.grad_fn else [root] * root.requires_grad
+
+
+def leaves_behind(nodes: list[Any]) -> list[Tensor]:
+    leaves, pending = [], list(dict.fromkeys(nodes))
     seen = set(pending)
     while pending:
         function = pending.pop()

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from memfit.autoscale.state.batch import tensors_in
 
 _STAND_IN_SHAPE = (7, 11)
+_LIKE_ADAM = 2.0
 
 
 class _SteppedOptimizers:
@@ -42,7 +43,7 @@ def _stepped_optimizers() -> _SteppedOptimizers:
 
 class Resident:
     def __init__(self, optimizer: Optimizer | None) -> None:
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._copies: dict[int, float] = {}
         self._stepped = _stepped_optimizers()
 
@@ -52,7 +53,7 @@ class Resident:
         """In training, gradients and the given optimiser's state count before they exist."""
         own = set(weights)
         present = [*weights, *buffers, *(p.grad for p in weights if p.grad is not None)]
-        for optimizer in {self._optimizer, *self._stepped.seen}:
+        for optimizer in {self.optimizer, *self._stepped.seen}:
             if optimizer is not None and not own.isdisjoint(optimizer.state):
                 present += tensors_in(list(optimizer.state.values()))
         total = float(_bytes_on(device, present))
@@ -64,7 +65,7 @@ class Resident:
         return round(total)
 
     def _state_to_come(self, device: torch.device) -> float:
-        optimizer, total = self._optimizer, 0.0
+        optimizer, total = self.optimizer, 0.0
         for index, group in enumerate(optimizer.param_groups if optimizer else ()):
             assert optimizer is not None
             waiting = [p for p in group["params"] if p.requires_grad and p not in optimizer.state]
@@ -80,12 +81,17 @@ def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
 
 def _state_per_weight(optimizer: Optimizer, group: dict[str, Any]) -> float:
     """How many copies of the weights an optimiser keeps, from one step of a twin on a stand-in."""
+    for inner in vars(optimizer).values():  # A wrapper's copy would still change what it wraps.
+        if isinstance(inner, Optimizer):
+            return _state_per_weight(inner, group)
     weight = nn.Parameter(group["params"][0].new_ones(_STAND_IN_SHAPE))
     weight.grad = torch.ones_like(weight)
     try:
         twin = copy.copy(optimizer)
-        twin.param_groups, twin.state = [group | {"params": [weight]}], defaultdict(dict)
+        vars(twin).update(param_groups=[group | {"params": [weight]}], state=defaultdict(dict))
+        if twin.param_groups is optimizer.param_groups:  # It keeps them elsewhere.
+            return _LIKE_ADAM
         twin.step()
-    except Exception:  # It needs a closure, or wraps another one. Take it to be like Adam.
-        return 2.0
+    except Exception:  # It needs a closure.
+        return _LIKE_ADAM
     return sum(t.nbytes for t in tensors_in(twin.state[weight]) if t.ndim) / weight.nbytes

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ class Step:
     @property
     def is_real(self) -> bool:
         """False in an estimate that can compute nothing."""
+        return True
+
+    @property
+    def fetches(self) -> bool:
+        """Whether the batch is moved to the device."""
         return True
 
     @cached_property
@@ -115,6 +121,11 @@ class Outcome:
     is_finite: bool = True
     fresh_gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     """Zeros for the leaves with hooks and no `.grad`, so that committing allocates nothing."""
+
+
+def device_of(model: nn.Module, inputs: Any) -> torch.device:
+    first = next(chain(model.parameters(), model.buffers(), tensors_in(inputs)), None)
+    return torch.device("cpu") if first is None else first.device
 
 
 def _moved(tree: Any, device: torch.device, non_blocking: bool = False) -> Any:
