@@ -116,8 +116,13 @@ class _Forward:
         module = self._module
         return self._own or type(module).forward.__get__(module)  # type: ignore[no-any-return]
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads it."""
+        return self.__wrapped__.__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing():
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
             return self.__wrapped__(*args, **kwargs)
         return torch.compiler.disable(self._call)(args, kwargs)
 
@@ -187,10 +192,10 @@ class _Call:
             )
         keeps = private.keeps_graph()
         recorded.backward(gradients)
-        found, sources = dict(self._complete().gradients), recorded.run.sources
+        found = recorded.run.by_source(self._complete())
         if not keeps:
             self._close()
-        return [found.get(source) for source in sources]
+        return found
 
     def _complete(self) -> Outcome:
         with torch.autocast(self._attempt.step.device.type, enabled=False):

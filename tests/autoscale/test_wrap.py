@@ -295,5 +295,5 @@ def test_what_would_give_another_gradient_is_refused():
     probabilities = wrap(Apply(lambda x, m: F.softmax(x, 1)), micro_batch=2)(torch.rand(4, 6, 2, 2))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         probabilities.mul_(2).sum().backward()
-    with pytest.raises(ValueError, match="has not been given to memfit.wrap"):
+    with pytest.raises(ValueError, match="has not been given to memfit"):
         plan_of(net())

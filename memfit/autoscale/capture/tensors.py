@@ -35,6 +35,8 @@ class Tensors:
         """Of the tape's inputs, by storage."""
         self._roles: dict[Memory, Role] = {}
         """Of the batch's tensors."""
+        self.entered: list[Tensor] = []
+        """The real tensors that became inputs, as the user's code has them."""
         self.volatile: set[int] = set()
         """Storages that may be written to unseen before the program has run."""
 
@@ -78,6 +80,7 @@ class Tensors:
         """Make a real tensor an input of the tape."""
         given = real = plain(tensor)
         storage = real.untyped_storage()
+        self.entered.append(tensor)
         with_numpy = not storage.resizable() and not isinstance(tensor, nn.Parameter)
         if with_numpy or private.storage_key(real) in self.volatile:
             given = strided_copy(real)
@@ -148,7 +151,7 @@ class Tensors:
 
     def forget(self) -> None:
         """Let go of all tensors."""
-        for table in (self._inputs, self._roles, self.tape.inputs):
+        for table in (self._inputs, self._roles, self.tape.inputs, self.entered):
             table.clear()
         self.journal.forget()
 

@@ -16,9 +16,10 @@ from memfit.autoscale.capture.saved import Offload
 from memfit.autoscale.capture.shadow import Shadow, plain, release
 from memfit.autoscale.capture.shadow_run import ShadowRun
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.state.batch import batch_size, cut_from_their_graphs, map_batch
+from memfit.autoscale.ir.graph import is_strided
+from memfit.autoscale.state.batch import batch_size, cut_from_their_graphs, map_batch, tensors_in
 from memfit.autoscale.state.gradients import leaves_behind
-from memfit.autoscale.state.step import Step
+from memfit.autoscale.state.step import Outcome, Step
 
 _COPIES_FOR_THE_LOSS = 3
 """Of each output that gets a gradient, as cross-entropy needs at its peak."""
@@ -39,7 +40,9 @@ class TwoPasses(ShadowRun):
         """The user's tensors that the results depend on, and that need gradients."""
         self._source_edges: list[Any] = []
         self._result_edges: list[Any] = []
+        self._reached: list[bool] = []
         self._watched: list[tuple[Tensor, int]] = []
+        self._given: list[Tensor] = []
         self._upstream: dict[Tensor, Tensor] = {}
         self._offload: Offload | None = None
 
@@ -47,6 +50,7 @@ class TwoPasses(ShadowRun):
         """On shadows. `hand_over` gives them their numbers."""
         step, self._offload = self._step, offload
         self._tensors.volatile = set(map(private.storage_key, buffers))
+        self._given = list(filter(is_strided, tensors_in(inputs)))
         inputs, self._upstream = cut_from_their_graphs(inputs)
         inputs = map_batch(lambda t: self._stand_in(t, "model"), inputs, batch_size(inputs), list)
         self._recorder.made = []
@@ -54,13 +58,19 @@ class TwoPasses(ShadowRun):
             return step.forward(inputs)
 
     def hand_over(self, usual_count: int, attach: Attach) -> int:
-        """Returns how many pieces of memory were still held. If unusually many, some may be garbage."""
+        """Returns how many pieces of memory were held. If unusually many, some may be garbage."""
         tensors = self._tensors
         if len(tensors.pending()) != usual_count:
             gc.collect()
         held = tensors.pending()
         tensors.fill([*held, *tensors.written()])
-        self._watched = [_watch(tensor) for tensor in self.tape.inputs.values()]
+        read = {private.storage_key(tensor) for tensor in self.tape.inputs.values()}
+        self._watched = [
+            _watch(tensor)
+            for tensor in (*tensors.entered, *self._given)
+            if private.storage_key(tensor) in read
+        ]
+        tensors.entered.clear()
         results = self._attached(attach)
         alive = [tensor for result in results if (tensor := result()) is not None]
         sharing = Counter(map(private.storage_key, alive))
@@ -70,9 +80,9 @@ class TwoPasses(ShadowRun):
     def backward(self, gradients: Sequence[Tensor | None]) -> None:
         if any(private.version(tensor) != version for tensor, version in self._watched):
             raise RuntimeError(
-                "A weight, an input or one of two outputs that share memory has been modified by an "
-                "inplace operation between a wrapped module's forward and backward passes. memfit "
-                "computes from them again, so change a clone instead, or change them after backward."
+                "A weight, an input or one of two outputs that share memory has been modified by "
+                "an inplace operation between a wrapped module's forward and backward passes. "
+                "memfit computes from them again, so change a clone, or change them afterwards."
             )
         pairs = zip(self._result_edges, gradients, strict=True)
         given = {edge: gradient for edge, gradient in pairs if gradient is not None}
@@ -87,6 +97,17 @@ class TwoPasses(ShadowRun):
                 for source, gradient in zip(self.sources, found, strict=True)
                 if gradient is not None
             ]
+        self._reached = [gradient is not None for gradient in found]
+
+    def by_source(self, outcome: Outcome) -> list[Tensor | None]:
+        """One tensor can be several sources."""
+        gradients = (gradient for _, gradient in outcome.gradients)
+        return [next(gradients) if reached else None for reached in self._reached]
+
+    def close(self) -> None:
+        """The garbage collector cannot follow a cycle through an autograd node."""
+        super().close()
+        self._result_edges, self._source_edges, self._given, self.sources = [], [], [], []
 
     def _attached(self, attach: Attach) -> list[weakref.ref[Tensor]]:
         made = (tensor for each in self._recorder.made or () if (tensor := each()) is not None)

@@ -11,7 +11,7 @@ from memfit.autoscale.device.group import Group
 
 
 def group_around(model: nn.Module) -> Group | None:
-    """The processes of a DistributedDataParallel that holds the model as a part, as Lightning's does."""
+    """That of a DistributedDataParallel which has the model as a part, as Lightning's has."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return None
     weights = set(model.parameters())

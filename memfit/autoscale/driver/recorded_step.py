@@ -39,6 +39,7 @@ class RecordedStep:
     def __init__(self, step: Step, batch: int, plans: PlanCache, entry: Entry) -> None:
         self._step, self._batch, self._plans = step, batch, plans
         self.retry_under(entry)
+        self.stop()
         memory = self._request.memory
         self._meter = Meter(step.device, memory.hardware)
         signatures = entry.tapes.signatures(memory.hardware)
@@ -50,7 +51,6 @@ class RecordedStep:
         assert entry.memory is not None
         self._entry, plans = entry, self._plans
         self._request = Request(self._step, self._batch, plans.options, entry.memory, plans.explain)
-        self.stop()
 
     def stop(self) -> None:
         self._running: Choice | None = None

@@ -61,7 +61,7 @@ class Runner:
         return self._persevere(attempt, partial(self._run_once, attempt, scale), training)
 
     def begin(self, attempt: Attempt, attach: Attach) -> tuple[Any, Plan | None]:
-        """A wrapped module's forward pass. If a plan is returned, it is the plain one, and is yet to run."""
+        """A wrapped module's output. Or else the plain step's plan, and nothing has run."""
 
         def forward(entry: Entry) -> tuple[Any, Plan | None]:
             if entry.choice and entry.is_eager:
