@@ -106,10 +106,28 @@ def test_accelerate_and_its_resume(accelerate, tmp_path):
     with_and_without(accelerate_run(tmp_path))
 
 
-def test_accelerate_in_bf16(accelerate, tmp_path):
+@pytest.fixture
+def scalers(accelerate, monkeypatch):
+    """Accelerate makes a GradScaler only for a GPU."""
+    start, made = accelerate.Accelerator.__init__, []
+
+    def with_a_scaler(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        self.scaler = torch.amp.GradScaler("cpu", 256, growth_interval=1)
+        self.unscale_gradients = lambda: [
+            self.scaler.unscale_(o.optimizer) for o in self._optimizers
+        ]
+        made.append(self.scaler)
+
+    monkeypatch.setattr(accelerate.Accelerator, "__init__", with_a_scaler)
+    return made
+
+
+def test_accelerate_in_bf16_with_a_scaler(scalers, tmp_path):
     with_and_without(
         accelerate_run(tmp_path, torch.float32, mixed_precision="bf16"), in_float32, 2e-3
     )
+    assert scalers[-1].get_scale() > 256
 
 
 def test_accelerates_optimizer_is_left_as_it_is_and_moves_the_weights(accelerate):
@@ -145,7 +163,8 @@ def segformer():
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_the_hugging_face_trainer_and_its_resume(bf16, accelerate, tmp_path):
+def test_the_hugging_face_trainer_and_its_resume(bf16, accelerate, tmp_path, request):
+    scalers = request.getfixturevalue("scalers") if bf16 else []
     pytest.importorskip("transformers")
     train, dtype = example("wrap_transformers")["train"], torch.float32 if bf16 else torch.float64
     pictures = images(16, 3, 32, 32).to(dtype)
@@ -157,30 +176,38 @@ def test_the_hugging_face_trainer_and_its_resume(bf16, accelerate, tmp_path):
         train(model, samples, folder := tmp_path / name, max_steps=2, **options)
         losses.append(train(model, samples, folder, True, max_steps=4, **options).evaluate())
 
-    with_and_without(run, lambda: segformer().to(dtype), 1e-2 if bf16 else 1e-9)
+    with_and_without(run, lambda: segformer().to(dtype), 2e-3 if bf16 else 1e-9)
+    assert not bf16 or scalers[-1].get_scale() > 256
     assert losses[1]["eval_loss"] == pytest.approx(
         losses[0]["eval_loss"], rel=0.02 if bf16 else 1e-6
     )
 
 
-def test_monais_trainer_and_its_resume(tmp_path):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_monais_trainer_and_its_resume(bf16, tmp_path):
     pytest.importorskip("ignite")
     monai, trainer_for = pytest.importorskip("monai"), example("wrap_monai")["trainer_for"]
-    volumes = [monai.data.MetaTensor(x) for x in images(8, 1, 8, 8, 8)]
+    dtype = torch.float32 if bf16 else torch.float64
+    volumes = [monai.data.MetaTensor(x) for x in images(8, 1, 8, 8, 8).to(dtype)]
     samples = [{"image": x, "label": (x > x.mean()).long()} for x in volumes]
 
     def run(model, name):
         first, second = trainer_for(model, samples), trainer_for(model, samples, epochs=2)
-        first.run()
+        if bf16:  # MONAI's own autocast and scaler are CUDA's.
+            first.amp, first.scaler = True, torch.amp.GradScaler("cpu", 256, growth_interval=1)
+        with torch.autocast("cpu", enabled=bf16, cache_enabled=False):
+            first.run()
+        assert not bf16 or first.scaler.get_scale() > 256
         parts = [{"net": model, "optimizer": t.optimizer, "trainer": t} for t in (first, second)]
         torch.save({key: part.state_dict() for key, part in parts[0].items()}, tmp_path / name)
         monai.handlers.CheckpointLoader(tmp_path / name, parts[1]).attach(second)
         second.run()
         assert second.state.iteration == 4
 
-    with_and_without(
-        run, lambda: monai.networks.nets.UNet(3, 1, 2, (4, 8), (2,), norm="batch").double()
-    )
+    def build():
+        return monai.networks.nets.UNet(3, 1, 2, (4, 8), (2,), norm="batch").to(dtype)
+
+    with_and_without(run, build, 1e-3 if bf16 else 1e-9)
 
 
 def join(rank, port):

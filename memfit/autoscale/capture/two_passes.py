@@ -148,7 +148,8 @@ class TwoPasses(ShadowRun):
 
 def _watch(tensor: Tensor) -> tuple[Tensor, int]:
     """A tensor that counts its versions and holds none of its memory, and the present one."""
-    alias = plain(tensor)
+    with private.no_torch_function():
+        alias = plain(tensor)
     if alias.is_inference():
         return torch.empty(0), 0
     alias.data = alias.new_empty(0)
