@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from memfit import Autoscaler
+from memfit import Autoscaler, wrap
 from memfit.models import FCHarDNet70, UNet
 from memfit.segmentation.losses import BootstrappedCrossEntropy
 
@@ -68,7 +68,7 @@ CITYSCAPES = Problem("hardnet", 16, 1024, "cpu", bootstrapped=True)
 @dataclass(frozen=True)
 class Variant:
     method: str
-    """One of "plain", "channels-last", "accumulation", "checkpointing", "compile" and "memfit"."""
+    """One of "plain", "channels-last", "accumulation", "checkpointing", "compile", "memfit", "wrap"."""
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -83,6 +83,8 @@ class Stepper:
             self.auto = Autoscaler(
                 model, problem.loss, precision=problem.precision, **variant.options
             )
+        elif variant.method == "wrap":
+            wrap(model, **variant.options)
         elif variant.method == "channels-last":
             model.to(memory_format=torch.channels_last)
         elif variant.method == "compile":
@@ -95,7 +97,7 @@ class Stepper:
         """Plan or compile."""
         if self.auto:
             self.auto.prepare(images, masks)
-        elif self._variant.method == "compile":
+        elif self._variant.method in ("compile", "wrap"):
             self(images, masks)
             self._model.zero_grad()
 
@@ -105,7 +107,8 @@ class Stepper:
             return
         device, precision = self._problem.device, self._problem.precision
         dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision or "")
-        micro = self._variant.options.get("micro_batch", len(images))
+        accumulates = self._variant.method == "accumulation"
+        micro = self._variant.options["micro_batch"] if accumulates else len(images)
         for x, y in zip(images.split(micro), masks.split(micro), strict=True):
             with torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None):
                 loss = self._loss(x.to(device), y.to(device))

@@ -114,8 +114,8 @@ def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], 
 
 def warm_up(problem: Problem, variant: Variant) -> None:
     tiny = replace(problem, batch=2, size=64)
-    if variant.method == "memfit":
-        variant = Variant("memfit", {"micro_batch": 1})
+    if variant.method in ("memfit", "wrap"):
+        variant = Variant(variant.method, {"micro_batch": 1})
     elif variant.method == "compile":
         variant = Variant("plain")
     Stepper(tiny, variant, tiny.build())(*tiny.data())

@@ -20,7 +20,7 @@ _TRAINERS = Path(__file__).parent / "nnunet_trainers"
 _DATASET = "Dataset004_Hippocampus"
 
 
-def prepare(data: Path, folder: Path, cases: int, *options: str) -> dict[str, str]:
+def prepare(data: Path, folder: Path, cases: int) -> dict[str, str]:
     """Plan and preprocess. Returns the environment for nnU-Net's commands."""
     raw = folder / "raw" / _DATASET
     for kind, ending in (("imagesTr", "_0000.nii.gz"), ("labelsTr", ".nii.gz")):
@@ -35,12 +35,12 @@ def prepare(data: Path, folder: Path, cases: int, *options: str) -> dict[str, st
     environment = os.environ | places | FOR_MEMORY
     environment |= {
         "nnUNet_extTrainer": trainers,
-        "nnUNet_n_proc_DA": "0",
+        "nnUNet_n_proc_DA": "1",
         "nnUNet_def_n_proc": "1",
     }
     environment["PYTHONPATH"] = str(Path(__file__).parents[1])
-    command(environment, "plan_and_preprocess -d 4 -c 3d_fullres -np 1 -npfp 1", *options)
-    return environment
+    command(environment, "plan_and_preprocess -d 4 -c 3d_fullres -np 1 -npfp 1")
+    return environment | {"nnUNet_n_proc_DA": "0"}  # Workers would ignore the seed.
 
 
 def command(environment: dict[str, str], words: str, *more: object) -> None:

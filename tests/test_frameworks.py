@@ -184,7 +184,7 @@ def test_the_hugging_face_trainer_and_its_resume(bf16, accelerate, tmp_path, req
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_monais_trainer_and_its_resume(bf16, tmp_path):
+def test_monais_trainer_and_its_resume(bf16, tmp_path, monkeypatch):
     pytest.importorskip("ignite")
     monai, trainer_for = pytest.importorskip("monai"), example("wrap_monai")["trainer_for"]
     dtype = torch.float32 if bf16 else torch.float64
@@ -194,7 +194,8 @@ def test_monais_trainer_and_its_resume(bf16, tmp_path):
     def run(model, name):
         first, second = trainer_for(model, samples), trainer_for(model, samples, epochs=2)
         if bf16:  # MONAI's own autocast and scaler are CUDA's.
-            first.amp, first.scaler = True, torch.amp.GradScaler("cpu", 256, growth_interval=1)
+            first.amp, scaler = True, torch.amp.GradScaler("cpu", 256, growth_interval=1)
+            monkeypatch.setattr(torch.cuda.amp, "GradScaler", lambda: scaler)
         with torch.autocast("cpu", enabled=bf16, cache_enabled=False):
             first.run()
         assert not bf16 or first.scaler.get_scale() > 256
