@@ -68,7 +68,7 @@ CITYSCAPES = Problem("hardnet", 16, 1024, "cpu", bootstrapped=True)
 @dataclass(frozen=True)
 class Variant:
     method: str
-    """One of "plain", "channels-last", "accumulation", "checkpointing", "compile", "memfit", "wrap"."""
+    """One of plain, channels-last, accumulation, checkpointing, compile, memfit and wrap."""
     options: dict[str, Any] = field(default_factory=dict)
 
 

@@ -208,7 +208,7 @@ def test_monais_trainer_and_its_resume(bf16, tmp_path, monkeypatch):
     def build():
         return monai.networks.nets.UNet(3, 1, 2, (4, 8), (2,), norm="batch").to(dtype)
 
-    with_and_without(run, build, 1e-3 if bf16 else 1e-9)
+    with_and_without(run, build, 4e-4 if bf16 else 1e-9)
 
 
 def join(rank, port):

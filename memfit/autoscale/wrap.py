@@ -103,7 +103,7 @@ class _Forward:
         self._latest: Callable[[], _Call | None] | None = None
 
     def configure(self, budget: Budget, options: Options, optimizer: Any) -> None:
-        resident = Resident(optimizer)
+        resident = Resident(optimizer, expects_gradients=False)  # If they stay, it plans again.
         self.training = Runner(PlanCache(budget, options), resident)
         for_predicting = Options(None, "auto", options.offload, bands=options.bands)
         self._predicting = Runner(PlanCache(budget, for_predicting), resident)

@@ -42,8 +42,9 @@ def _stepped_optimizers() -> _SteppedOptimizers:
 
 
 class Resident:
-    def __init__(self, optimizer: Optimizer | None) -> None:
-        self.optimizer = optimizer
+    def __init__(self, optimizer: Optimizer | None, expects_gradients: bool = True) -> None:
+        """A step counts the gradients that it makes. `expects_gradients` is for earlier ones."""
+        self.optimizer, self._expects_gradients = optimizer, expects_gradients
         self._copies: dict[int, float] = {}
         self._stepped = _stepped_optimizers()
 
@@ -59,10 +60,9 @@ class Resident:
         total = float(_bytes_on(device, present))
         if device.type == "cuda":
             total = max(total, torch.cuda.memory_allocated(device))
-        if training:
+        if training and self._expects_gradients:
             total += _bytes_on(device, (p for p in weights if p.requires_grad and p.grad is None))
-            total += self._state_to_come(device)
-        return round(total)
+        return round(total + (self._state_to_come(device) if training else 0))
 
     def _state_to_come(self, device: torch.device) -> float:
         optimizer, total = self.optimizer, 0.0
