@@ -1,5 +1,6 @@
 """What is known of a call from its arguments' shapes, worked out once for all calls like it."""
 
+import os
 import sys
 import weakref
 import zlib
@@ -24,7 +25,7 @@ from memfit.autoscale.ops import cost
 from memfit.autoscale.ops.spec import hidden_writes, is_defined, spec_of
 
 _MOST_SIGNATURES = 50_000
-_NOT_THE_USERS = str(Path(torch.__file__).parent), str(Path(__file__).parents[1])
+_NOT_THE_USERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 _KNOWN_NAMESPACES = "aten", "prims", "torchvision"
 
 
