@@ -37,7 +37,7 @@ def test_tighter_budgets_split_the_batch_and_then_the_image():
 )
 def test_networks_that_align_corners_or_pool_globally_predict_in_bands(build):
     model, inputs = build().double(), images(1, 3, 321, 192)
-    whole = Autoscaler(model, cross_entropy, budget="min", bands=1).prepare_predict(inputs)
+    whole = assert_predicts(model, inputs, budget="min", bands=1)
     plan = assert_predicts(model, inputs, budget=int(0.85 * whole.peak_bytes))
     assert (plan.bands > 1, plan.notes) == (True, ())
 

@@ -93,8 +93,8 @@ def test_an_image_beyond_the_budget_is_tiled_and_scored_as_a_whole():
     )
 
 
-def test_where_tiles_would_differ_windows_are_offered_before_step_one():
-    root, recipe = with_a_large_image(), ("memory.budget=30MB", "model.norm=group")
+def test_where_an_image_fits_no_plan_windows_are_offered_before_step_one():
+    root, recipe = with_a_large_image(), ("memory.budget=30MB", "memory.bands=1")
     refusal = train(root, "run", *recipe).refused("1022x1000")
     assert not Path("run").exists()
     train(root, "run", *recipe, re.search(r"validation.window=\d+", refusal.text)[0]).succeeded()

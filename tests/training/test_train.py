@@ -147,8 +147,14 @@ def test_a_short_run_that_blows_up_is_not_called_finished():
     assert not list(Path("run").glob("*.pt"))
 
 
+def test_bands_can_be_forced_and_are_reported():
+    assert "up to 3 bands" in train(make_set(), "run", "memory.bands=3").succeeded().text
+    assert read_json("run/plan.json")["bands"] == 3
+
+
 def test_each_offered_change_fits_and_the_crop_is_the_largest():
     recipe = "data.crop=256", "train.batch_size=8", "memory.budget=26MB", "memory.offload=false"
+    recipe += ("memory.bands=1",)
     text = train(make_set(), "run", *recipe).refused("No plan fits", "bytes").text
     offers = text.partition("the result.")[2].split()[1:]
     offered = dict(offer.split("=") for offer in offers)
