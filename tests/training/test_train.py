@@ -149,7 +149,8 @@ def test_a_short_run_that_blows_up_is_not_called_finished():
 
 def test_bands_can_be_forced_and_are_reported():
     assert "up to 3 bands" in train(make_set(), "run", "memory.bands=3").succeeded().text
-    assert read_json("run/plan.json")["bands"] == 3
+    memfit("plan", "run_dir=planned", "memory.bands=3").succeeded()
+    assert read_json("planned/plan.json")["bands"] == 3
 
 
 def test_each_offered_change_fits_and_the_crop_is_the_largest():
