@@ -199,8 +199,8 @@ def skip_without_shapes(name):
     """Where torch cannot say what shapes an operator gives, the step must be exact, unsplit."""
     if name in ("weight norm", "_fft_r2c") and torch.__version__ < "2.11":
         layers = LAYERS[name]() if name in LAYERS else [Apply(ACROSS_SAMPLES[name])]
-        plan = assert_parity(net(*layers), cross_entropy, *batch(), steps=2, budget="min").plan
-        if "UnsupportedOperator" in "".join(plan.notes):
+        plan = assert_parity(net(*layers), cross_entropy, *batch(), steps=2, micro_batch=2).plan
+        if "needs real numbers" in "".join(plan.notes):
             pytest.skip(f"it is exact, but torch {torch.__version__} cannot trace it")
 
 

@@ -56,7 +56,7 @@ class Tensors:
         return self._roles[memory]
 
     def alive(self) -> list[Shadow]:
-        shadows = [shadow for ref in self._shadows if (shadow := ref()) is not None]
+        shadows = private.alive(self._shadows)
         self._shadows = list(map(weakref.ref, shadows))
         return shadows
 

@@ -71,8 +71,7 @@ class TwoPasses(ShadowRun):
             if private.storage_key(tensor) in read
         ]
         tensors.entered.clear()
-        results = self._attached(attach)
-        alive = [tensor for result in results if (tensor := result()) is not None]
+        alive = private.alive(self._attached(attach))
         sharing = Counter(map(private.storage_key, alive))
         self._watched += [_watch(t) for t in alive if sharing[private.storage_key(t)] > 1]
         return len(held)
@@ -110,13 +109,14 @@ class TwoPasses(ShadowRun):
         self._result_edges, self._source_edges, self._given, self.sources = [], [], [], []
 
     def _attached(self, attach: Attach) -> list[weakref.ref[Tensor]]:
-        made = (tensor for each in self._recorder.made or () if (tensor := each()) is not None)
+        made = private.alive(self._recorder.made or ())
         shadows, self._recorder.made = self._tensors.alive(), None
         inner = [
             *(shadow for shadow in shadows if shadow.requires_grad),
             *(tensor for tensor in made if tensor.grad_fn and type(tensor) is not Shadow),
         ]
-        inner = list(dict.fromkeys([*inner, *self._upstream]))
+        # Torch's checkpoint keeps its state in the node of an empty tensor.
+        inner = list(dict.fromkeys([*filter(Tensor.numel, inner), *self._upstream]))
         self._result_edges = list(map(get_gradient_edge, inner))
         for leaf in leaves_behind([edge.node for edge in self._result_edges]):
             source = self._originals.get(leaf, leaf)

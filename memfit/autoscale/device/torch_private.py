@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,8 @@ __all__ = [
     "tree_map_only",
     "tree_unflatten",
 ]
+
+T = TypeVar("T", bound=Tensor)
 
 VALUE_DEPENDENCE = (DataDependentOutputException, DynamicOutputShapeException)
 
@@ -118,6 +120,15 @@ def data_of(tensor: Tensor) -> Tensor:
 def set_data(tensor: Tensor, data: Tensor) -> None:
     with no_dispatch():
         tensor.data = data
+
+
+def alive(references: Iterable[Callable[[], T | None]]) -> list[T]:
+    """Older releases must be told that Python again holds a tensor that only C++ did."""
+    tensors = [tensor for each in references if (tensor := each()) is not None]
+    with no_torch_function():
+        for tensor in tensors:
+            tensor._fix_weakref()
+    return tensors
 
 
 def swap(first: Tensor, second: Tensor) -> None:
