@@ -127,7 +127,7 @@ def alive(references: Iterable[Callable[[], T | None]]) -> list[T]:
     tensors = [tensor for each in references if (tensor := each()) is not None]
     with no_torch_function():
         for tensor in tensors:
-            tensor._fix_weakref()
+            tensor._fix_weakref()  # type: ignore[attr-defined]
     return tensors
 
 
