@@ -268,3 +268,20 @@ def test_a_deep_network_in_float32_and_under_autocast():
 def test_a_number_of_bands_that_is_none_is_refused(bands):
     with pytest.raises(ValueError, match="bands must be a whole number from 1 up"):
         Autoscaler(net(), cross_entropy, bands=bands)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_thin_bands_of_a_volume_are_not_unfolded(stride):
+    """torch's own choice for so few rows would take 27 times their memory."""
+    layers = nn.Conv3d(4, 8, 3, 1, 1), nn.Conv3d(8, 8, 3, stride, 1, groups=2)
+    model, volumes = nn.Sequential(*layers), torch.randn(1, 4, 16, 12, 12)
+    expected = torch.autograd.grad(model(volumes).square().mean(), list(model.parameters()))
+    auto = Autoscaler(model, lambda output, _: output.square().mean(), bands=4)
+    auto.backward(volumes, torch.zeros(1))
+    model.zero_grad()
+    with torch.profiler.profile() as profile:
+        auto.backward(volumes, torch.zeros(1))
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], list(expected))
+    names = {event.key for event in profile.key_averages()}
+    assert "aten::mkldnn_convolution" in names
+    assert not [name for name in names if "slow_conv3d" in name]

@@ -15,6 +15,8 @@ from memfit.autoscale.ops.rules import Rows, Split, Window, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
 from memfit.autoscale.ops.windows import Sliding, blank_with_rows, for_each_axis, rows_of, with_item
 
+_SMALL_TO_TORCH = 20480
+
 
 def _convolution_backward(graph: Graph, node: Node) -> Outputs:
     wanted = node.args["output_mask"]
@@ -67,16 +69,16 @@ def _band(node: Node, axis: int) -> Split:
     unpadded, fully_padded = padded(0), padded(sliding.span - 1)
 
     def gathering(op: Callable[..., Any], given: dict[str, Any], rows: Rows) -> Any:
-        return op(**given | unpadded)
+        return _call(op, given | unpadded)
 
     def fitting(op: Callable[..., Any], given: dict[str, Any], rows: Rows) -> Any:
-        return op(**given | fully_padded)
+        return _call(op, given | fully_padded)
 
     def spreading(op: Callable[..., Any], given: dict[str, Any], rows: Rows) -> Any:
         start, stop = sliding.under(sliding.over(rows))
         if backward:
             given["input"] = blank_with_rows(given["input"], axis, stop - start)
-        result = op(**given | unpadded)
+        result = _call(op, given | unpadded)
         return rows_of(result[0] if backward else result, axis, start, rows)
 
     cut = {"input": axis, source: axis}
@@ -90,6 +92,28 @@ def _band(node: Node, axis: int) -> Split:
     else:
         window = Window({source: sliding.over}, spreading, node.output.nbytes)
     return Split(cut, (axis,) * len(node.outputs), window=window)
+
+
+def _unfolds(x: Any, weight: Any, transposed: bool) -> bool:
+    """Whether torch would copy one such volume once for each cell of the kernel.
+
+    On a CPU it takes oneDNN by the size of the first four axes alone, and a band's is small.
+    """
+    is_volume = len(x.shape) == 5 and x.device.type == "cpu" and not transposed
+    return is_volume and max(weight.shape[2:]) > 1 and math.prod(x.shape[1:4]) <= _SMALL_TO_TORCH
+
+
+def _call(op: Callable[..., Any], given: dict[str, Any]) -> Any:
+    x, weight = given["input"], given["weight"]
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    if not (_unfolds(x, weight, given["transposed"]) and x.dtype == torch.float32 and has_onednn):
+        return op(**given)
+    if "grad_output" in given:
+        return op(**given | {"input": x.to_mkldnn()})
+    padding, stride, gaps = (for_each_axis(given[k], 3) for k in ("padding", "stride", "dilation"))
+    return torch.mkldnn_convolution(
+        x, weight, given["bias"], padding, stride, gaps, given["groups"]
+    )
 
 
 def _maps(node: Node) -> tuple[Value, Value]:
@@ -128,10 +152,10 @@ def _has_a_good_kernel(node: Node) -> bool:
 def _on_cpu(node: Node) -> workspace.Bytes:
     args, backward = node.args, "grad_output" in node.args
     (x, y), weight = _maps(node), node.args["weight"]
-    if x.dtype == torch.float64:  # Unfolds its input into columns.
+    if x.dtype == torch.float64 or _unfolds(x, weight, args["transposed"]):
         positions = x if args["transposed"] else y
         columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
-        return columns * 8 + y.nbytes * backward, weight.nbytes
+        return columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
     if x.is_channels_last or weight.is_channels_last:
         copied = (value for value in (x, y) if not (value.is_channels_last and value.dense))
         weights = 1 + 2 * backward + (not weight.is_channels_last)
