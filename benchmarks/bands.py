@@ -105,8 +105,8 @@ def targets(args: argparse.Namespace) -> bool:
     return met
 
 
-def _one_step(problem: Problem, budget: int) -> tuple[int, float, float, Any]:
-    """The peak, the seconds for planning and for the step, and the plan."""
+def _one_step(problem: Problem, budget: int) -> tuple[int, float, Any]:
+    """The peak, the seconds for planning, and the plan."""
     variant = Variant("memfit", {"budget": budget})
     measure.warm_up(problem, variant)
     model, batch = problem.build(), problem.data()
@@ -116,7 +116,19 @@ def _one_step(problem: Problem, budget: int) -> tuple[int, float, float, Any]:
     step.prepare(*batch)
     planned = time.perf_counter()
     step(*batch)
-    return gauge.peak(), planned - start, time.perf_counter() - planned, step.auto.plan
+    return gauge.peak(), planned - start, step.auto.plan
+
+
+def _seconds(problem: Problem, budget: int, steps: int) -> float:
+    variant, seconds = Variant("memfit", {"budget": budget}), []
+    measure.warm_up(problem, variant)
+    step, batch = Stepper(problem, variant, problem.build()), problem.data()
+    step.prepare(*batch)
+    for _ in range(steps):
+        start = time.perf_counter()
+        step(*batch)
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
 
 
 def growth(args: argparse.Namespace) -> bool:
@@ -125,9 +137,9 @@ def growth(args: argparse.Namespace) -> bool:
     budget, rows, rates = 10**9, [], {}
     for side in args.sides:
         problem = replace(_HARDNET, size=side, device=args.device)
-        peak, planning, seconds, plan = measure.in_fresh_process(
-            FOR_MEMORY, _one_step, problem, budget
-        )
+        peak, planning, plan = measure.in_fresh_process(FOR_MEMORY, _one_step, problem, budget)
+        steps = 3 if side <= 2048 else 1  # The best counts. A large step is its own warm-up.
+        seconds = measure.in_fresh_process(measure.FOR_TIME, _seconds, problem, budget, steps)
         rates[side] = seconds / side**2 * 1e6
         rows.append((side, plan.plain_peak_bytes, peak))
         sizes = (f"{size / 1e6:,.0f}" for size in (*rows[-1][1:], plan.offloaded_bytes))

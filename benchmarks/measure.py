@@ -23,9 +23,9 @@ from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.state.batch import tensors_in
 
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.
-_FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+FOR_TIME = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
 # Triton's compile workers can die without a GPU, and a second compile then fails on their pool.
-_FOR_TIME["TORCH_WARM_POOL"] = "0"
+FOR_TIME["TORCH_WARM_POOL"] = "0"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Ti
     return [
         time
         for group in groups
-        for time in in_fresh_process(_FOR_TIME, _times, problem, group, rounds)
+        for time in in_fresh_process(FOR_TIME, _times, problem, group, rounds)
     ]
 
 

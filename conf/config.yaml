@@ -15,13 +15,3 @@ hydra:
     loggers:
       hydra: {level: INFO}
       hydra_plugins: {level: INFO}
-  help:
-    template: |
-      Usage: memfit ${hydra.job.name} [conf=RECIPE | conf=FILE.yaml] key=value ...
-
-      ${hydra.help.header}
-
-      The keys, with the values they have now (set one as in optim.lr=0.01):
-
-      $CONFIG
-      -m runs a sweep (-m optim.lr=0.01,0.02). --hydra-help lists Hydra's other flags.

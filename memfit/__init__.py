@@ -1,13 +1,27 @@
 """The same optimisation step as on the big GPU, inside the memory you have."""
 
+import importlib
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from memfit.autoscale import Autoscaler, BudgetError, plan_of, wrap
-from memfit.segmentation.metrics import IoU
+if TYPE_CHECKING:
+    from memfit.autoscale import Autoscaler, BudgetError, plan_of, wrap
+    from memfit.segmentation.metrics import IoU
 
 __all__ = ["Autoscaler", "BudgetError", "IoU", "plan_of", "train", "wrap"]
+
+
+def __getattr__(name: str) -> Any:
+    """torch takes seconds to load, and the command line's help needs none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'memfit' has no attribute {name!r}")
+    home = "memfit.segmentation.metrics" if name == "IoU" else "memfit.autoscale"
+    return getattr(importlib.import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def train(

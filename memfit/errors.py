@@ -1,6 +1,8 @@
 """The error for a fault that the user can mend."""
 
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -14,6 +16,23 @@ def require(condition: object, key: str, value: object, expected: str) -> None:
 
 def require_choice(key: str, value: object, choices: Collection[str]) -> None:
     require(value in choices, key, value, f"one of {', '.join(choices)}")
+
+
+@contextmanager
+def malformed_refused(file: object, kind: str) -> Iterator[None]:
+    """For code that walks a parsed file, and expects the entries and types of its format."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
+        raise UserError(f"{file} is not in {kind}'s format ({cause}). Export it again.") from None
+
+
+def pasteable(key: str, value: object) -> str:
+    """An override as a shell takes it."""
+    return shlex.quote(f"{key}={value}")
 
 
 def listed(subject: str, problems: list[str], most: int = 20) -> str:

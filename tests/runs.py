@@ -3,6 +3,8 @@
 import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -128,3 +130,10 @@ def make_set(
 
 def class_pixels(count=8, classes=3):
     return np.bincount(np.ravel([scene(n, classes=classes)[1] for n in range(count)])).tolist()
+
+
+def pasted(text, key):
+    """The last override of that key in a message, as a shell would pass it on."""
+    words = re.findall(rf"'{re.escape(key)}=[^']*'|(?<![\w.']){re.escape(key)}=[^\s,?]+", text)
+    assert words, text
+    return shlex.split(words[-1].removesuffix("."))[0]

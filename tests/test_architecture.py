@@ -15,7 +15,7 @@ LAYERS = [
     {"task"},
     {"models"},
     {"data"},
-    {"autoscale", "errors", "files", "importing", "tables"},
+    {"autoscale", "bars", "errors", "files", "importing", "tables"},
 ]
 CORE = REPOSITORY / "memfit" / "autoscale"
 CORE_LAYERS = [

@@ -8,7 +8,8 @@ import pytest
 
 from memfit.cli.jobs import JOBS
 from memfit.cli.keys import all_keys
-from memfit.cli.overrides import key_of, prepared, recipes
+from memfit.cli.overrides import key_of, prepared
+from memfit.cli.usage import recipes
 from tests.runs import REPOSITORY, config
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]

@@ -1,5 +1,5 @@
 # @package _global_
-# kraken's baseline model, on whole pages with PAGE or ALTO labels. Give data.root.
+# kraken 6's baseline recipe, on whole pages with PAGE or ALTO labels. Give data.root.
 defaults:
   - override /task: pages
   - override /model: vgsl

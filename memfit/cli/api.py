@@ -6,15 +6,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException
 from omegaconf import DictConfig
 
+from memfit.cli import composing
+from memfit.cli.composing import offering_what_works
 from memfit.cli.jobs import JOBS, run_job
-from memfit.cli.overrides import explained, key_of, prepared, quoted
-from memfit.cli.schema import conf_folder, register
-from memfit.errors import UserError
+from memfit.cli.overrides import quoted
 from memfit.training.stopping import INTERRUPTED
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -39,17 +36,9 @@ def composed_from(
         overrides = [f"{key}={_spelt(value)}" for key, value in overrides.items()]
     elif isinstance(overrides, str):
         overrides = [overrides]
-    register()
-    arguments = prepared([*([f"conf={os.fspath(conf)}"] if conf else []), *overrides])
-    state = GlobalHydra.instance()
-    outer, state.hydra = state.hydra, None  # The caller may be a Hydra application itself.
-    try:
-        with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            return compose("config", arguments), [key_of(argument) for argument in arguments]
-    except HydraException as error:
-        raise UserError(explained(error)) from None
-    finally:
-        GlobalHydra.instance().hydra = outer
+    arguments = [*([f"conf={os.fspath(conf)}"] if conf else []), *overrides]
+    with offering_what_works("train", arguments):
+        return composing.composed(arguments)
 
 
 def _spelt(value: Any) -> str:

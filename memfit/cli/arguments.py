@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from memfit.cli.jobs import JOBS
-from memfit.cli.overrides import key_of, prepared, quoted, recipes
+from memfit.cli.overrides import key_of, prepared, sweeps_by_itself
 from memfit.errors import UserError
 
 _FOLDER_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp"}
 _FLAGS_WITH_A_VALUE = {"--cfg", "-c", "--package", "-p", "--config-name", "-cn", *_FOLDER_FLAGS}
 
 
-def for_hydra(command: str, summary: str, arguments: Sequence[str], sweep_name: str) -> list[str]:
+def for_hydra(command: str, arguments: Sequence[str], sweep_name: str) -> list[str]:
     """Flags go last, as Hydra refuses one that stands between overrides."""
+    if {"-sc", "--shell-completion"} & set(arguments):
+        raise UserError("memfit has no shell completion. memfit train --help lists the keys.")
     flags: list[str] = []
     overrides: list[str] = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
@@ -21,6 +23,8 @@ def for_hydra(command: str, summary: str, arguments: Sequence[str], sweep_name: 
         )
         (flags if argument.startswith("-") or is_value else overrides).append(argument)
     sweep = bool({"-m", "--multirun"} & set(flags)) or "hydra.mode=MULTIRUN" in overrides
+    recipes = (o.partition("=")[2] for o in overrides if key_of(o) == "conf")
+    sweep = sweep or any(map(sweeps_by_itself, recipes))
     elsewhere = any(flag.partition("=")[0] in _FOLDER_FLAGS for flag in flags)
     elsewhere |= any(key_of(override) == "hydra.searchpath" for override in overrides)
     overrides = prepared(overrides, sweep, elsewhere)
@@ -29,10 +33,6 @@ def for_hydra(command: str, summary: str, arguments: Sequence[str], sweep_name: 
             JOBS[command].require_effective(command, key)
 
     own = [f"hydra.job.name={command}"]
-    if {"-h", "--help"} & set(flags):
-        own.append(
-            f"hydra.help.header={quoted(f'{summary} Recipes: ' + ', '.join(recipes()) + '.')}"
-        )
     folders = [o.partition("=")[2] for o in overrides if key_of(o) == "run_dir"]
     folder = folders[-1] if folders and folders[-1] != "null" else None
     if sweep:

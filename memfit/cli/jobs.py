@@ -10,10 +10,10 @@ from omegaconf import DictConfig
 from memfit.cli.checking import validated
 from memfit.cli.commands import check, plan, train, trained, verify
 from memfit.cli.keys import is_under
-from memfit.cli.schema import STAGES, USE_KEYS, Config
-from memfit.cli.stored import checkpoint_of, over_stored
+from memfit.cli.schema import USE_KEYS, Config
+from memfit.cli.stored import checkpoint_of, over_stored, stored_recipe
 from memfit.errors import UserError
-from memfit.training.run_folder import RunFolder
+from memfit.training.run_folder import read_checkpoint
 
 _TRAINED = ("run_dir", "checkpoint", "output")
 _RUNNING = (*_TRAINED, "input", "device", "memory", "validation", "train.precision", "data.scale")
@@ -51,10 +51,6 @@ JOBS = {
 }
 
 
-def _any_checkpoint(run_dir: Path) -> Path | None:
-    return RunFolder(run_dir).checkpoint() or RunFolder(run_dir / STAGES[0]).checkpoint()
-
-
 def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir: Path) -> Any:
     """`keys` are those that the command line has set."""
     command = JOBS[name]
@@ -62,9 +58,10 @@ def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir:
     if command.keys:
         if not composed.run_dir:
             raise UserError(f"run_dir is not set. {name} needs the folder that train wrote.")
-        config = over_stored(checkpoint_of(run_dir, composed.checkpoint), composed, keys)
-    elif composed.resume and "conf" not in keys and (path := _any_checkpoint(run_dir)):
-        config = over_stored(path, composed, keys)
+        path = checkpoint_of(run_dir, composed.checkpoint)
+        config = over_stored(read_checkpoint(path)["config"], composed, keys)
+    elif composed.resume and "conf" not in keys and (stored := stored_recipe(run_dir)):
+        config = over_stored(stored, composed, keys)
     else:
         config = validated(composed, keys)
     return command.run(config, run_dir)

@@ -15,6 +15,17 @@ _PER_STAGE = (
     *("reuse", "weights", "model", "optim", "train", "memory", "augment"),
     *("data.crop", "data.scale", "data.workers", "pose.sigma", "pose.output_stride"),
 )
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "filters": "width",
+    "filters_rate": "rate",
+    "backbone": "encoder",
+    "iterations": "steps",
+    "max_iters": "steps",
+    "config": "conf",
+    "recipe": "conf",
+    "colors": "colours",
+}
 
 
 def is_under(key: str, sections: Iterable[str]) -> bool:
@@ -65,11 +76,39 @@ def require_known(key: str, where: str = "", task: str | None = None) -> None:
     if task and _is_among(key, all_keys()):
         raise UserError(f"{where}{key} has no effect on the {task} task. Leave it out.")
 
-    def likeness(known: str) -> float:
-        pairs = (key, known), (key.rpartition(".")[2], known.rpartition(".")[2])
-        return sum(difflib.SequenceMatcher(None, a, b).ratio() for a, b in pairs)
+    raise UnknownKeyError(key, where)
 
-    hint = " Your own model's arguments go under model.args." if key.startswith("model.") else ""
-    raise UserError(
-        f"{where}{key} is not a key. Did you mean {max([*keys, 'conf'], key=likeness)}?{hint}"
-    )
+
+class UnknownKeyError(UserError):
+    def __init__(self, key: str, where: str = "") -> None:
+        super().__init__(key, where)
+        self.key, self._where = key, where
+        self.offers = _likely_meant(key)
+        """The likeliest first. Whoever knows the recipe removes those that it would refuse."""
+
+    def __str__(self) -> str:
+        hint = f"Did you mean {self.offers[0]}?" if self.offers else "--help lists the keys."
+        return f"{self._where}{self.key} is not a key. {hint}"
+
+
+def _likely_meant(key: str) -> list[str]:
+    """Those that differ by a slip of the pen, by their section, or by another tool's word."""
+    section, _, name = key.lower().rpartition(".")
+    name = _OTHER_NAMES.get(name, name)
+
+    def likeness(known: str) -> float:
+        own_section, _, own_name = known.rpartition(".")
+        same_section = _ratio(section.rpartition(".")[2], own_section)
+        shorter, longer = sorted((name, own_name), key=len)
+        is_part = same_section > 0.7 and f"_{shorter}_" in f"_{longer}_"
+        same_name = max(_ratio(name, own_name), 0.8 * is_part)
+        return same_name + same_section / 2 if same_name >= 0.8 else 0
+
+    keys = [known for known in (*all_keys(), "conf") if known not in sections() - {"model"}]
+    return sorted(filter(likeness, keys), key=likeness, reverse=True)
+
+
+def _ratio(first: str, second: str) -> float:
+    """Two letters that have changed places count as a small slip."""
+    swapped = 0.85 * (len(first) > 3 and sorted(first) == sorted(second))
+    return max(difflib.SequenceMatcher(None, first, second).ratio(), swapped)

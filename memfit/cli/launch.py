@@ -13,15 +13,17 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from memfit.autoscale import BudgetError
 from memfit.cli.arguments import for_hydra
+from memfit.cli.composing import offering_what_works
 from memfit.cli.jobs import JOBS, run_job
 from memfit.cli.overrides import explained, key_of
-from memfit.cli.schema import conf_folder, register
+from memfit.cli.schema import PATHS, register
 from memfit.cli.sweep import Ranking, record_job
+from memfit.cli.usage import conf_folder
 from memfit.errors import UserError
 from memfit.files import WriteError
 from memfit.training import stopping
@@ -33,7 +35,7 @@ _WORST_SCORE = 0.0
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 
 
-def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
+def launch(command: str, arguments: Sequence[str]) -> int:
     sweep, endings = uuid.uuid4().hex, []
 
     def job(composed: DictConfig) -> float:
@@ -41,6 +43,8 @@ def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
         state = HydraConfig.get()
         in_sweep, folder = state.mode is RunMode.MULTIRUN, Path(state.runtime.output_dir)
         overrides = [o for o in state.overrides.task if not key_of(o).startswith("hydra")]
+        if state.job.chdir:
+            _resolve_paths(composed, state.runtime.cwd)
         if in_sweep and JOBS[command].keys:
             composed.output = composed.output or str(folder)
         elif in_sweep:
@@ -59,7 +63,8 @@ def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
     register()
     Ranking.records = []
     try:
-        argv = [f"memfit {command}", *for_hydra(command, summary, arguments, sweep)]
+        with offering_what_works(command, arguments):
+            argv = [f"memfit {command}", *for_hydra(command, arguments, sweep)]
         with _seen_by_hydra(argv):
             hydra.main(str(conf_folder()), "config", version_base="1.3")(job)()
     except UserError as error:
@@ -68,6 +73,15 @@ def launch(command: str, summary: str, arguments: Sequence[str]) -> int:
         return _complain(explained(error))
     endings += [record["ended"] for record in Ranking.records]
     return int(any(ending not in _GOOD_ENDINGS for ending in endings))
+
+
+def _resolve_paths(composed: DictConfig, start: str) -> None:
+    """Hydra has left the folder from which the user gave them, and which has their modules."""
+    for key in (*PATHS, "run_dir", "input", "output"):
+        if given := OmegaConf.select(composed, key):
+            OmegaConf.update(composed, key, os.path.join(start, os.path.expanduser(str(given))))
+    if start not in sys.path:
+        sys.path.append(start)
 
 
 @contextmanager

@@ -4,17 +4,21 @@ import os
 import re
 import zlib
 from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from memfit.cli.keys import keys_in, require_known, sections, without_stage
-from memfit.cli.schema import conf_folder
-from memfit.data.text import read_text
+from memfit.cli.usage import recipes
+from memfit.data import limits
+from memfit.data.text import read_yaml, too_deep, yaml_text
 from memfit.errors import UserError
 
 _LITERAL_KEYS = (
@@ -34,10 +38,6 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
-
-
-def recipes() -> list[str]:
-    return sorted(path.stem for path in (conf_folder() / "conf").glob("*.yaml"))
 
 
 def quoted(text: str) -> str:
@@ -61,8 +61,10 @@ def prepared(
                 f"{override!r} is not of the form key=value. Put quotes round a value with spaces, "
                 "and no spaces round the equals sign."
             )
+        _require_shallow(key, value)
         if key == "conf":
-            value = ",".join(_recipe(part, more_recipes) for part in _alternatives(value, sweep))
+            parts = _alternatives(key, value, sweep) or [value]
+            value = ",".join(_recipe(part, more_recipes) for part in parts)
         elif not re.match(r"hydra[./]", key):
             require_known(key)
         if (
@@ -70,7 +72,7 @@ def prepared(
             and value != "null"
             and not value.startswith(("'", '"', "${"))
         ):
-            value = ",".join(map(quoted, _alternatives(value, sweep and key != "model.spec")))
+            value = ",".join(map(quoted, _alternatives(key, value, sweep and key != "model.spec")))
         # Hydra's own check knows only the keys of the recipe that it composes, not a stored one's.
         is_ours = equals and key not in _GROUPS and not re.match(r"hydra[./]|~", head)
         head = f"++{key}" if is_ours else head
@@ -81,8 +83,37 @@ def prepared(
     return result
 
 
-def _alternatives(value: str, sweep: bool) -> list[str]:
-    return value.split(",") if sweep and not os.path.exists(os.path.expanduser(value)) else [value]
+def _require_shallow(key: str, value: str) -> None:
+    depths = accumulate((mark in "[{(") - (mark in "]})") for mark in value)
+    if max(depths, default=0) > limits.NESTING:
+        raise too_deep(key)
+
+
+def _alternatives(key: str, value: str, sweep: bool) -> list[str]:
+    """Commas part them, or one of Hydra's functions lists them."""
+    if not sweep or os.path.exists(os.path.expanduser(value)):
+        return [value]
+    if not re.fullmatch(r"(choice|glob|sort|shuffle|range|tag)\(.*\)", value):
+        return value.split(",")
+    override = OverridesParser.create().parse_override(f"{key}={value}")
+    if isinstance(pattern := override.value(), Glob):
+        if key != "conf":
+            raise UserError(
+                f"{key}={value}: glob() only chooses among recipes or models. List them."
+            )
+        return pattern.filter(recipes())
+    if not override.is_discrete_sweep():
+        raise UserError(f"{key}={value} is not a list of values. Write choice(a,b).")
+    return [str(getattr(item, "text", item)) for item in override.sweep_iterator()]
+
+
+def sweeps_by_itself(recipe: str) -> bool:
+    """Whether it is a file that sets Hydra's mode."""
+    path = Path(recipe.strip("'\"")).expanduser()
+    if not (recipe.strip("'\"").lower().endswith(_YAML_SUFFIXES) and os.path.isfile(path)):
+        return False
+    hydra = recipe_tree(path).get("hydra")
+    return isinstance(hydra, dict) and hydra.get("mode") == "MULTIRUN"
 
 
 def _recipe(value: str, more_recipes: bool) -> str:
@@ -96,14 +127,19 @@ def _recipe(value: str, more_recipes: bool) -> str:
     return value
 
 
-def _register_file(path: Path) -> str:
+def recipe_tree(path: Path) -> dict[Any, Any]:
+    if not isinstance(read_yaml(path) or {}, dict):
+        raise UserError(f"conf: {path} holds no keys. A recipe holds keys and their values.")
     try:
-        tree = OmegaConf.to_container(OmegaConf.create(_without_tabs(read_text(path))))
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        tree = OmegaConf.to_container(OmegaConf.create(yaml_text(path)))
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError) as error:
         cause = " ".join(str(error).split())
         raise UserError(f"conf: {path} is not valid YAML ({cause}). Mend it.") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"conf: {path} holds a list. A recipe holds keys and their values.")
+    return tree if isinstance(tree, dict) else {}
+
+
+def _register_file(path: Path) -> str:
+    tree = recipe_tree(path)
     for key in keys_in(tree):
         if key.partition(".")[0] not in ("defaults", "hydra"):
             require_known(key, f"{path}: ")
@@ -112,7 +148,11 @@ def _register_file(path: Path) -> str:
         if not isinstance(tree.get(section) or {}, dict):
             raise UserError(f"{path}: {section} holds a value. It takes keys, indented below it.")
 
-    defaults = list(tree.pop("defaults", None) or [])
+    if not isinstance(tree.get("model") or {}, dict | str):
+        raise UserError(f"{path}: model takes a name, or keys indented below it.")
+    defaults = tree.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        raise UserError(f"{path}: defaults takes a list, as in defaults: [seg_folder, _self_]")
     if "_self_" not in defaults:
         defaults.append("_self_")
     is_choice = isinstance(tree.get("model"), str)
@@ -128,11 +168,6 @@ def _register_file(path: Path) -> str:
     }
     ConfigStore.instance().store(name, node, group="conf", package="_global_")
     return name
-
-
-def _without_tabs(text: str) -> str:
-    """YAML forbids them in indentation, and editors put them there."""
-    return re.sub(r"(?m)^[ \t]+|[ \t]+$", lambda gap: gap[0].expandtabs(2), text)
 
 
 def explained(error: BaseException) -> str:

@@ -3,7 +3,6 @@
 import os
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -35,7 +34,7 @@ USE_KEYS = ("input", "output", "checkpoint", "eval", "predict")
 """They say how to use a trained run, and are no part of it."""
 STAGES = ("centroid", "instance")
 """Under each name stand the keys that differ for that stage."""
-_PATHS = (
+PATHS = (
     "weights",
     "data.root",
     "data.val_root",
@@ -106,7 +105,7 @@ class Config(ABC):
         """What a run keeps, with paths that hold from any working folder."""
         left_out = (*USE_KEYS, "plan", "run_dir", "resume")
         tree = {key: value for key, value in asdict(self).items() if key not in left_out}
-        for section, _, key in (path.rpartition(".") for path in _PATHS):
+        for section, _, key in (path.rpartition(".") for path in PATHS):
             holder = tree.get(section, {}) if section else tree
             if holder.get(key):
                 holder[key] = os.path.abspath(os.path.expanduser(holder[key]))
@@ -218,12 +217,6 @@ def built(tree: Any) -> Config:
     config = OmegaConf.to_object(OmegaConf.merge(schema, tree))
     assert isinstance(config, Config)
     return config
-
-
-def conf_folder() -> Path:
-    """Inside the package when installed from a wheel, beside it in a checkout."""
-    package = Path(__file__).resolve().parents[1]
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
 def register() -> None:

@@ -1,5 +1,6 @@
 """The configuration that a run has stored, and what may be changed when it is used again."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from memfit.cli.checking import validated
-from memfit.cli.keys import is_under, without_stage
-from memfit.cli.schema import Config
+from memfit.cli.keys import all_keys, is_under, without_stage
+from memfit.cli.schema import STAGES, Config
+from memfit.data.text import read_yaml
 from memfit.errors import UserError
 from memfit.task.interface import Model
 from memfit.training.reporting import flattened
 from memfit.training.run_folder import RunFolder, read_checkpoint
 
 _PLAN_KEYS = ("memory", "device", "data.workers", "train.save_minutes", "about")
+_ORIGINAL = "config.original.yaml"
 _LENGTHS = ("train.steps", "train.epochs")
 
 
@@ -52,10 +55,43 @@ def restored(
     )
 
 
-def over_stored(path: Path, composed: DictConfig, overridden: Collection[str]) -> Config:
-    """A checkpoint's configuration, with the keys that the command line has set."""
+def stored_recipe(run_dir: Path) -> dict[str, Any] | None:
+    """From a checkpoint, or for a run that was killed before its first, from `config.yaml`."""
+    folders = [RunFolder(run_dir), RunFolder(run_dir / STAGES[0])]
+    for folder in folders:
+        if path := folder.checkpoint():
+            return dict(read_checkpoint(path)["config"])
+    return next(filter(None, (folder.recipe() for folder in folders)), None)
+
+
+def require_replaceable(folder: RunFolder, config: Config) -> None:
+    """A folder without a checkpoint may be used again, but not by the demo."""
+    is_demo = getattr(config.data, "generated", False)
+    if not is_demo and _holds_a_users_recipe(folder):
+        folder.write_bytes(_ORIGINAL, (folder.path / "config.yaml").read_bytes())
+        return
+    stored = folder.recipe()
+    if stored and is_demo and not stored["data"].get("generated"):
+        raise UserError(
+            f"run_dir: {folder.path} holds a recipe for other data, which generated scenes would "
+            "replace. To train it, give only run_dir and resume=true. Or choose another folder."
+        )
+
+
+def _holds_a_users_recipe(folder: RunFolder) -> bool:
+    path, kept = folder.path / "config.yaml", folder.path / _ORIGINAL
+    if not os.path.isfile(path) or (kept.exists() and kept.read_bytes() != path.read_bytes()):
+        return False
+    content = read_yaml(path)
+    known = {*all_keys(), "defaults", "hydra"}
+    return isinstance(content, dict) and "format" not in content and content.keys() <= known
+
+
+def over_stored(
+    stored: dict[str, Any], composed: DictConfig, overridden: Collection[str]
+) -> Config:
+    """A run's configuration, with the keys that the command line has set."""
     # The device that trained a run is not likely to be the one that uses it.
-    stored = read_checkpoint(path)["config"]
     tree = OmegaConf.create(stored | {"device": stored["device"] if composed.resume else "auto"})
     for key in sorted(overridden):
         if not key.startswith("hydra"):

@@ -1,6 +1,5 @@
 """The record that each job of a sweep leaves, and the ranking that is made of them."""
 
-import csv
 import io
 import json
 import re
@@ -11,7 +10,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from memfit.tables import table
+from memfit.tables import table, write_csv
 from memfit.training.processes import is_first
 from memfit.training.reporting import say
 from memfit.training.run_folder import RunFolder
@@ -60,11 +59,9 @@ class Ranking(Callback):
             for rank, r in enumerate(records, 1)
         ]
         header = ["rank", *varied, *_COLUMNS]
-        text = io.StringIO()
-        csv.writer(text).writerows(
-            [[*header, "format"], *([*row, records[0]["format"]] for row in rows)]
-        )
-        RunFolder(folder, is_first()).write_bytes("sweep.csv", text.getvalue().encode())
+        text = io.BytesIO()
+        write_csv(text, [[*header, "format"], *([*row, records[0]["format"]] for row in rows)])
+        RunFolder(folder, is_first()).write_bytes("sweep.csv", text.getvalue())
         cells = [[*map(_shown, row[:-2]), Path(row[-2]).name] for row in rows]
         say(table(cells, "<" * len(cells[0]), header[:-1]))
         say(f"The ranking is in {folder / 'sweep.csv'}")

@@ -17,6 +17,7 @@ import albumentations as A
 @dataclass
 class AugmentSettings:
     scale_range: list[float] = field(default_factory=lambda: [1.0, 1.0])
+    antialias: bool = False
     horizontal_flip: float = 0.5
     vertical_flip: float = 0.0
     rare_class_share: float = 0.0
@@ -98,13 +99,19 @@ def _leaves(steps: list[Any]) -> list[dict[str, Any]]:
     ]
 
 
+def _is_step(name: str) -> bool:
+    kind = getattr(A, name, None)
+    return inspect.isclass(kind) and issubclass(kind, A.BasicTransform | A.BaseCompose)
+
+
 def _transform(step: Any, ignore: int) -> Any:
     arguments = _spelt_out(step)
     name = arguments.pop("name")
-    kind = getattr(A, name, None)
-    if not (inspect.isclass(kind) and issubclass(kind, A.BasicTransform | A.BaseCompose)):
-        nearest = difflib.get_close_matches(name, dir(A), 1, 0)[0]
-        raise UserError(f"augment.steps: albumentations has no {name}. Did you mean {nearest}?")
+    if not _is_step(name):
+        nearest = difflib.get_close_matches(name, [n for n in dir(A) if _is_step(n)], 1, 0.7)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "Its manual lists the transforms."
+        raise UserError(f"augment.steps: albumentations has no {name}. {hint}")
+    kind = getattr(A, name)
     parameters = inspect.signature(kind.__init__).parameters
     for key in arguments.keys() - parameters.keys():  # Albumentations would only warn.
         known = ", ".join(list(parameters)[1:])

@@ -1,14 +1,11 @@
 """Finds COCO's annotation files, and the images that they name."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from memfit.data.file_index import FileIndex
+from memfit.data.named_images import NamedImages
 from memfit.data.naming import folder_meaning, split_in
 from memfit.data.text import folded, read_json
-from memfit.errors import UserError
 
 _OTHER_KINDS = ("captions", "panoptic", "image_info", ".")
 
@@ -23,30 +20,15 @@ class CocoFiles:
         self.folder = root if root.is_dir() else root.parent
         if root.is_file() and any(folder_meaning(self.folder.name)):
             self.folder = self.folder.parent
-        self._index = FileIndex(self.folder)
-        contents = {file: read_json(file) for file in _candidates(root, preferred)}
-        self.documents: dict[Path, dict[str, Any]] = {
-            file: content
-            for file, content in contents.items()
-            if isinstance(content, dict) and "annotations" in content
-        }
+        self._images = NamedImages(self.folder)
+        self.documents: dict[Path, dict[str, Any]] = {}
+        for file in _candidates(root, preferred):
+            content = read_json(file)
+            if isinstance(content, dict) and "annotations" in content:
+                self.documents[file] = content
 
     def image(self, name: str, file: Path, errors: list[str]) -> Path | None:
-        name = name.strip().replace("\\", "/")
-        if (file.parent / name).is_file():
-            return file.parent / name
-        found = self._index.find_by_file_name(name)
-        if len(found) > 1:
-            found = [path for path in found if folded(path.as_posix()).endswith(folded(f"/{name}"))]
-        if len(found) > 1:
-            places = {path: str(path.relative_to(self.folder).parent) for path in found}
-            found = [path for path in found if split_in(places[path]) == split_of(file)]
-        if len(found) != 1:
-            errors.append(
-                f"{file} names {name}, but there is not exactly one such file under {self.folder}. "
-                "Restore it, or remove its entry."
-            )
-        return found[0] if len(found) == 1 else None
+        return self._images.find(name, file, split_of(file), errors)
 
 
 def split_of(file: Path) -> str:
@@ -56,17 +38,6 @@ def split_of(file: Path) -> str:
 def stated_size(entry: dict[str, Any]) -> tuple[int, int] | None:
     height, width = (entry.get(key) for key in ("height", "width"))
     return (round(float(height)), round(float(width))) if height and width else None
-
-
-@contextmanager
-def malformed_refused(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        cause = f"an entry lacks {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"{file} is not in COCO's format ({cause}). Export it again.") from None
 
 
 def _candidates(root: Path, preferred: str) -> list[Path]:

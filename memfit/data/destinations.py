@@ -1,30 +1,36 @@
 """Writes one file for each image of an input, and never over somebody's own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
-from memfit.data.images import images_under
+from memfit.bars import bar
+from memfit.data.images import SUFFIXES, images_under
 from memfit.data.text import folded
-from memfit.errors import UserError, listed
+from memfit.errors import UserError, listed, pasteable
 from memfit.files import WriteError
+
+_FILE_SUFFIXES = SUFFIXES | {
+    *(".json", ".geojson", ".xml", ".csv", ".tsv", ".txt", ".yaml", ".xlsx", ".pdf"),
+    *(".slp", ".h5", ".nwb", ".npy", ".npz", ".mat", ".nii", ".gz", ".zip", ".mp4", ".avi"),
+}
+"""A name with any other dot in it, such as `masks.v2`, is a folder's."""
 
 
 def for_each_image(
     source: Path,
     output: Path,
-    suffix: str,
+    suffixes: Sequence[str],
     signature: bytes,
     write: Callable[[Path, Path], Iterator[str]],
 ) -> Iterator[str]:
     """Yields what the user should be told. Folders inside `source` are repeated inside `output`.
 
     Args:
+        suffixes: Those that `write` knows. The first is for files that the user does not name.
         signature: It stands near the start of each file that `write` makes.
         write: It takes an image and its destination, and yields warnings.
     """
-    pairs, errors = _destinations(source, output, suffix), []
+    pairs, errors = _destinations(source, output, suffixes), []
     first: dict[str, Path] = {}
     for image, target in pairs.items():
         if target.exists() and not _starts_with(target, signature):
@@ -33,7 +39,7 @@ def for_each_image(
             errors.append(f"{twin} and {image} would both become {target}. Rename one.")
     if errors:
         raise UserError(listed("The output has", errors))
-    for image, target in tqdm(pairs.items(), "Predicting", leave=False, delay=2):
+    for image, target in bar(pairs.items(), "Predicting"):
         try:
             yield from (f"Warning: {text}" for text in write(image, target))
         except WriteError:
@@ -45,11 +51,32 @@ def for_each_image(
         raise UserError(listed("The input has", errors))
 
 
-def _destinations(source: Path, output: Path, suffix: str) -> dict[Path, Path]:
+def output_file(output: Path, suffixes: Sequence[str], default_name: str) -> Path:
+    """`output` is the file itself, or else its folder."""
+    if not _names_a_file(output):
+        return output / default_name
+    if output.suffix.lower() not in suffixes:
+        raise UserError(
+            f"output={output} is not valid. It must be a folder, or a file ending in "
+            f"{' or '.join(suffixes)}, such as "
+            f"{pasteable('output', output.with_suffix(suffixes[0]))}"
+        )
+    return output
+
+
+def _names_a_file(output: Path) -> bool:
+    return output.is_file() or (output.suffix.lower() in _FILE_SUFFIXES and not output.is_dir())
+
+
+def _destinations(source: Path, output: Path, suffixes: Sequence[str]) -> dict[Path, Path]:
+    suffix = suffixes[0]
     if source.is_file():
-        return {
-            source: output if output.suffix.lower() == suffix else output / (source.stem + suffix)
-        }
+        return {source: output_file(output, suffixes, source.stem + suffix)}
+    if _names_a_file(output):
+        raise UserError(
+            f"output={output} names one file, and input={source} is a folder. Give a folder, such "
+            f"as {pasteable('output', output.with_suffix(''))}"
+        )
     inside = output if output != source and output.is_relative_to(source) else output / "overlays"
     images = [image for image in images_under(source) if not image.is_relative_to(inside)]
     if not images:

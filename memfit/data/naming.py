@@ -1,6 +1,7 @@
 """What the names of folders and files usually mean."""
 
 import re
+from functools import lru_cache
 
 from memfit.data.text import folded
 
@@ -13,7 +14,7 @@ _SPLITS = {
 }
 _IMAGE_WORDS = "jpegimages|pngimages|(?:image|img|input|photo|frame)s?|imagery|raw|rgb|sat"
 _MASK_WORDS = (
-    "segmentationclass|ground.?truths?|gts?|(?:mask|msk|label|lbl|target)s?|"
+    "segmentationclass(?:aug|raw)?|ground.?truths?|gts?|(?:mask|msk|label|lbl|target)s?|"
     "ann(?:ot(?:ation)?)?s?|seg(?:mentation|map)?s?|pixelmaps|trimaps"
 )
 _GAP = r"[\s_.-]"
@@ -38,6 +39,7 @@ def split_in(name: str) -> str | None:
     )
 
 
+@lru_cache(4096)
 def folder_meaning(name: str) -> tuple[str | None, str | None]:
     """The split and the role of a folder such as `val`, `masks`, `trainannot` or `images_train`."""
     name = folded(name).strip()

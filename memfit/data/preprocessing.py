@@ -46,9 +46,10 @@ class Preprocessing:
         if self.chosen and max(self.chosen) >= channels:
             return f"{name} has {channels} channels, too few for data.channels={self.chosen}."
         if not self.chosen and channels != self.channels and (channels, self.channels) != (1, 3):
+            shared = ",".join(map(str, range(min(channels, self.channels))))
             return (
                 f"{name} has {channels} channels, where {self.channels} are expected. Convert it, "
-                "or train with data.channels=[0,1,2] to choose some."
+                f"or train on those that both have, with 'data.channels=[{shared}]'"
             )
         if dtype == "float32" and self.window is None:
             return f"{name} holds floating-point or signed pixels. Save it in 8 or 16 bits."
@@ -81,11 +82,15 @@ def as_rgb(levels: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(shown if shown.dtype == np.uint8 else shown * 255, np.uint8)
 
 
-def intensity_range(image: np.ndarray) -> list[list[float]]:
-    """Per channel, the range that holds all but the extreme thousandths of the finite pixels."""
+def intensity_range(image: np.ndarray, void: np.ndarray | None = None) -> list[list[float]] | None:
+    """Per channel, the range that holds all but the extreme thousandths of the pixels with data."""
     step = max(1, round((image.shape[0] * image.shape[1] / 2**18) ** 0.5))
-    planes = image[::step, ::step].reshape(-1, image.shape[2]).T
-    finite = (plane[np.isfinite(plane)] for plane in planes)
+    sparse = image[::step, ::step]
+    if void is not None:
+        sparse = sparse[~void[::step, ::step]]
+    finite = [plane[np.isfinite(plane)] for plane in sparse.reshape(-1, image.shape[2]).T]
+    if not any(plane.size for plane in finite):
+        return None
     return [np.percentile(p, (0.1, 99.9)).tolist() if p.size else [0.0, 0.0] for p in finite]
 
 

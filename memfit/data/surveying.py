@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
+from memfit.bars import bar
 from memfit.data.cache import Cache
 
 S = TypeVar("S")
@@ -42,7 +42,7 @@ class Survey:
         results = self._results(
             samples, stamp, inspect, min(8, os.cpu_count() or 1) if parallel else 1
         )
-        yield from tqdm(results, "Checking the data", len(samples), leave=False, delay=1)
+        yield from bar(results, "Checking the data", len(samples))
 
     def _results(
         self,

@@ -1,25 +1,35 @@
-"""Reads text files as editors and spreadsheets save them."""
+"""Reads text files as editors and spreadsheets save them, and within the limits."""
 
 import codecs
 import json
+import re
 import unicodedata
 from pathlib import Path
 from typing import Any
 
+import yaml
 from bs4 import UnicodeDammit
+from lxml import etree
 
+from memfit.data import limits
 from memfit.errors import UserError
 
 _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 """UnicodeDammit takes an empty result for a failure."""
 
 
-def read_text(path: Path) -> str:
-    """In UTF-8, UTF-16 or Windows' Western encoding, with any line ends made newlines."""
+def read_bytes(path: Path, most_bytes: int) -> bytes:
     try:
-        raw = path.read_bytes()
+        size = path.stat().st_size
+        limits.require_within(path, size, most_bytes, "bytes", "Split it, or check the path.")
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+
+
+def read_text(path: Path, most_bytes: int = limits.TABLE_BYTES) -> str:
+    """In UTF-8, UTF-16 or Windows' Western encoding, with any line ends made newlines."""
+    raw = read_bytes(path, most_bytes)
     if raw in _EMPTY:
         return ""
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
@@ -31,12 +41,67 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path, limits.JSON_BYTES)
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path} is not valid JSON (line {error.lineno}: {error.msg}). Export it again."
-        ) from None
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep(path) from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Export it again.") from None
+    _require_shallow(path, content, len(text))
+    return content
+
+
+def yaml_text(path: Path) -> str:
+    """Without the tabs that editors put in its indentation, where YAML forbids them."""
+    lines = read_text(path, limits.SETTINGS_BYTES).split("\n")
+    return "\n".join(re.sub(r"^\s+", lambda gap: gap[0].expandtabs(2), s.rstrip()) for s in lines)
+
+
+def read_yaml(path: Path) -> Any:
+    text = yaml_text(path)
+    try:
+        content = yaml.safe_load(text)
+    except RecursionError:
+        raise too_deep(path) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # Tags raise any.
+        cause = " ".join(str(error).split())
+        raise UserError(f"{path} is not valid YAML ({cause}). Mend it.") from None
+    _require_shallow(path, content, limits.SETTINGS_VALUES)
+    return content
+
+
+def read_xml(path: Path, most_bytes: int = limits.XML_BYTES) -> Any:
+    """The root element, with entities, DTDs and the network off."""
+    parser = etree.XMLParser(
+        resolve_entities=False, no_network=True, load_dtd=False, huge_tree=False
+    )
+    try:
+        return etree.fromstring(read_bytes(path, most_bytes), parser)
+    except etree.XMLSyntaxError:  # An editor may have changed the encoding, or added a line.
+        text = re.sub(r"^\s*<\?xml.*?\?>", "", read_text(path, most_bytes)).strip()
+    try:
+        return etree.fromstring(text, parser)
+    except (etree.XMLSyntaxError, ValueError) as error:
+        raise UserError(f"{path} is not well-formed XML ({error}). Export it again.") from None
+
+
+def too_deep(subject: object) -> UserError:
+    return UserError(f"{subject} is nested past the limit of {limits.NESTING} levels. Flatten it.")
+
+
+def _require_shallow(path: Path, content: Any, most_values: int) -> None:
+    """Through YAML's aliases a small file can hold any number of values."""
+    level, values = [content], 0
+    for _ in range(limits.NESTING + 1):
+        inner = [item for item in level if isinstance(item, list | tuple | dict)]
+        if not inner:
+            return
+        values += sum(map(len, inner))
+        limits.require_within(path, values, most_values, "values", "Remove some.")
+        members = (item.values() if isinstance(item, dict) else item for item in inner)
+        level = [m for each in members for m in each if isinstance(m, list | tuple | dict)]
+    raise too_deep(path)
 
 
 def folded(name: str) -> str:

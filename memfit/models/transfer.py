@@ -13,7 +13,8 @@ from memfit.models.hardnet import FCHarDNet70
 
 Tensors = dict[str, Tensor]
 
-_WRAPPERS = ("module.", "_orig_mod.", "model.")
+_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+"""What torch puts into the keys of any block that it compiles, checkpoints or distributes."""
 _LEAST_SHARE_BY_ORDER = 0.9
 
 
@@ -85,16 +86,25 @@ def _rows(names: Sequence[str], earlier: list[str] | None) -> dict[int, int] | N
 
 def _by_name(own: Tensors, given: Tensors) -> Tensors:
     candidates = [given]
-    while wrapper := next((w for w in _WRAPPERS if any(k.startswith(w) for k in given)), None):
-        given = {key.removeprefix(wrapper): tensor for key, tensor in given.items()}
+    while any(_unwrapped(key).startswith("model.") for key in given):
+        given = {_unwrapped(key).removeprefix("model."): tensor for key, tensor in given.items()}
         candidates.append(given)
     prefixes = ("", "encoder.", "encoder.model.", "backbone.")
+    keys = {_unwrapped(key): key for key in own} | {key: key for key in own}
     matches = (
-        {prefix + key: tensor for key, tensor in tensors.items() if prefix + key in own}
+        {
+            keys[name]: tensor
+            for key, tensor in tensors.items()
+            if (name := prefix + key if prefix + key in own else prefix + _unwrapped(key)) in keys
+        }
         for tensors in candidates
         for prefix in prefixes
     )
     return max(matches, key=len)
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
 
 
 def _by_order(own: Tensors, given: Tensors) -> Tensors:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from memfit.data import limits
 from memfit.data.cache import stamp_of
 from memfit.data.geometry import Size
-from memfit.data.images import read_image
 from memfit.data.splitting import held_out
 from memfit.data.surveying import Found, Survey, pixel_digest
 from memfit.errors import UserError
 from memfit.files import Record
-from memfit.pages.facts import Facts
+from memfit.pages.facts import Facts, read_page
 from memfit.pages.layout import Layout, Shape
 from memfit.pages.readers import read_documents
 from memfit.pages.readers.documents import Document
@@ -20,7 +20,7 @@ from memfit.pages.settings import PageDataSettings, PageSettings
 from memfit.tables import table
 from memfit.task.checking import CheckedSet, Entry
 
-_SURVEY = Survey("pages", version=1)
+_SURVEY = Survey("pages", version=2)
 _LARGEST_STRETCH = 0.03
 
 
@@ -79,6 +79,7 @@ def check(
         checked.splits["val"] = _read(checked, "data.val_root", data.val_root, settings)
     shapes = (s for page in checked.entries for s in (*page.layout.lines, *page.layout.regions))
     checked.map_names = list(dict.fromkeys(shape.type for shape in shapes))
+    limits.require_few_classes(data.root, len(checked.map_names))
     _require_known_types(checked, settings)
     if not data.val_root:
         checked.set_aside(choose, known, foreign)
@@ -104,7 +105,7 @@ def _read(checked: Checked, key: str, root: str | None, settings: PageSettings) 
 def _inspect(document: Document) -> Found:
     assert document.image is not None
     try:
-        image = read_image(document.image)
+        image = read_page(document.image)
     except UserError as error:
         return {"error": str(error)}
     return {"size": image.shape[:2], "digest": pixel_digest(image)}

@@ -12,10 +12,9 @@ from torch.utils.data import Dataset
 
 from memfit.data.augmentation import Augmentation, AugmentSettings
 from memfit.data.geometry import Size
-from memfit.data.images import read_image
 from memfit.data.order import sample_generator
 from memfit.pages.check import Page
-from memfit.pages.facts import View, inverted
+from memfit.pages.facts import View, inverted, read_page
 from memfit.pages.layout import Layout
 from memfit.pages.settings import PageAugmentSettings
 from memfit.pages.targets import cell_counts
@@ -32,7 +31,7 @@ class Rendering:
 
     def pixels(self, page: Page) -> np.ndarray:
         assert page.document.image is not None
-        return self.view.pixels(read_image(page.document.image))
+        return self.view.pixels(read_page(page.document.image))
 
     def layout(self, page: Page) -> Layout:
         return page.layout.moved(partial(self.view.inward, original=page.size))

@@ -1,14 +1,18 @@
 """What is learnt from the pages, and how one is brought to the network."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from memfit.data import limits
 from memfit.data.geometry import Size
+from memfit.data.images import read_image
 from memfit.data.preprocessing import as_rgb
+from memfit.errors import UserError
 from memfit.files import Record
 
 
@@ -66,6 +70,18 @@ class View:
 
     def _factors(self, original: Size) -> np.ndarray:
         return np.divide(self.size(original, padded=False), original)[::-1]
+
+
+def read_page(path: Path) -> np.ndarray:
+    """Pages are scaled to one height, so a strip would become huge."""
+    image = read_image(path)
+    height, width, channels = image.shape
+    if width > limits.PAGE_ASPECT * height:
+        raise UserError(
+            f"{path} is {width}x{height}, past the limit of {limits.PAGE_ASPECT} times as wide as "
+            "high. Cut it into pages, or leave it out."
+        )
+    return image[..., :1] if channels == 2 else image  # The other is alpha.
 
 
 def inverted(pixels: np.ndarray) -> Tensor:

@@ -9,9 +9,9 @@ from lxml import etree
 from PIL import Image
 
 from memfit.data.destinations import for_each_image
-from memfit.data.images import read_image
 from memfit.files import replacing
 from memfit.pages.arrangement import arranged
+from memfit.pages.facts import read_page
 from memfit.pages.pictures import drawn
 from memfit.pages.segmenter import Segmenter
 from memfit.pages.settings import PagePredictSettings
@@ -24,7 +24,7 @@ def predict(
     segmenter: Segmenter, settings: PagePredictSettings, source: Path, output: Path
 ) -> Iterator[str]:
     def write(file: Path, target: Path) -> Iterator[str]:
-        image, view = read_image(file), segmenter.rendering.view
+        image, view = read_page(file), segmenter.rendering.view
         size, pixels = image.shape[:2], view.pixels(image)
         segmenter.prepare(size)
         maps = segmenter.maps(pixels)
@@ -42,4 +42,4 @@ def predict(
             with replacing(target.parent / "overlays" / f"{target.stem}.jpg", "output") as out:
                 Image.fromarray(drawn(pixels, found, _OVERLAY_HEIGHT)).save(out, "JPEG", quality=90)
 
-    return for_each_image(source, output, ".xml", b"memfit, format", write)
+    return for_each_image(source, output, [".xml"], b"memfit, format", write)

@@ -44,6 +44,18 @@ def _quartered(size: Size) -> Size:
     return -(-size[0] // AtQuarterSize.STRIDE), -(-size[1] // AtQuarterSize.STRIDE)
 
 
+def _padding_advice(sideways: int, vertical: int) -> str:
+    if not (sideways or vertical):
+        return ""
+    remedy = f"Add --input-pad {sideways} to its segment command."
+    if sideways != vertical:
+        remedy = (
+            "Its --input-pad takes one number, so in its Python API set "
+            f"input_padding=({sideways}, {vertical})."
+        )
+    return f"The model was trained on padded pages, which kraken 7 does not read from it. {remedy}"
+
+
 @dataclass(frozen=True)
 class PageRecipe:
     model: ModelSettings
@@ -128,9 +140,8 @@ class PageRecipe:
         network = self._network(known, maps, download)
         model = network if known.spec else AtQuarterSize(network, maps, self.model.padded_size)
         widest = rendering.view.size((10**6, round(10**6 * known.aspect) + 1))
-        return Workload(
-            model, network, PageLoss(), example, widest, self.model.input_stride(), self.data.scale
-        )
+        loss_fn, stride = PageLoss(self.pages.dice_weight), self.model.input_stride()
+        return Workload(model, network, loss_fn, example, widest, stride, self.data.scale)
 
     def _network(self, facts: Facts, maps: int, download: bool = False) -> nn.Module:
         if facts.spec:
@@ -195,6 +206,7 @@ class PageRecipe:
             exportable.own_formats[".mlmodel"] = partial(
                 coreml_bytes, spec, state, metadata | {"format": FORMAT}
             )
+            exportable.advice = _padding_advice(*facts.padding)
         return exportable
 
     def _segmenter(self, model: Model, predictors: Predictors) -> Segmenter:

@@ -19,6 +19,7 @@ class PageSettings:
     line_position: str | None = None
     padding: list[int] | None = None
     resize: str = "fail"
+    dice_weight: float = 0.0
 
     def __post_init__(self) -> None:
         for key in ("merge_lines", "merge_regions"):
@@ -28,6 +29,9 @@ class PageSettings:
         require(0 < self.line_width < math.inf, "pages.line_width", self.line_width, "above 0")
         require_choice(
             "pages.line_position", self.line_position or "base", ("base", "centre", "top")
+        )
+        require(
+            0 <= self.dice_weight < math.inf, "pages.dice_weight", self.dice_weight, "0 or more"
         )
         sides = self.padding or [0, 0]
         require(len(sides) == 2 and min(sides) >= 0, "pages.padding", sides, "[sideways,vertical]")

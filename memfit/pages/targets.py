@@ -65,9 +65,21 @@ def positive_cells(counts: np.ndarray) -> np.ndarray:
 
 
 class PageLoss(nn.Module):
-    """The mean binary cross-entropy of logits upsampled to the page, without upsampling them."""
+    """Of logits upsampled to the page, without upsampling them.
+
+    The mean binary cross-entropy, plus one minus the mean soft Dice score of each page's maps.
+    """
+
+    def __init__(self, dice_weight: float = 0.0) -> None:
+        super().__init__()
+        self.dice_weight = dice_weight
 
     def forward(self, logits: Tensor, counts: Tensor) -> Tensor:
         positive, covered = counts[:, :-1], counts[:, -1:]
         total = (covered * F.softplus(logits) - positive * logits).sum()
-        return total / (covered.sum() * logits.shape[1])
+        loss = total / (covered.sum() * logits.shape[1])
+        if not self.dice_weight:
+            return loss
+        found, axes = logits.sigmoid(), (2, 3)
+        overlap, sizes = (found * positive).sum(axes), (found * covered + positive).sum(axes)
+        return loss + self.dice_weight * (1 - (2 * overlap + 1) / (sizes + 1)).mean()

@@ -15,6 +15,16 @@ from memfit.pages.layout import Shape
 CREATOR = f"memfit, format {FORMAT}"
 _PAGE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
 _ALTO = "http://www.loc.gov/standards/alto/ns-v4#"
+_XSI = "http://www.w3.org/2001/XMLSchema-instance"
+_SCHEMAS = {
+    _PAGE: f"{_PAGE}/pagecontent.xsd",
+    _ALTO: "http://www.loc.gov/standards/alto/v4/alto-4-2.xsd",
+}
+
+
+def _schema(namespace: str) -> dict[str, str]:
+    """eScriptorium refuses a file that does not name it."""
+    return {f"{{{_XSI}}}schemaLocation": f"{namespace} {_SCHEMAS[namespace]}"}
 
 
 def _safe(text: str) -> str:
@@ -31,11 +41,11 @@ def _points(points: np.ndarray, within: str) -> str:
 
 
 def page_xml(blocks: list[Block], image: str, size: Size) -> Any:
-    make = ElementMaker(namespace=_PAGE, nsmap={None: _PAGE})
+    make = ElementMaker(namespace=_PAGE, nsmap={None: _PAGE, "xsi": _XSI})
     now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
 
     def custom(shape: Shape, index: int) -> str:
-        name = re.sub(r"[{};:\\ ]", lambda mark: f"\\u{ord(mark[0]):04x}", _type(shape))
+        name = re.sub(r"[{};\\]", lambda mark: f"\\u{ord(mark[0]):04x}", _type(shape))
         return f"readingOrder {{index:{index};}} structure {{type:{name};}}"
 
     page = make.Page(imageFilename=_safe(image), imageWidth=str(size[1]), imageHeight=str(size[0]))
@@ -52,12 +62,14 @@ def page_xml(blocks: list[Block], image: str, size: Size) -> Any:
             )
             region.append(make.TextLine(*shapes, id=f"r{i}l{j}", custom=custom(line, j)))
     return make.PcGts(
-        make.Metadata(make.Creator(CREATOR), make.Created(now), make.LastChange(now)), page
+        _schema(_PAGE),
+        make.Metadata(make.Creator(CREATOR), make.Created(now), make.LastChange(now)),
+        page,
     )
 
 
 def alto(blocks: list[Block], image: str, size: Size) -> Any:
-    make = ElementMaker(namespace=_ALTO, nsmap={None: _ALTO})
+    make = ElementMaker(namespace=_ALTO, nsmap={None: _ALTO, "xsi": _XSI})
     tags: dict[str, Any] = {}
 
     def placed(name: str, identifier: str, shape: Shape, outline: np.ndarray) -> Any:
@@ -83,7 +95,7 @@ def alto(blocks: list[Block], image: str, size: Size) -> Any:
         make.Processing(make.processingSoftware(make.softwareName(CREATOR)), ID="segmentation"),
     )
     page = make.Page(space, ID="page", PHYSICAL_IMG_NR="1", **sides)
-    return make.alto(description, make.Tags(*tags.values()), make.Layout(page))
+    return make.alto(_schema(_ALTO), description, make.Tags(*tags.values()), make.Layout(page))
 
 
 WRITERS = {"page": page_xml, "alto": alto}

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from memfit.data import limits
 from memfit.data.cache import stamp_of
 from memfit.data.preprocessing import intensity_range
 from memfit.data.surveying import Found, Survey, pixel_digest
-from memfit.errors import UserError
+from memfit.errors import UserError, first_of
 from memfit.files import Record
 from memfit.pose.facts import Facts
 from memfit.pose.labels import Frame, ImageFile, Labels
@@ -18,7 +19,7 @@ from memfit.pose.splitting import held_out_frames
 from memfit.tables import table
 from memfit.task.checking import CheckedSet, Entry
 
-_SURVEY = Survey("frames", version=1)
+_SURVEY = Survey("frames", version=2)
 _FAR = 0.25
 """A point may lie outside its frame by this share of the frame's longer side."""
 
@@ -42,7 +43,9 @@ class Checked(CheckedSet[LabelledFrame, Facts]):
 
     def counts(self, entries: list[LabelledFrame]) -> Record:
         instances = sum(len(entry.frame.points) for entry in entries)
-        return {"instances": instances, "points": int(self._points(entries).sum())}
+        outside = sum(entry.frame.points_outside for entry in entries)
+        points = int(self._points(entries).sum()) + outside
+        return {"instances": instances, "points": points, "points_outside": outside}
 
     def details(self) -> Record:
         facts = self.facts
@@ -65,18 +68,25 @@ class Checked(CheckedSet[LabelledFrame, Facts]):
 
 def check(data: PoseDataSettings, known: Facts | None, foreign: bool) -> Checked:
     """All but the facts."""
-    labels = read_labels("data.root", data.root)
+    every = bool(known and known.reads_every_label)
+    labels = read_labels("data.root", data.root, every)
     if known:
         labels.reorder(known.skeleton.nodes)
         labels.skeleton = known.skeleton
     if data.val_root:
-        _add_validation(labels, read_labels("data.val_root", data.val_root))
+        _add_validation(labels, read_labels("data.val_root", data.val_root, every))
     frames, parallel = labels.frames, all(isinstance(f.source, ImageFile) for f in labels.frames)
-    usable = []
+    usable: list[LabelledFrame] = []
+    outside: list[str] = []
     for frame, found in zip(frames, _SURVEY.over(frames, _stamp, _inspect, parallel), strict=True):
-        if _is_usable(frame, found, data, labels):
+        if _is_usable(frame, found, data, labels, None if every else outside):
             identity = frame.name, frame.name, tuple(found["size"]), found["digest"]
             usable.append(LabelledFrame(*identity, frame, found["channels"], found["intensities"]))
+    if outside:
+        labels.warnings.append(
+            f"{len(outside)} points lie just outside their frames, and count as missing: "
+            f"{first_of(outside, 3)}."
+        )
     if not usable and not labels.errors:
         labels.errors.append(f"{labels.file} has no instance with a usable point. Label some.")
 
@@ -103,14 +113,20 @@ def _add_validation(labels: Labels, other: Labels) -> None:
 
 
 def _stamp(frame: Frame) -> str | None:
-    return (stamp := stamp_of(frame.source.path)) and f"{stamp} {frame.name}"
+    stamp, crop = stamp_of(frame.source.path), getattr(frame.source, "box", None)
+    return stamp and f"{stamp} {frame.name} {crop} {[each.box for each in frame.unlabelled]}"
 
 
 def _inspect(frame: Frame) -> Found:
     try:
         image = frame.read()
+        side = max(image.shape[:2])
+        limits.require_within(frame.name, side, limits.FRAME_SIDE, "pixels a side", "Crop it.")
+        frame.unlabelled_pixels(*image.shape[:2])
     except UserError as error:
         return {"error": str(error)}
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        return {"error": f"{frame.name}: an outline cannot be drawn ({error}). Mend it."}
     # Compression tints a grey video by a level or two.
     sparse = image[::4, ::4].astype(np.float32)
     is_deep = image.dtype != np.uint8
@@ -124,8 +140,13 @@ def _inspect(frame: Frame) -> Found:
     }
 
 
-def _is_usable(frame: Frame, found: Found, data: PoseDataSettings, labels: Labels) -> bool:
-    """Leaves the frame with its usable instances, in which every missing point is NaN."""
+def _is_usable(
+    frame: Frame, found: Found, data: PoseDataSettings, labels: Labels, outside: list[str] | None
+) -> bool:
+    """Leaves the frame with its usable instances, in which every missing point is NaN.
+
+    Points just outside the frame are among those, and are added to `outside`, unless that is None.
+    """
     if error := found.get("error"):
         if error not in labels.errors:
             labels.errors.append(error)
@@ -150,6 +171,11 @@ def _is_usable(frame: Frame, found: Found, data: PoseDataSettings, labels: Label
             f"lies at ({x:.10g}, {y:.10g}), far outside the {width}x{height} frame. {remedy}"
         )
     points[far] = np.nan
+    if outside is not None:
+        beyond = ((points < -0.5) | (points > np.array([width, height]))).any(axis=2)
+        outside += [f"{labels.skeleton.nodes[n]} in {frame.name}" for n in np.nonzero(beyond)[1]]
+        frame.points_outside = int(beyond.sum())
+        points[beyond] = np.nan
     empty = np.isnan(points).all(axis=(1, 2))
     labels.warnings += [
         f"{frame.name}, instance {instance} has no visible point, and is skipped."

@@ -7,20 +7,23 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from memfit.data.augmentation import Augmentation, AugmentSettings
-from memfit.data.geometry import resize_image, scaled
+from memfit.data.geometry import resize_image, resize_mask, scaled
 from memfit.data.order import sample_generator
 from memfit.pose.facts import Facts
 from memfit.pose.geometry import anchors, factors, rescaled
 from memfit.pose.labels import Frame
 from memfit.pose.settings import PoseAugmentSettings
+from memfit.pose.targets import Targets
 
 _CACHED_BYTES = 256 * 10**6
 _ANCHOR_ERROR = 0.05
 """A crop's centre is moved by up to this share of the animal's reach, as a found anchor is."""
 _EMPTY_CROPS = 0.25
+_Scaled = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+"""A frame's levels, points and unlabelled pixels."""
 
 
-class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
+class TrainingSet(Dataset[tuple[Tensor, Targets]]):
     """Indexed by `(epoch, index)`. The points are instances, nodes, and x and y, or else NaN."""
 
     def __init__(
@@ -36,7 +39,7 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
         self._samples = [(f, i) for f in frames for i in (range(len(f.points)) if each else [0])]
         self._slots = 1 if each else max(len(frame.points) for frame in frames)
         self._steps = Augmentation(AugmentSettings(horizontal_flip=0, steps=augment.steps), 0)
-        self._cache: dict[Frame, tuple[np.ndarray, np.ndarray]] = {}
+        self._cache: dict[Frame, _Scaled] = {}
         if augment.steps:
             levels = self._scaled(frames[0])[0]
             self._steps.try_on(levels, np.zeros(levels.shape[:2], np.uint8))
@@ -44,16 +47,22 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
     def __len__(self) -> int:
         return len(self._samples)
 
-    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        levels, points = self.augmented(*key)
+    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Targets]:
+        levels, points, unlabelled = self._sample(*key)
         slots = np.full((self._slots, *points.shape[1:]), np.nan, np.float32)
         slots[: len(points)] = points
-        return self._facts.preprocessing.tensor(levels), torch.from_numpy(slots)
+        image = self._facts.preprocessing.tensor(levels)
+        if unlabelled is None:
+            return image, torch.from_numpy(slots)
+        return image, [torch.from_numpy(slots), torch.from_numpy(unlabelled[None] > 0)]
 
     def augmented(self, epoch: int, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._sample(epoch, index)[:2]
+
+    def _sample(self, epoch: int, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         rng, facts = sample_generator(self._seed, epoch, index), self._facts
         frame, instance = self._samples[index]
-        levels, points = self._scaled(frame)
+        levels, points, unlabelled = self._scaled(frame)
         linear = self._linear(rng)
         points = points @ linear.T
         if np.linalg.det(linear) < 0:
@@ -63,13 +72,15 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
         crop = np.array(facts.crop[::-1])
         shift = rng.uniform(-1, 1, 2) * self._settings.shift * self._scale
         offset = (crop - 1) / 2 - self._centre(levels, points, linear, rng) + shift
-        warped = cv2.warpAffine(levels, np.column_stack([linear, offset]), crop.tolist())
-        warped = np.atleast_3d(warped)
+        matrix = np.column_stack([linear, offset])
+        warped = np.atleast_3d(cv2.warpAffine(levels, matrix, crop.tolist()))
+        if unlabelled is not None:
+            unlabelled = cv2.warpAffine(unlabelled, matrix, crop.tolist())
         if self._settings.steps:
             warped = self._steps(warped, np.zeros(warped.shape[:2], np.uint8), rng)[0]
         if facts.stage == "centroid":
             points = anchors(points, facts.anchor)[:, None]
-        return warped, points + offset
+        return warped, points + offset, unlabelled
 
     def _linear(self, rng: np.random.Generator) -> np.ndarray:
         settings, (low, high) = self._settings, self._settings.scale_range
@@ -97,13 +108,16 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
         centre: np.ndarray = linear @ place
         return centre
 
-    def _scaled(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+    def _scaled(self, frame: Frame) -> _Scaled:
         """Seeking in a video is slow, so frames are kept as far as there is room."""
         if frame in self._cache:
             return self._cache[frame]
         levels = self._facts.levels(frame.read(), frame.name)
         small = resize_image(levels, scaled(levels.shape, self._scale))
-        result = small, rescaled(frame.points, factors(levels.shape, small.shape))
+        unlabelled = None
+        if self._facts.has_unlabelled:
+            unlabelled = resize_mask(frame.unlabelled_pixels(*levels.shape[:2]), small.shape[:2])
+        result = small, rescaled(frame.points, factors(levels.shape, small.shape)), unlabelled
         if (len(self._cache) + 1) * small.nbytes <= _CACHED_BYTES:
             self._cache[frame] = result
         return result

@@ -28,6 +28,11 @@ class Facts:
     """How far, in the frames' pixels, nearly every instance's points lie from its anchor."""
     training_digest: str = ""
     held_out: list[str] | None = None
+    reads_every_label: bool = True
+    """True for a run that was stored without this field, so that it goes on as it began. It takes
+    labels that DeepLabCut's settings leave out, and points just outside the frame."""
+    has_unlabelled: bool = False
+    """Whether the targets come with the regions that get no loss."""
 
     @property
     def map_names(self) -> list[str]:

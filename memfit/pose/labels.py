@@ -8,7 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from memfit.data.images import read_image, resizable
+from memfit.data.images import read_image
+from memfit.data.outlines import Polygons, Runs
+from memfit.data.raster import resizable
 from memfit.data.video import opened, read_frame
 from memfit.errors import UserError
 from memfit.pose.skeleton import Skeleton
@@ -33,9 +35,28 @@ class ImageFile:
 @dataclass(frozen=True)
 class VideoFile:
     path: Path
+    seeks: bool
 
     def read(self, index: int) -> np.ndarray:
-        return read_frame(self.path, index)
+        return read_frame(self.path, index, self.seeks)
+
+
+@dataclass(frozen=True)
+class Cropped:
+    """One of SLEAP's virtual crops, in whose coordinates the points are."""
+
+    whole: Source
+    box: tuple[int, int, int, int]
+    fill: Any
+
+    @property
+    def path(self) -> Path:
+        return self.whole.path
+
+    def read(self, index: int) -> np.ndarray:
+        from sleap_io.transform.frame import crop_frame  # It is slow to load.
+
+        return np.ascontiguousarray(crop_frame(self.whole.read(index), self.box, self.fill))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +81,17 @@ class StoredFrames:
         return video
 
 
+@dataclass(frozen=True)
+class Unlabelled:
+    """A crowd, or an animal without points. It is neither a target nor background."""
+
+    box: tuple[float, float, float, float]
+    """Left, top, width and height."""
+    area: float
+    is_crowd: bool
+    outline: Polygons | Runs
+
+
 @dataclass(eq=False)
 class Frame:
     source: Source
@@ -72,6 +104,9 @@ class Frame:
     """Instances, nodes, and x and y. A missing point is NaN."""
     split: str = "train"
     stated_size: tuple[int, int] | None = None
+    unlabelled: list[Unlabelled] = field(default_factory=list)
+    points_outside: int = 0
+    """How many were labelled just outside it, and count as missing."""
 
     @classmethod
     def of_video(cls, source: Source, sequence: str, index: int, points: np.ndarray) -> "Frame":
@@ -87,6 +122,12 @@ class Frame:
 
     def read(self) -> np.ndarray:
         return self.source.read(self.index)
+
+    def unlabelled_pixels(self, height: int, width: int) -> np.ndarray:
+        pixels = np.zeros((height, width), np.uint8)
+        for each in self.unlabelled:
+            pixels[each.outline(height, width)] = 1
+        return pixels
 
 
 @dataclass

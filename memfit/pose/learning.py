@@ -48,6 +48,8 @@ class Learning:
             max(len(frame.points) for frame in frames),
             reach,
             held_out=checked.held_out,
+            reads_every_label=False,
+            has_unlabelled=self.stage != "instance" and any(f.unlabelled for f in frames),
         )
 
     def _crop(self, frame: Size, reach: float) -> Size:

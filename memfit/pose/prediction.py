@@ -1,7 +1,5 @@
 """Finds the instances in videos and images, a frame at a time, and writes them to one file."""
 
-import csv
-import io
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,14 +8,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from tqdm import tqdm
 
+from memfit.bars import bar
 from memfit.data import video
+from memfit.data.destinations import output_file
 from memfit.data.images import images_under, is_image_file, read_image
-from memfit.errors import UserError, listed, require
+from memfit.errors import UserError, listed
 from memfit.files import FORMAT, replacing
 from memfit.pose.estimator import Estimator, scores_of
 from memfit.pose.facts import Facts
+from memfit.tables import write_csv
 
 _SCORER = f"memfit-format-{FORMAT}"
 
@@ -32,23 +32,26 @@ class _Result:
 
 
 def predict(estimator: Estimator, facts: Facts, source: Path, output: Path) -> Iterator[str]:
-    output = output / "predictions.slp" if output.is_dir() or not output.suffix else output
-    write = {".slp": _write_slp, ".csv": _write_csv}.get(output.suffix.lower())
-    require(write, "output", output, "a folder, or a file ending in .slp or .csv")
-    assert write is not None
+    output = output_file(output, [".slp", ".csv"], "predictions.slp")
+    write = _write_slp if output.suffix.lower() == ".slp" else _write_csv
     if output.exists() and _SCORER.encode() not in output.read_bytes():
         raise UserError(f"{output} exists, and memfit did not write it. Choose another output.")
-    results, errors, prepared = [], [], 0
+    results, errors, prepared = list[_Result](), [], 0
     for file in _files(source):
+        own = []
         try:
             for number, image in _frames(file):
                 if image.size > prepared:
                     estimator.prepare(image.shape[:2])
                     prepared = image.size
                 found = estimator.instances(image, file).astype(np.float32)
-                results.append(_Result(file, number, image.shape, found))
+                own.append(_Result(file, number, image.shape, found))
+            if not is_image_file(file) and (doubt := video.shortfall(file, len(own))):
+                yield f"Warning: {doubt}"
         except UserError as error:  # One bad file does not cost the others their results.
             errors.append(str(error))
+        else:
+            results += own
     if results:
         with replacing(output, "output") as file_out:
             write(file_out, results, facts, source)
@@ -67,15 +70,14 @@ def _files(source: Path) -> Iterator[Path]:
         files = [*images_under(source), *sorted(videos)]
     if not files:
         raise UserError(f"input: {source} holds no images or videos. Check the path.")
-    yield from tqdm(files, "Predicting", leave=False, delay=2, disable=len(files) == 1)
+    yield from bar(files, "Predicting", disable=len(files) == 1)
 
 
 def _frames(file: Path) -> Iterator[tuple[int | None, np.ndarray]]:
     if is_image_file(file):
         yield None, read_image(file)
     else:
-        frames = tqdm(video.frames_of(file), file.name, video.frame_count(file), False, delay=2)
-        yield from enumerate(frames)
+        yield from enumerate(bar(video.frames_of(file), file.name, video.frame_count(file)))
 
 
 def _write_csv(out: IO[bytes], results: list[_Result], facts: Facts, source: Path) -> None:
@@ -88,17 +90,17 @@ def _write_csv(out: IO[bytes], results: list[_Result], facts: Facts, source: Pat
         for c in ("x", "y", "likelihood")
     ]
     headers = zip(("individuals", "bodyparts", "coords"), zip(*columns, strict=True), strict=True)
-    text = io.TextIOWrapper(out, "utf-8", newline="")
-    writer = csv.writer(text)
-    writer.writerow(["scorer", *[_SCORER] * len(columns)])
-    writer.writerows([name, *cells] for name, cells in list(headers)[facts.stage == "single" :])
-    for result in results:
-        name = result.file.relative_to(source if source.is_dir() else source.parent).as_posix()
-        if result.frame is not None:
-            name = f"{name}:{result.frame}" if source.is_dir() else str(result.frame)
-        cells = ["" if np.isnan(value) else f"{value:.3f}" for value in result.instances.ravel()]
-        writer.writerow([name, *cells, *[""] * (len(columns) - len(cells))])
-    text.detach()
+    write_csv(out, [["scorer", *[_SCORER] * len(columns)]])
+    write_csv(out, ([name, *cells] for name, cells in list(headers)[facts.stage == "single" :]))
+    write_csv(out, (_row(result, source, len(columns)) for result in results))
+
+
+def _row(result: _Result, source: Path, width: int) -> list[str]:
+    name = result.file.relative_to(source if source.is_dir() else source.parent).as_posix()
+    if result.frame is not None:
+        name = f"{name}:{result.frame}" if source.is_dir() else str(result.frame)
+    cells = ["" if np.isnan(value) else f"{value:.3f}" for value in result.instances.ravel()]
+    return [name, *cells, *[""] * (width - len(cells))]
 
 
 def _write_slp(out: IO[bytes], results: list[_Result], facts: Facts, source: Path) -> None:
@@ -115,7 +117,13 @@ def _write_slp(out: IO[bytes], results: list[_Result], facts: Facts, source: Pat
     frames = []
     for key, group in groups.items():
         name = str(key) if isinstance(key, Path) else [str(result.file) for result in group]
-        clip = sleap_io.Video.from_filename(name)
+        try:
+            clip = sleap_io.Video.from_filename(name)
+        except ValueError:  # It opens fewer kinds of file than memfit does.
+            notes: dict[str, Any] = {"shape": [len(group), *group[0].shape], "grayscale": False}
+            if isinstance(name, list):
+                notes |= {"filename": name[0], "filenames": name}
+            clip = sleap_io.Video(name, backend_metadata=notes, open_backend=False)
         for number, result in enumerate(group):
             instances = [
                 sleap_io.PredictedInstance.from_numpy(

@@ -24,7 +24,7 @@ from memfit.pose.learning import Learning
 from memfit.pose.pictures import drawn
 from memfit.pose.settings import DecodeSettings, PoseAugmentSettings, PoseDataSettings, PoseSettings
 from memfit.pose.skeleton import Skeleton
-from memfit.pose.targets import PoseLoss
+from memfit.pose.targets import PoseLoss, Targets
 from memfit.pose.validation import PoseValidation
 from memfit.task.interface import Exportable, Model, Predictors, Workload
 
@@ -74,10 +74,13 @@ class PoseRecipe:
         known, pose = Facts.of(facts), self.pose
         slots = known.most_instances if self.stage in ("centroid", "bottomup") else 1
 
-        def example(batch: int, size: Size) -> tuple[Tensor, Tensor]:
+        def example(batch: int, size: Size) -> tuple[Tensor, Targets]:
             points = torch.rand(batch, slots, len(known.map_names), 2) * min(size)
             points[torch.rand(points.shape[:3]) < 0.2] = torch.nan
-            return torch.rand(batch, known.channels, *size), points
+            images = torch.rand(batch, known.channels, *size)
+            if known.has_unlabelled:
+                return images, [points, images[:, :1] < 0.01]
+            return images, points
 
         torch.manual_seed(self.seed)
         model, network = networks.build(self.model, self._heads(known), known.channels, download)

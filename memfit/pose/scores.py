@@ -1,5 +1,6 @@
 """COCO's keypoint mAP, and errors in pixels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from memfit.pose.geometry import extents
+from memfit.pose.labels import Unlabelled
 from memfit.tables import table
 from memfit.task.validation import Evaluation
 
@@ -37,7 +39,12 @@ class Scores:
     non_finite: int = 0
 
     def add(
-        self, number: int, predicted: np.ndarray, scores: np.ndarray, truth: np.ndarray
+        self,
+        number: int,
+        predicted: np.ndarray,
+        scores: np.ndarray,
+        truth: np.ndarray,
+        unlabelled: Sequence[Unlabelled] = (),
     ) -> None:
         order = np.argsort(-scores, kind="stable")
         distances = np.linalg.norm(predicted[order, None] - truth[None], axis=3)
@@ -49,9 +56,24 @@ class Scores:
         pairs = self._pairs(distances, truth)
         errors = np.where(labelled, np.inf, np.nan)
         errors[pairs[1]] = np.fmin(errors[pairs[1]], distances[pairs])
+        hits, inside = _hits(oks), self._inside(predicted[order], unlabelled)
+        excused = _excused(inside, hits, [each.is_crowd for each in unlabelled])
+        false = inside.max(1, initial=0) < _THRESHOLDS[0]
+        false[pairs[0]] = False
         self.frames[number] = _Frame(
-            scores[order], _hits(oks), oks[pairs], errors.astype(np.float32)
+            scores[order], hits, excused, int(false.sum()), oks[pairs], errors.astype(np.float32)
         )
+
+    def _inside(self, predicted: np.ndarray, unlabelled: Sequence[Unlabelled]) -> np.ndarray:
+        """COCO's OKS with an instance without points: by the distance from thrice its box."""
+        boxes = np.array([each.box for each in unlabelled]).reshape(-1, 1, 4)
+        low, high = boxes[..., :2] - boxes[..., 2:], boxes[..., :2] + 2 * boxes[..., 2:]
+        points = predicted[:, None]
+        squared = ((points - points.clip(low, high)) ** 2).sum(3)
+        areas = np.maximum([each.area for each in unlabelled], 1)[:, None]
+        found = np.maximum(np.isfinite(points[..., 0]).sum(2), 1)
+        oks: np.ndarray = np.nansum(np.exp(-squared / (2 * (2 * self.sigma) ** 2 * areas)), 2)
+        return np.asarray(oks / found)
 
     def _pairs(self, distances: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """An animal is found if its points are off by less than half its size, on average."""
@@ -80,10 +102,12 @@ class Scores:
         errors = np.concatenate([frame.errors for frame in frames]).astype(float)
         paired = np.concatenate([frame.paired for frame in frames])
         scores = np.concatenate([frame.scores for frame in frames])
-        hits = np.concatenate([frame.hits for frame in frames])[np.argsort(-scores, kind="stable")]
-        precision, recall = _average_precision(hits, len(errors))
+        order = np.argsort(-scores, kind="stable")
+        hits = np.concatenate([frame.hits for frame in frames])[order]
+        excused = np.concatenate([frame.excused for frame in frames])[order]
+        precision, recall = _average_precision(hits, excused, len(errors))
         labelled, found = errors[~np.isnan(errors)], errors[np.isfinite(errors)]
-        false = len(scores) - len(paired)
+        false = sum(frame.false for frame in frames)
         return {
             "oks_map": precision,
             "oks_mar": recall,
@@ -107,6 +131,9 @@ class _Frame:
     scores: np.ndarray
     hits: np.ndarray
     """For each prediction and threshold, whether it has a true instance of its own."""
+    excused: np.ndarray
+    """Likewise, whether it lies on something unlabelled, and so is neither true nor false."""
+    false: int
     paired: np.ndarray
     """The OKS of each animal that was found."""
     errors: np.ndarray
@@ -129,10 +156,26 @@ def _hits(oks: np.ndarray) -> np.ndarray:
     return hits
 
 
-def _average_precision(hits: np.ndarray, instances: int) -> tuple[float, float]:
+def _excused(oks: np.ndarray, hits: np.ndarray, crowds: list[bool]) -> np.ndarray:
+    """A crowd excuses any number of predictions, and an animal without points one."""
+    excused = np.zeros_like(hits)
+    for column, threshold in enumerate(_THRESHOLDS if crowds else ()):
+        free = np.ones(len(crowds), bool)
+        for row in np.flatnonzero(~hits[:, column]):
+            best = (
+                len(crowds) - 1 - np.where(free, oks[row], -1)[::-1].argmax()
+            )  # The last of ties.
+            if free[best] and oks[row, best] >= threshold:
+                excused[row, column], free[best] = True, crowds[best]
+    return excused
+
+
+def _average_precision(
+    hits: np.ndarray, excused: np.ndarray, instances: int
+) -> tuple[float, float]:
     """And the average recall."""
     found = hits.cumsum(0)
-    precision = found / np.arange(1, len(hits) + 1)[:, None]
+    precision = found / np.maximum((~excused).cumsum(0), 1)
     envelope = np.vstack([np.maximum.accumulate(precision[::-1])[::-1], np.zeros(hits.shape[1])])
     sampled = [
         envelope[np.searchsorted(found[:, column] / instances, _RECALLS), column]

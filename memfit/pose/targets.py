@@ -8,8 +8,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from memfit.pose.skeleton import Pair
+
+Targets = Tensor | list[Tensor]
+"""The points, and for a set with crowds also the input's pixels that get no loss."""
 
 _NEAR_A_LABEL = 0.01
 _TINY = 1e-12
@@ -83,7 +87,7 @@ def _unknown(points: Tensor, missing: Tensor, grid: Grid, reach: float) -> Tenso
     for middle, lacks in zip(middles.unbind(1), missing.unbind(1), strict=True):
         dx, dy = grid.offsets(middle[:, None])
         own = (dx**2 + dy**2 <= reach**2) & lacks
-        unknown = own if unknown is None else unknown | own
+        unknown = _either(unknown, own)
     assert unknown is not None
     return unknown
 
@@ -105,27 +109,42 @@ class PoseLoss(nn.Module):
     def __post_init__(self) -> None:
         super().__init__()
 
-    def forward(self, output: list[Tensor], points: Tensor) -> Tensor:
+    def forward(self, output: list[Tensor], targets: Targets) -> Tensor:
+        points, unlabelled = (targets, None) if isinstance(targets, Tensor) else targets
         grid = Grid.of(output[0], self.stride)
         maps = confidence_maps(points, grid, self.sigma * self.stride)
-        if self.reach is None or not self.ignore_missing:
-            counted = _labelled(points[:, 0]) if self.ignore_missing else None
-        else:
-            counted = ~_unknown(points, ~_labelled(points), grid, self.reach) | (
-                maps > _NEAR_A_LABEL
-            )
+        unknown = _cells(unlabelled, self.stride)
+        if self.ignore_missing and self.reach is not None:
+            unknown = _either(unknown, _unknown(points, ~_labelled(points), grid, self.reach))
+        counted = None if unknown is None else ~unknown | (maps > _NEAR_A_LABEL)
+        if self.ignore_missing and self.reach is None:
+            present = _labelled(points[:, 0])
+            counted = present if counted is None else present & counted
         loss = _mean_squared(output[0] - maps, counted)
-        return loss + self._of_fields(output[1], points) if self.limbs else loss
+        return loss + self._of_fields(output[1], points, unlabelled) if self.limbs else loss
 
-    def _of_fields(self, predicted: Tensor, points: Tensor) -> Tensor:
-        grid, counted = Grid.of(predicted, self.paf_stride), None
+    def _of_fields(self, predicted: Tensor, points: Tensor, unlabelled: Tensor | None) -> Tensor:
+        grid, unknown = Grid.of(predicted, self.paf_stride), _cells(unlabelled, self.paf_stride)
         fields = affinity_fields(points, self.limbs, grid, self.paf_sigma)
         errors, fields = (x.unflatten(1, (-1, 2)) for x in (predicted - fields, fields))
         if self.ignore_missing and self.reach is not None:
             starts, ends = _limb_ends(points, self.limbs)
-            unknown = _unknown(points, ~(_labelled(starts) & _labelled(ends)), grid, self.reach)
-            counted = (~unknown | (fields.abs().amax(2) > _NEAR_A_LABEL))[:, :, None]
-        return _mean_squared(errors, counted)
+            lacking = ~(_labelled(starts) & _labelled(ends))
+            unknown = _either(unknown, _unknown(points, lacking, grid, self.reach))
+        if unknown is None:
+            return _mean_squared(errors, None)
+        return _mean_squared(
+            errors, (~unknown | (fields.abs().amax(2) > _NEAR_A_LABEL))[:, :, None]
+        )
+
+
+def _cells(pixels: Tensor | None, stride: int) -> Tensor | None:
+    """Those that hold any of the pixels."""
+    return None if pixels is None else F.max_pool2d(pixels.float(), stride) > 0
+
+
+def _either(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first | second
 
 
 def _mean_squared(errors: Tensor, counted: Tensor | None) -> Tensor:

@@ -34,7 +34,7 @@ class PoseValidation(Validation[np.ndarray, Scores]):
         faults_before = estimator.non_finite
         found = estimator.instances(loaded, frame.name)
         truth = estimator.truth(frame.points)
-        scores.add(index, found[..., :2], scores_of(found), truth)
+        scores.add(index, found[..., :2], scores_of(found), truth, frame.unlabelled)
         scores.non_finite += estimator.non_finite - faults_before
 
         def draw() -> np.ndarray:

@@ -75,6 +75,7 @@ def check(
         )
         faults = found.error, unfit, unknown_values(sample, found, classes)
         corpus.errors += [fault for fault in faults if isinstance(fault, str)]
+    _require_same_units(checked)
     _note_oddities(checked)
     checked.note_duplicates()
     if not corpus.errors and not known:
@@ -123,6 +124,17 @@ def _learn(checked: Checked, classes: Classes, data: DataSettings, stride: int) 
     return Facts(classes, pixels, channels, window, crop, digest, checked.held_out)
 
 
+def _require_same_units(checked: Checked) -> None:
+    """Stored values are what the network gets. One window suits them only if they are alike."""
+    examples = {e.found.units or "none": e.location for e in checked.entries if e.digest}
+    if len(examples) > 1:
+        shown = first_of((f"{location} ({units})" for units, location in examples.items()), 2)
+        checked.errors.append(
+            f"The images declare different scales or offsets for their values: {shown}. Apply "
+            "them with: gdal_translate -unscale -ot Float32 OLD.tif NEW.tif"
+        )
+
+
 def _note_oddities(checked: Checked) -> None:
     entries = checked.entries
     deep = [entry.location for entry in entries if entry.found.intensities]
@@ -130,7 +142,10 @@ def _note_oddities(checked: Checked) -> None:
         "masks with lossy compression, which are cut at 128 into black and white": [
             entry.sample.mask_name for entry in entries if entry.found.lossy
         ],
-        "images with NaN or infinite pixels, which are read as the ends of the window": [
+        "images with NaN or no-data pixels, which count nowhere": [
+            entry.location for entry in entries if entry.found.no_data
+        ],
+        "images with infinite pixels, which are read as the ends of the window": [
             entry.location for entry in entries if not entry.found.finite
         ],
         "deep images among 8-bit ones, of which only the former get the intensity window": (

@@ -1,18 +1,20 @@
 """Works out the classes from the settings, the set's legend and the values in its masks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from memfit.data import limits
 from memfit.errors import first_of
 from memfit.segmentation import IGNORE
 from memfit.segmentation.classes import Classes, distinct_colours
 from memfit.segmentation.corpus import Corpus, Legend, Sample
 from memfit.segmentation.masks import COLOURED, Colour, MaskFormat, packed, unpacked
-from memfit.segmentation.settings import MOST_CLASSES, DataSettings
+from memfit.segmentation.settings import DataSettings
 from memfit.segmentation.survey import Findings
 
 _VOC_BORDER = packed((224, 224, 192))
 _BINARY = "To make everything but 0 one foreground class, set data.binary_threshold=1."
+_MOST_LISTED = 256
 _FAR = 32
 """Class indices that skip this many numbers are more likely grey levels."""
 
@@ -62,22 +64,48 @@ class _Inference:
         legend, settings = self.corpus.legend, self.settings
         self.values = {value for _, found in self.masks for value in found.values}
         self.count = 2 if settings.binary_threshold else settings.class_count
-        names = self._names()
-        self.count = self.count or (len(names) if names else None)
+        ignore = settings.ignore_index
+        has_gap = ignore is not None and 0 <= ignore < 255 and not settings.class_values
+        if has_gap and self.count and not self._counts_without_the_gap():
+            has_gap = False
+        names = self._names(has_gap)
+        self.count = len(names) if names else self.count and self.count + has_gap
         colours = _colours(legend, settings)
         table = legend.of_values or self._table(colours)
-        count = self.count or max(2, max(table.values()) + 1)
+        count = self.count or max(2, max(table.values(), default=0) + 1)
         if count > 2 and (lossy := [s.mask_name for s, found in self.masks if found.lossy]):
             self.corpus.errors.append(
                 f"{first_of(lossy)}: lossy compression cannot hold {count} classes. Export as PNG."
             )
         shown = next((c for c in (colours, legend.colours) if c and len(c) == count), None)
         names = names or [f"class {label}" for label in range(count)]
-        return Classes(names, shown or distinct_colours(count), table)
+        classes = Classes(names, shown or distinct_colours(count), table)
+        if has_gap and ignore is not None and ignore < count > 2:
+            return classes.closed_up(ignore)
+        return classes
 
-    def _names(self) -> list[str] | None:
+    def _counts_without_the_gap(self) -> bool:
+        """Whether a given count is of the classes that remain, as 150 is for ADE20K's 0 to 150."""
+        assert self.count is not None
+        settings, names = self.settings, self.corpus.legend.names or ()
+        if (
+            settings.colours
+            or settings.binary_threshold
+            or (settings.ignore_index or 0) > self.count
+        ):
+            return False
+        return len(names) == self.count + 1 or self.count in self.values - {settings.ignore_index}
+
+    def _names(self, has_gap: bool) -> list[str] | None:
+        """With one for the ignored class, if that leaves a gap."""
         legend, given = self.corpus.legend, self.settings.class_names
-        if legend.names is None or self.count in (None, len(legend.names)):
+        count, gap = len(legend.names or ()), self.settings.ignore_index or 0
+        if given and has_gap:
+            given = [*given[:gap], "", *given[gap:]]
+        if legend.names and has_gap and not legend.colours and gap < count and count in self.values:
+            own = [*legend.names[:gap], "", *legend.names[gap:]]  # It names only the others.
+            legend = replace(legend, names=own)
+        if legend.names is None or self.count in (None, len(legend.names) - has_gap):
             return given or legend.names
         conflict = f"{legend.source} has {len(legend.names)} classes, and data.* gives {self.count}"
         if legend.of_values:
@@ -125,12 +153,14 @@ class _Inference:
     def _without_colour_table(self) -> dict[int, int]:
         rare = [v for v in self.values if v >= COLOURED and len(set(unpacked(v))) > 1]
         first = min(rare, default=max(self.values))
-        colours = sorted({unpacked(value) for value in self.values})
-        listed = ",".join(f"[{r},{g},{b}]" for r, g, b in colours[:40])
+        colours = sorted({unpacked(value) for value in self.values - {_VOC_BORDER}})
+        remedy = "That many suggest blurred edges. Export the masks again, without smoothing."
+        if len(colours) <= _MOST_LISTED:
+            listed = ",".join(f"[{r},{g},{b}]" for r, g, b in colours)
+            remedy = f"List those of the classes, in order: 'data.colours=[{listed}]'"
         return self._refused(
             f"{self._with(first)} holds the colour {unpacked(first)}, and nothing says which class "
-            f"that is. The masks hold {len(colours)} colours; list those of the classes, in order: "
-            f"'data.colours=[{listed}]'"
+            f"that is. The masks hold {len(colours)} colours. {remedy}"
         )
 
     def _white(self) -> int | None:
@@ -145,17 +175,22 @@ class _Inference:
         highest = max(labels, default=0)
         if self._numbers_instances():
             name = max(self.masks, key=lambda mask: len(mask[1].values))[0].mask_name
-            return (
-                f"{name} gives each object a number of its own, as instance masks do. {_BINARY} If "
-                f"the numbers are classes, set data.num_classes={highest + 1}."
-            )
-        if highest >= MOST_CLASSES or (highest >= _FAR and len(labels) <= highest / 8):
-            listed = ",".join(map(str, sorted(self.values)[:40]))
+            text = f"{name} gives each object a number of its own, as instance masks do. {_BINARY}"
+            if highest < limits.CLASSES:
+                text += f" If the numbers are classes, set data.num_classes={highest + 1}."
+            return text
+        if highest >= limits.CLASSES or (highest >= _FAR and len(labels) <= highest / 8):
+            # Among grey levels, 255 is white unless the user has said otherwise.
+            values = sorted(self.values) if self.settings.ignore_index == 255 else labels
+            listed = ",".join(map(str, values))
+            each = f" If each is a class, set 'data.class_values=[{listed}]'."
+            if len(values) > _MOST_LISTED:
+                each = ""
             return (
                 f"{self._with(highest)} holds the value {highest}, but the masks have only "
-                f"{len(labels)} other than ignored ones. If each is a class, set "
-                f"'data.class_values=[{listed}]'. If they are indices, set data.num_classes, and "
-                f"data.ignore_index for a void value. {_BINARY}"
+                f"{len(labels)} other than ignored ones.{each}"
+                " If they are indices, set data.num_classes, and data.ignore_index for a void "
+                f"value. {_BINARY}"
             )
         if len(labels) > 100 and 255 in self.values and self._mostly_black_and_white():
             return (

@@ -17,6 +17,27 @@ class Classes:
     colours: list[Colour]
     of_values: dict[int, int]
     """The class, or `IGNORE`, of each value that a mask may store."""
+    gap: int | None = None
+    """An ignored value among the classes' own, which therefore count from one less above it."""
+
+    def closed_up(self, ignored: int) -> "Classes":
+        """Without a class that is ignored."""
+        kept = [label for label in range(len(self.names)) if label != ignored]
+        new = {old: label for label, old in enumerate(kept)}
+        table = {value: new.get(label, IGNORE) for value, label in self.of_values.items()}
+        names, colours = [self.names[k] for k in kept], [self.colours[k] for k in kept]
+        return Classes(names, colours, table, ignored)
+
+    @property
+    def numbers(self) -> list[int]:
+        """As the set's own masks or legend number the classes."""
+        labels = range(len(self.names))
+        return [label + (self.gap is not None and label >= self.gap) for label in labels]
+
+    @property
+    def impossible(self) -> set[int]:
+        """The classes that no mask can hold."""
+        return set(range(len(self.names))) - set(self.of_values.values())
 
     def decode(self, values: np.ndarray) -> np.ndarray:
         """In int16."""

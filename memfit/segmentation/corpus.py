@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from memfit.data.cache import stamp_of
-from memfit.data.images import read_image
+from memfit.data.decoding import read_raster
 from memfit.data.splitting import SPLITS
 from memfit.errors import UserError
 from memfit.segmentation.masks import Colour, Mask, MaskFormat
@@ -37,14 +37,14 @@ class FilePair:
 
     def load(self, masks: MaskFormat) -> tuple[np.ndarray, Mask]:
         try:
-            image = read_image(Path(self.image_name))
+            image = read_raster(Path(self.image_name))
         except UserError as first:
             try:
                 masks.read(Path(self.mask_name))
             except UserError as second:
                 raise UserError(f"{first} {second}") from None
             raise
-        return image, masks.read(Path(self.mask_name))
+        return masks.read(Path(self.mask_name)).under(image)
 
 
 @dataclass

@@ -51,14 +51,16 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
     def _cropped(
         self, index: int, rng: np.random.Generator, wanted: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        image, (values, _) = self._samples[index].load(self._masks)
+        image, mask = self._samples[index].load(self._masks)
+        values = mask.values
         showing = None if wanted is None else _pixel_of(self._classes.decode(values) == wanted, rng)
         low, high = self._settings.scale_range
         factor = self._scale * rng.uniform(low, high)
         window = Window.draw(values.shape, factor, self._crop, rng, showing)
         levels = self._preprocessing.levels(image[window.source])
         labels = self._classes.decode(values[window.source])
-        return window.image(levels, smooth=self._scale < 1), window.mask(labels, IGNORE)
+        smooth = self._scale < 1 or self._settings.antialias
+        return window.image(levels, smooth), window.mask(labels, IGNORE)
 
 
 def _pixel_of(region: np.ndarray, rng: np.random.Generator) -> Size | None:

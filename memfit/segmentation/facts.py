@@ -35,12 +35,14 @@ class Facts:
             "crop": list(self.crop),
             "class_names": classes.names,
             "colours": [list(colour) for colour in classes.colours],
+            "class_gap": classes.gap,
             "classes_of_values": [list(pair) for pair in classes.of_values.items()],
         }
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> "Facts":
         colours = [(red, green, blue) for red, green, blue in plain["colours"]]
-        classes = Classes(plain["class_names"], colours, dict(plain["classes_of_values"]))
+        table = dict(plain["classes_of_values"])
+        classes = Classes(plain["class_names"], colours, table, plain.get("class_gap"))
         keys = ("class_pixels", "channels", "window", "training_digest", "held_out")
         return cls(classes, crop=tuple(plain["crop"]), **{key: plain[key] for key in keys})

@@ -1,19 +1,22 @@
 """Reads the values that a mask stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from memfit.data.rasters import Raster, read_raster
+from memfit.data.decoding import read_raster
+from memfit.data.raster import Raster
 from memfit.errors import UserError
 
 Colour = tuple[int, int, int]
 
 COLOURED = 1 << 24
 """A colour is stored as this plus its three bytes. A grey is stored as its level."""
+NO_DATA = 2**31 - 1
+"""Stands where the image or the mask has no data. It is in no class."""
 
 
 def packed(colour: Colour) -> int:
@@ -31,6 +34,17 @@ class Mask(NamedTuple):
     values: np.ndarray
     """One integer a pixel."""
     lossy: bool = False
+    units: str = ""
+    """Those that the image declares."""
+
+    def without(self, void: np.ndarray | None) -> "Mask":
+        if void is None or void.shape != self.values.shape:
+            return self
+        return self._replace(values=np.where(void, np.int32(NO_DATA), self.values.astype(np.int32)))
+
+    def under(self, image: Raster) -> tuple[np.ndarray, "Mask"]:
+        """A sample: the image's shades, and the labels of those pixels that have data."""
+        return image.shades(), self.without(image.void())._replace(units=image.units)
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,13 @@ class MaskFormat:
         return self.decode(read_raster(path), path)
 
     def decode(self, raster: Raster, name: object) -> Mask:
+        # GDAL's tools declare the background of burnt-in outlines, 0, as no-data.
+        void = (replace(raster, no_data=None) if raster.no_data == 0 else raster).void()
+        if void is not None:
+            raster = replace(raster, pixels=np.where(void[..., None], 0, raster.pixels))
+        return self._labels(raster, name).without(void)
+
+    def _labels(self, raster: Raster, name: object) -> Mask:
         pixels = _without_alpha(raster)
         if pixels.shape[2] not in (1, 3):
             raise UserError(f"{name} has {pixels.shape[2]} planes. Save one class index a pixel.")
@@ -51,7 +72,7 @@ class MaskFormat:
             return Mask((pixels.max(axis=2) >= self.threshold).astype(np.uint8))
         if raster.lossy:
             return Mask(_two_levels(pixels, name), lossy=True)
-        if raster.palette is not None:
+        if raster.palette is not None and pixels.dtype == np.uint8:
             return Mask(self._through(raster.palette, pixels[..., 0]))
         if pixels.dtype.kind not in "iu":
             if not np.isfinite(pixels).all() or (pixels != np.round(pixels)).any():

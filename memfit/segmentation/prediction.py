@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from memfit.data.decoding import read_raster
 from memfit.data.destinations import for_each_image
-from memfit.data.images import read_image
 from memfit.data.preprocessing import as_rgb
 from memfit.errors import UserError, require_choice
 from memfit.files import replacing
@@ -17,6 +17,9 @@ from memfit.segmentation.classes import Classes
 from memfit.segmentation.pictures import overlay
 from memfit.segmentation.readers import cityscapes
 from memfit.segmentation.segmenter import Segmenter
+
+_FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF"}
+_SIGNATURE = b"Software\0memfit"
 
 
 @dataclass
@@ -44,10 +47,11 @@ class MaskWriter:
             )
 
     def write_all(self, source: Path, output: Path) -> Iterator[str]:
-        return for_each_image(source, output, ".png", b"Software\0memfit", self._write)
+        return for_each_image(source, output, list(_FORMATS), _SIGNATURE, self._write)
 
     def _write(self, source: Path, target: Path) -> Iterator[str]:
-        image, preprocessing = read_image(source), self.segmenter.preprocessing
+        raster = read_raster(source)
+        image, preprocessing = raster.shades(), self.segmenter.preprocessing
         height, width, channels = image.shape
         if fault := preprocessing.fault(source, channels, image.dtype.name):
             raise UserError(fault)
@@ -59,6 +63,8 @@ class MaskWriter:
         labels = self.segmenter.labels(image)
         if unknown := int((labels < 0).sum()):
             yield f"{source}: {unknown:,} pixels had non-finite logits, and have no class."
+        if (void := raster.void()) is not None:
+            labels[void] = -1
         _save(self._picture(labels), target)
         if self.settings.overlays:
             drawn = overlay(as_rgb(preprocessing.levels(image)), labels, self.classes.colours)
@@ -69,10 +75,12 @@ class MaskWriter:
         if self.settings.ids == "cityscapes":
             ids = np.array([*(label_id for _, label_id, _ in cityscapes.CLASSES), 0], np.uint8)
             return Image.fromarray(ids[labels])
-        if len(self.classes.names) > 255:
-            return Image.fromarray(labels.astype(np.uint16))
-        picture, palette = Image.fromarray(labels.astype(np.uint8)), np.zeros((256, 3), np.uint8)
-        palette[: len(self.classes.colours)] = self.classes.colours
+        numbers = self.classes.numbers
+        if numbers[-1] >= 255:
+            return Image.fromarray(np.array([*numbers, 65535], np.uint16)[labels])
+        picture = Image.fromarray(np.array([*numbers, 255], np.uint8)[labels])
+        palette = np.zeros((256, 3), np.uint8)
+        palette[numbers] = self.classes.colours
         picture.putpalette(palette.tobytes())
         return picture
 
@@ -80,7 +88,7 @@ class MaskWriter:
 def _save(picture: Image.Image, path: Path) -> None:
     signature = PngInfo()
     signature.add_text("Software", "memfit")
+    options = {"quality": 90} if path.suffix == ".jpg" else {}
+    kind = _FORMATS.get(path.suffix.lower(), "JPEG")
     with replacing(path, "output") as file:
-        picture.save(
-            file, "JPEG" if path.suffix == ".jpg" else "PNG", pnginfo=signature, quality=90
-        )
+        picture.save(file, kind, pnginfo=signature, software=_SIGNATURE.decode(), **options)

@@ -1,5 +1,7 @@
 """IoU and Dice, pooled over a split and averaged over its images."""
 
+from collections.abc import Collection
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,8 @@ def _dice(iou: float | None) -> float | None:
 class Scores:
     """Its size does not grow with the number of images."""
 
-    def __init__(self, names: list[str]) -> None:
-        self._names = names
+    def __init__(self, names: list[str], impossible: Collection[int] = ()) -> None:
+        self._names, self._impossible = names, impossible
         self._pooled = IoU(len(names), IGNORE)
         self._sums = np.zeros((3, len(names)))
         """By class, over the images in which it is true or predicted: IoU, Dice and their count."""
@@ -49,6 +51,8 @@ class Scores:
             "image_iou": [s / n if n else None for s, n in zip(ious, counts, strict=True)],
             "image_dice": [s / n if n else None for s, n in zip(dices, counts, strict=True)],
         }
+        for scores, label in product(columns.values(), self._impossible):
+            scores[label] = None
         confusion, non_finite = self._pooled.confusion, self._pooled.non_finite
         pixels = int(confusion.sum()) + non_finite
         return {

@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from memfit.data import limits
 from memfit.data.geometry import Size, parse_size
 from memfit.data.settings import SharedDataSettings
 from memfit.errors import UserError, require, require_choice
 
-FORMATS = ("auto", "folders", "list", "coco", "cityscapes")
-MOST_CLASSES = 2000
+FORMATS = ("auto", "folders", "list", "coco", "cityscapes", "labelme", "cvat", "yolo")
 
 
 @dataclass
@@ -45,7 +45,7 @@ class DataSettings(SharedDataSettings):
         self._check_classes()
         try:
             re.compile(self.group_by or "")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise UserError(f"data.group_by is not a regular expression ({error}).") from None
         self._check_pixels()
 
@@ -54,10 +54,11 @@ class DataSettings(SharedDataSettings):
         require(value is None or value == {} or condition, f"data.{key}", value, expected)
 
     def _check_classes(self) -> None:
-        counts = f"from 2 to {MOST_CLASSES}, the background included"
-        self._require("num_classes", 2 <= (self.num_classes or 0) <= MOST_CLASSES, counts)
+        counts = f"from 2 to {limits.CLASSES}, the background included"
+        self._require("num_classes", 2 <= (self.num_classes or 0) <= limits.CLASSES, counts)
         for key in ("class_names", "class_values", "colours"):
             items = [repr(item) for item in getattr(self, key) or ()]
+            limits.require_few_classes(f"data.{key}", len(items))
             self._require(key, len(set(items)) == len(items) >= 2, "two or more, all different")
             self._require(key, len(items) == self.class_count, f"{self.class_count} entries long")
         triples = all(

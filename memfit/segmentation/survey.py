@@ -11,9 +11,9 @@ from memfit.data.preprocessing import intensity_range
 from memfit.data.surveying import Survey, pixel_digest
 from memfit.errors import UserError
 from memfit.segmentation.corpus import Sample
-from memfit.segmentation.masks import MaskFormat
+from memfit.segmentation.masks import NO_DATA, MaskFormat
 
-_SURVEY = Survey("masks", version=1)
+_SURVEY = Survey("masks", version=2)
 _MOST_VALUES = 4096
 
 
@@ -31,7 +31,9 @@ class Findings:
     """How many pixels of the mask hold each value."""
     blobs: bool = False
     """Whether nearly every value but 0 covers one small, compact patch."""
+    no_data: int = 0
     lossy: bool = False
+    units: str = ""
     error: str | None = None
 
 
@@ -49,14 +51,17 @@ def _restored(known: dict[str, Any]) -> Findings:
 
 def _inspect(sample: Sample, masks: MaskFormat) -> Findings:
     try:
-        image, (mask, lossy) = sample.load(masks)
+        image, (mask, lossy, units) = sample.load(masks)
     except UserError as error:
         return Findings(error=str(error))
     height, width, channels = image.shape
-    found = Findings((height, width), channels, image.dtype.name, pixel_digest(image), lossy=lossy)
+    found = Findings((height, width), channels, image.dtype.name, pixel_digest(image))
+    found.lossy, found.units = lossy, units
     if image.dtype != np.uint8:
-        found.intensities, found.finite = intensity_range(image), bool(np.isfinite(image).all())
+        void = mask == NO_DATA if mask.shape == found.size else None
+        found.intensities, found.finite = intensity_range(image, void), not np.isinf(image).any()
     found.values, found.blobs = _count_values(mask)
+    found.no_data = found.values.pop(NO_DATA, 0)
     if mask.shape != found.size:
         turned = ", upright as its EXIF tag shows it" if mask.shape[::-1] == found.size else ""
         found.error = (

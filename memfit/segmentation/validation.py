@@ -32,7 +32,7 @@ class MaskValidation(Validation[Loaded, Scores]):
         return self._segmenter.prepare(self._largest)
 
     def empty_scores(self) -> Scores:
-        return Scores(self._classes.names)
+        return Scores(self._classes.names, self._classes.impossible)
 
     def score(self, scores: Scores, index: int, loaded: Loaded) -> Drawing:
         image, truth = loaded

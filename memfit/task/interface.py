@@ -66,6 +66,8 @@ class Exportable:
     metadata: Record
     own_formats: dict[str, Callable[[], bytes]] = field(default_factory=dict)
     """By suffix. They take ONNX's place where no format is asked for."""
+    advice: str = ""
+    """What another program must be told, to use it rightly."""
 
 
 class Predictor(Protocol):

@@ -5,10 +5,9 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from memfit.autoscale import Autoscaler, Plan
 from memfit.autoscale.state.batch import tensors_in
+from memfit.bars import bar
 from memfit.data.feeding import Feeder
 from memfit.training.processes import Processes
 
@@ -28,7 +27,7 @@ class SharedPass:
         numbers = range(self.processes.rank, count, self.processes.count)
         quiet = self.processes.rank > 0
         with closing(self.feeder.feed(load, numbers)) as items:
-            for item in tqdm(items, "Validating", len(numbers), False, delay=2, disable=quiet):
+            for item in bar(items, "Validating", len(numbers), disable=quiet):
                 if self.should_stop():
                     self.cut_short = True
                     return

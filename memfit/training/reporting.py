@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from memfit.autoscale.device.torch_private import tree_flatten_with_path
 from memfit.autoscale.plan import format_bytes
+from memfit.bars import bar
 from memfit.task.validation import Evaluation
 from memfit.training import stopping
 from memfit.training.processes import is_first
@@ -60,21 +61,15 @@ class Reporter:
         self._board: SummaryWriter | None = None
         if folder.writes:  # Events past a resumed run's checkpoint are of steps that it lost.
             self._board = SummaryWriter(str(folder.path), purge_step=done + 1 if done else None)
-        self._bar = tqdm(
-            desc="Training",
-            total=steps,
-            initial=done,
-            unit="step",
-            mininterval=0.2 if sys.stderr.isatty() else 15,  # A log file gets a line now and then.
-            dynamic_ncols=True,
-            disable=not folder.writes,
+        self._bar = bar(
+            None, "Training", steps, initial=done, unit="step", delay=0, disable=not folder.writes
         )
 
     def step(self, step: int, loss: float, rate: float, peak: int) -> None:
         for name, value in (("loss", loss), ("lr", rate), ("peak_bytes", peak)):
             if math.isfinite(value):
                 self._log("add_scalar", f"train/{name}", value, step)
-        shown = f"{loss:.3f}" if math.isfinite(loss) else "skipped"
+        shown = f"{loss:#.3g}" if math.isfinite(loss) else "skipped"
         self._bar.set_postfix_str(f"loss {shown}, memory {format_bytes(peak)}", refresh=False)
         self._bar.update()
 

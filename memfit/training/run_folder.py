@@ -2,17 +2,24 @@
 
 import json
 import math
+import os
+import threading
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import fasteners
 import torch
 import yaml
 
+from memfit.data.text import read_yaml
 from memfit.errors import UserError
 from memfit.files import FORMAT, replacing
 
 _CHECKPOINTS = ("last.pt", "best.pt")
+_STORED_KEYS = {"format", "task", "device", "model", "data", "memory"}
 
 
 class RunFolder:
@@ -27,15 +34,72 @@ class RunFolder:
                 "it, or choose another folder."
             )
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For one run. The system lifts the lock when its process ends, however that is."""
+        if not self.writes:
+            yield
+            return
+        was_there, path = self.path.exists(), self.path / ".lock"
+        lock = fasteners.InterProcessLock(path)
+        try:
+            is_taken = not lock.acquire(blocking=False)
+        except (OSError, threading.ThreadError):  # It cannot be written to, or has no locks.
+            is_taken = False
+        if is_taken:
+            raise UserError(
+                f"run_dir: {self.path} is in use by another run. Wait for that to end, or choose "
+                "another folder."
+            )
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+            if lock.acquired:
+                lock.release()
+            if not was_there:
+                with suppress(OSError):
+                    self.path.rmdir()
+
+    def recipe(self) -> dict[str, Any] | None:
+        """What `config.yaml` holds. Refuses somebody else's file of that name."""
+        path = self.path / "config.yaml"
+        if not os.path.isfile(path):
+            return None
+        content = read_yaml(path)
+        if not (isinstance(content, dict) and content.keys() >= _STORED_KEYS):
+            raise UserError(
+                f"run_dir: memfit did not write {path}, and a run there would replace it. Choose "
+                "another folder, or rename the file. A recipe is given as conf=FILE."
+            )
+        return content
+
+    @contextmanager
+    def announcing(self, config: dict[str, Any]) -> Iterator[None]:
+        """Stores the recipe before the slow checks, so that a run killed in them can resume."""
+        is_new = self.writes and not os.path.exists(self.path / "config.yaml")
+        if is_new:
+            self._write_config(config)
+        try:
+            yield
+        except UserError:
+            if is_new:
+                (self.path / "config.yaml").unlink(missing_ok=True)
+            raise
+
     def checkpoint(self, prefer: str = "last") -> Path | None:
         names = sorted(_CHECKPOINTS, key=lambda name: name != f"{prefer}.pt")
         return next((self.path / name for name in names if (self.path / name).exists()), None)
 
     def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> None:
-        self.write_bytes("config.yaml", yaml.safe_dump(config, sort_keys=False).encode())
+        self._write_config(config)
         self.write_json("data.json", facts)
         if self.writes:
             (self.path / "summary.json").unlink(missing_ok=True)
+
+    def _write_config(self, config: dict[str, Any]) -> None:
+        self.write_bytes("config.yaml", yaml.safe_dump(config, sort_keys=False).encode())
 
     def write_bytes(self, name: str, content: bytes) -> None:
         if self.writes:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit.autoscale import Plan
+from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.data.geometry import rounded_up
 from memfit.data.order import seed_step
 from memfit.task.interface import Workload
@@ -70,7 +71,8 @@ class Verification:
             plain, accumulated = copy.deepcopy(model), copy.deepcopy(model)
             has_control = self._accumulate(accumulated, batch)
             seed_step(seed, step, self._device)
-            expected = loss_fn(plain(batch[0].to(self._device)), batch[1].to(self._device))
+            inputs, targets = tree_map_only(Tensor, lambda x: x.to(self._device), batch)
+            expected = loss_fn(plain(inputs), targets)
             expected.backward()
             seed_step(seed, step, self._device)
             actual = self._auto.backward(*batch)
@@ -84,10 +86,12 @@ class Verification:
             self._optimizer.zero_grad()
 
     def _accumulate(self, model: nn.Module, batch: Any) -> bool:
-        parts = [tensor.to(self._device).tensor_split(2) for tensor in batch]
+        def half(index: int) -> Any:
+            return tree_map_only(Tensor, lambda x: x.to(self._device).tensor_split(2)[index], batch)
+
         if self.batch_size < 4:  # BatchNorm after global pooling refuses a single sample.
             return False
-        for inputs, targets in zip(*parts, strict=True):
+        for inputs, targets in map(half, (0, 1)):
             share = len(inputs) / self.batch_size
             (self._workload.loss_fn(model(inputs), targets) * share).backward()
         return True

@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 import memfit as library
-from memfit.cli.main import COMMANDS
-from memfit.cli.overrides import recipes
+from memfit.cli.usage import COMMANDS, recipes
 from tests.runs import TINY, config, make_set, memfit, read_json, train
 
 MINE = """\

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
+from memfit.data import limits
 from memfit.pages.arrangement import arranged
 from memfit.pages.decoding import decoded
 from memfit.pages.layout import Layout, Shape
-from memfit.pages.readers import documents
 from memfit.pages.scores import Scores, coverages
 from memfit.pages.targets import PageLoss, cell_counts, full_maps
 from tests.pages.documents import ALTO, PAGE, SPEC, make_pages
@@ -155,11 +155,11 @@ def test_faults_are_named(monkeypatch):
     edit("pages/p1.xml", lambda text: text[:200])
     edit("pages/p2.xml", lambda text: text + " " * 2000)
     edit("pages/p3.xml", lambda text: text.replace('imageHeight="192"', 'imageHeight="96"'))
-    monkeypatch.setattr(documents, "LARGEST_BYTES", 2000)
+    monkeypatch.setattr(limits, "PAGE_BYTES", 2000)
     expected = (
-        "entity.xml: its image, entity,",
         "p1.xml is not well-formed",
-        "p2.xml is past the limit",
+        "bytes, past the limit",
+        "entity.xml: its image, entity,",
         "not the shape",
     )
     for error, words in zip(

@@ -7,7 +7,7 @@ import torch
 
 from memfit.cli.commands.check import require_sound
 from memfit.cli.schema import Config
-from memfit.cli.stored import require_same_recipe, restored, stage_record
+from memfit.cli.stored import require_replaceable, require_same_recipe, restored, stage_record
 from memfit.errors import UserError
 from memfit.task.interface import Model
 from memfit.training import stopping
@@ -23,9 +23,12 @@ def train(config: Config, run_dir: Path) -> dict[str, Any]:
     device = choose_device(config.device)
     processes = join(device)
     with processes.stopping_together():
-        return _Pipeline(
-            config, processes.exchange("the folder", run_dir)[0], device, processes
-        ).fit()
+        run_dir = processes.exchange("the folder", run_dir)[0]
+        folder = RunFolder(run_dir, writes=processes.rank == 0)
+        with folder.locked():
+            if folder.writes and not folder.checkpoint():
+                require_replaceable(folder, config)
+            return _Pipeline(config, run_dir, device, processes).fit()
 
 
 class _Pipeline:
@@ -50,7 +53,8 @@ class _Pipeline:
             self._models[name] = restored(self._records[name], self._device, config.train.dtype)
             say(f"Stage {name}: taken from {path}")
         *earlier, last = (name for name in config.stages() if name not in reused)
-        trainers = {name: self._trainer(name, name == last) for name in (*earlier, last)}
+        with self._folder().announcing(config.stored()):
+            trainers = {name: self._trainer(name, name == last) for name in (*earlier, last)}
         summaries = {}
         for name in earlier:
             summary = summaries[name] = trainers.pop(name).fit()

@@ -9,6 +9,7 @@ from memfit.autoscale import Autoscaler
 from memfit.cli.commands.check import require_sound
 from memfit.cli.schema import Config
 from memfit.cli.stored import checkpoint_of, restored
+from memfit.data.destinations import output_file
 from memfit.data.feeding import Feeder
 from memfit.errors import UserError, require
 from memfit.task.interface import Model, Predictors
@@ -40,6 +41,7 @@ def _path(given: str | None, default: Path) -> Path:
 
 def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     device, split = choose_device(config.device), config.eval.split or "val"
+    path = output_file(_path(config.output, run_dir), [".json"], "eval.json")
     if config.input:
         config.read_from(config.input)
     model, step = _trained(config, run_dir, device)
@@ -55,8 +57,6 @@ def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     say(f"{data.count(split)} samples\n{evaluation.table}")
     if evaluation.non_finite:
         warn(evaluation.non_finite)
-    path = _path(config.output, run_dir)
-    path = path if path.suffix.lower() == ".json" else path / "eval.json"
     say(f"The scores are in {path}")
     result = {"step": step, "samples": data.count(split), "metrics": evaluation.metrics}
     return RunFolder(path.parent).write_json(path.name, result)
@@ -86,3 +86,5 @@ def export(config: Config, run_dir: Path) -> None:
     for name, model in {"": main, **main.companions}.items():
         for path in (path.with_stem(f"{path.stem}.{name}") if name else path for path in paths):
             say(f"Wrote {path}: {write_model(path, model)}")
+    if advice := main.recipe.exportable(main).advice:
+        say(advice)

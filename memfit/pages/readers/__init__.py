@@ -3,11 +3,14 @@
 import os
 from pathlib import Path
 
-from memfit.data.images import is_image_file
-from memfit.data.text import folded, read_text
+from memfit.data import limits
+from memfit.data.file_index import as_written
+from memfit.data.other_formats import other_format
+from memfit.data.text import folded, read_text, read_xml
 from memfit.errors import UserError
 from memfit.pages.readers import alto, page_xml
-from memfit.pages.readers.documents import Document, local_name, parsed
+from memfit.pages.readers.documents import Document, local_name
+from memfit.pages.readers.images import PageImages
 
 _READERS = {"pcgts": page_xml.read, "alto": alto.read}
 
@@ -22,31 +25,59 @@ def read_documents(
     if not root.exists():
         raise UserError(f"{key}: {root} does not exist. Check the path.")
     folder = root if root.is_dir() else root.parent
-    documents: dict[object, Document] = {}
+    documents, images = list[Document](), PageImages()
     for file in _files(root):
         try:
-            tree = parsed(file)
+            tree = read_xml(file, limits.PAGE_BYTES)
             if (read := _READERS.get(local_name(tree))) is None:
                 continue
             document = read(file, tree)
+            document.name = Path(os.path.relpath(file, folder)).as_posix()
+            document.format = local_name(tree)
+            document.image = images.find(document)
         except UserError as error:
             errors.append(str(error))
-            continue
-        document.name = Path(os.path.relpath(file, folder)).as_posix()
-        document.image = _image(document)
-        twin = documents.setdefault(document.image or (file.parent.parent, file.stem), document)
-        if twin is not document:
-            warnings.append(f"{file} labels the same image as {twin.file}, and is left out.")
-            continue
+        else:
+            documents.append(document)
+    if not documents and not errors:
+        remedy = other_format(root) or " Check the path."
+        raise UserError(f"{key}: {root} holds no PAGE or ALTO file.{remedy}")
+    documents = _one_for_each_image(documents, errors, warnings)
+    for document in documents:
         warnings += document.warnings
         if document.image is None:
             errors.append(
-                f"{file}: its image, {document.image_name or file.stem}, is not beside it, above "
-                "it or in a folder next to its own. Put it there."
+                f"{document.file}: its image, {document.image_name or document.file.stem}, is not "
+                "beside it, above it or in a folder next to its own. Put it there."
             )
-    if not documents and not errors:
-        raise UserError(f"{key}: {root} holds no PAGE or ALTO file. Check the path.")
-    return list(documents.values())
+    return documents
+
+
+def _one_for_each_image(
+    documents: list[Document], errors: list[str], warnings: list[str]
+) -> list[Document]:
+    """Twins are one page in both formats. Two in one format cannot both be the image's."""
+    kept: dict[object, Document] = {}
+    for document in documents:
+        file = document.file
+        twin = kept.setdefault(document.image or (file.parent.parent, file.stem), document)
+        if twin is document:
+            continue
+        stems = {folded(as_written(each.image_name).stem) for each in (twin, document)} - {""}
+        apart = document.format == twin.format and file.parent != twin.file.parent
+        if document.image and (len(stems) > 1 or (apart and not _same_lines(twin, document))):
+            errors.append(
+                f"{twin.file} and {file} differ, and both lead to {document.image}. Put each "
+                "one's image beside it, or remove one."
+            )
+        else:
+            warnings.append(f"{file} labels the same image as {twin.file}, and is left out.")
+    return list(kept.values())
+
+
+def _same_lines(first: Document, second: Document) -> bool:
+    lines = ([line.points.tolist() for line in each.layout.lines] for each in (first, second))
+    return next(lines) == next(lines)
 
 
 def _files(root: Path) -> list[Path]:
@@ -61,26 +92,3 @@ def _files(root: Path) -> list[Path]:
         return [root]
     lines = (line.strip().strip("\"'").replace("\\", "/") for line in read_text(root).split("\n"))
     return [root.parent / line for line in lines if line and not line.startswith("#")]
-
-
-def _image(document: Document) -> Path | None:
-    """By its stated name if it can be, and else by that name's stem or the XML file's."""
-    own, stated = document.file.parent, Path(document.image_name.replace("\\", "/"))
-    for folder in (own, own.parent) if stated.name else ():
-        if os.path.isfile(folder / stated):
-            return Path(os.path.abspath(folder / stated))
-    # A sibling with XML files of its own is another book, which may use the same names.
-    siblings = (
-        p for p in sorted(own.parent.iterdir()) if os.path.isdir(p) and not any(p.glob("*.xml"))
-    )
-    stems = [
-        folded(stem) for stem in (stated.stem, document.file.stem, document.file.name.split(".")[0])
-    ]
-    for folder in (own, own.parent, *siblings):
-        images = [path for path in sorted(folder.glob("*")) if is_image_file(path)]
-        named = [path for path in images if folded(path.name) == folded(stated.name)]
-        if found := named + [
-            path for stem in stems for path in images if folded(path.stem) == stem
-        ]:
-            return found[0]
-    return None

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lxml import etree
 
-from memfit.data.text import read_text
+from memfit.data import limits
 from memfit.errors import UserError, first_of
 from memfit.pages.layout import Layout, Shape
 
-LARGEST_BYTES = 64 * 10**6
 _NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -25,6 +23,7 @@ class Document:
     """The height and width that it states, in the units of its coordinates."""
     layout: Layout = field(default_factory=Layout)
     name: str = ""
+    format: str = ""
     image: Path | None = None
     skipped: list[str] = field(default_factory=list)
 
@@ -38,6 +37,9 @@ class Document:
     def add(self, kind: str, identifier: object, type_name: str, points: str | None) -> None:
         """`kind` is "line" or "region"."""
         numbers = np.array(_NUMBER.findall((points or "").replace("\u2212", "-")), float)
+        most = limits.BASELINE_POINTS if kind == "line" else limits.OUTLINE_POINTS
+        subject = f"{self.file}: {kind} {identifier}"
+        limits.require_within(subject, len(numbers) // 2, most, "points", "Simplify it.")
         pairs = numbers[: len(numbers) // 2 * 2].reshape(-1, 2)
         pairs = pairs[np.concatenate([[True], np.diff(pairs, axis=0).any(axis=1)])[: len(pairs)]]
         usable = len(numbers) % 2 == 0 and np.isfinite(numbers).all()
@@ -45,28 +47,6 @@ class Document:
             getattr(self.layout, f"{kind}s").append(Shape(type_name.strip(), pairs))
         else:
             self.skipped.append(f"{kind} {identifier}")
-
-
-def parsed(file: Path) -> Any:
-    """With entities, DTDs and the network off."""
-    parser = etree.XMLParser(
-        resolve_entities=False, no_network=True, load_dtd=False, huge_tree=False
-    )
-    try:
-        if file.stat().st_size > LARGEST_BYTES:
-            raise UserError(
-                f"{file} is past the limit of {LARGEST_BYTES:,} bytes. Give each page a file."
-            )
-        try:
-            return etree.fromstring(file.read_bytes(), parser)
-        except etree.XMLSyntaxError:  # An editor may have changed the encoding, or added a line.
-            return etree.fromstring(
-                re.sub(r"^\s*<\?xml.*?\?>", "", read_text(file)).strip(), parser
-            )
-    except OSError as error:
-        raise UserError(f"{file} cannot be read ({error.strerror}). Check the path.") from None
-    except (etree.XMLSyntaxError, ValueError) as error:
-        raise UserError(f"{file} is not well-formed XML ({error}). Export it again.") from None
 
 
 def local_name(element: Any) -> str:

@@ -3,19 +3,26 @@
 import os
 from pathlib import Path
 
+from memfit.data import limits
+from memfit.data.other_formats import other_format
 from memfit.errors import UserError
 from memfit.pose.labels import Labels
 from memfit.pose.readers import coco, deeplabcut, sleap
 
 
-def read_labels(key: str, given: str | None) -> Labels:
+def read_labels(key: str, given: str | None, every_label: bool = False) -> Labels:
+    """With `every_label`, a DeepLabCut project's settings leave nothing out."""
     expected = "a .slp file, a DeepLabCut project or CSV file, or COCO keypoints"
     if not given:
         raise UserError(f"{key} is not set. Add {key}=PATH, with {expected}.")
     root = Path(os.path.abspath(os.path.expanduser(given)))
     if not root.exists():
         raise UserError(f"{key}: {root} does not exist. Check the path.")
-    for read in (sleap.read, deeplabcut.read, coco.read):
-        if labels := read(root):
-            return labels
-    raise UserError(f"{key}: {root} holds no labels that memfit knows. Give {expected}.")
+    labels = sleap.read(root) or deeplabcut.read(root, every_label) or coco.read(root)
+    if labels is None:
+        raise UserError(
+            f"{key}: {root} holds no labels that memfit knows.{other_format(root)} Give {expected}."
+        )
+    count = len(labels.skeleton.nodes)
+    limits.require_within(labels.file, count, limits.NODES, "nodes", "Keep fewer.")
+    return labels

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from memfit.data.coco_files import CocoFiles, malformed_refused, split_of, stated_size
-from memfit.errors import UserError
-from memfit.pose.labels import Frame, Labels
+from memfit.data.coco_files import CocoFiles, split_of, stated_size
+from memfit.data.outlines import Polygons, box, outline_of
+from memfit.errors import UserError, malformed_refused
+from memfit.pose.labels import Frame, Labels, Unlabelled
 from memfit.pose.skeleton import Skeleton
 
 
 def read(root: Path) -> Labels | None:
     files, labels = CocoFiles(root, preferred="person_keypoints"), None
     for file, document in files.documents.items():
-        with malformed_refused(file):
+        with malformed_refused(file, "COCO"):
             used = {str(annotation["category_id"]) for annotation in document["annotations"]}
             kinds = [
                 c for c in document["categories"] if c.get("keypoints") and str(c["id"]) in used
@@ -32,11 +33,19 @@ def read(root: Path) -> Labels | None:
 def _skeleton(category: dict[str, Any]) -> Skeleton:
     nodes = [str(name).strip() for name in category["keypoints"]]
     pairs = [(int(a), int(b)) for a, b in category.get("skeleton") or ()]
-    first = (
-        0 if any(0 in pair for pair in pairs) else 1
-    )  # COCO counts from 1, and some tools do not.
-    edges = [(a - first, b - first) for a, b in pairs if a != b and max(a, b) - first < len(nodes)]
+    # COCO counts from 1, and some tools do not.
+    first = 0 if any(0 in pair for pair in pairs) else 1
+    known = range(first, first + len(nodes))
+    edges = [(a - first, b - first) for a, b in pairs if a != b and a in known and b in known]
     return Skeleton(nodes, edges)
+
+
+def _unlabelled(annotation: dict[str, Any]) -> Unlabelled:
+    left, top, width, height = map(float, annotation["bbox"])
+    corners = box(left, top, left + width, top + height).ravel()
+    outline = outline_of(annotation.get("segmentation")) or Polygons([corners])
+    area, is_crowd = float(annotation.get("area") or width * height), annotation.get("iscrowd")
+    return Unlabelled((left, top, width, height), area, bool(is_crowd), outline)
 
 
 def _add_frames(
@@ -44,6 +53,7 @@ def _add_frames(
 ) -> None:
     count = len(labels.skeleton.nodes)
     instances: dict[str, list[np.ndarray]] = defaultdict(list)
+    unlabelled: dict[str, list[Unlabelled]] = defaultdict(list)
     for annotation in document["annotations"]:
         if str(annotation["category_id"]) not in kinds:
             continue
@@ -57,7 +67,9 @@ def _add_frames(
         triples = numbers.reshape(count, 3)
         points = np.where(triples[:, 2:] > 0, triples[:, :2], np.nan)
         own = instances[str(annotation["image_id"])]
-        if np.isnan(points).all() or not any(
+        if (annotation.get("iscrowd") or np.isnan(points).all()) and annotation.get("bbox"):
+            unlabelled[str(annotation["image_id"])].append(_unlabelled(annotation))
+        elif np.isnan(points).all() or not any(
             np.array_equal(points, p, equal_nan=True) for p in own
         ):
             own.append(points)  # Some files list each annotation twice.
@@ -66,6 +78,7 @@ def _add_frames(
         if own and (path := files.image(entry["file_name"], file, labels.errors)):
             frame = Frame.of_image(path, files.folder, np.array(own))
             frame.split, frame.stated_size = split_of(file), stated_size(entry)
+            frame.unlabelled = unlabelled[str(entry["id"])]
             labels.frames.append(frame)
     if instances:
         labels.warnings.append(f"{file} annotates {len(instances)} images that it does not list.")

@@ -3,18 +3,21 @@
 import csv
 import io
 import math
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import yaml
 
-from memfit.data.file_index import FileIndex
+from memfit.data import limits
+from memfit.data.file_index import Claims, FileIndex, as_written
 from memfit.data.images import SUFFIXES
 from memfit.data.text import folded, read_text
 from memfit.errors import UserError
 from memfit.pose.labels import Frame, Labels
+from memfit.pose.readers.deeplabcut_project import Project
 from memfit.pose.skeleton import Skeleton
+from memfit.tables import as_typed
 
 _EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
 _SCENERY = "single"
@@ -31,43 +34,66 @@ class _Table:
     """The columns before it hold the image's path."""
 
 
-def read(root: Path) -> Labels | None:
+def read(root: Path, every_label: bool) -> Labels | None:
     if root.suffix.lower() in (".yaml", ".yml"):
         root = root.parent
     files = _files(root)
     if not files:
         return None
     folders = [files[0].parent, *files[0].parents[1:3]]
-    project = next((f.parent for f in folders if folded(f.name) == "labeled-data"), folders[0])
-    tables = [_table(file) for file in files]
+    folder = next((f.parent for f in folders if folded(f.name) == "labeled-data"), folders[0])
+    labels = Labels("deeplabcut", root, Skeleton([]))
+    project = Project.read(folder / "config.yaml", labels.warnings)
+    chooses = root.is_dir() and not every_label
+    if chooses:
+        files = project.chosen_files(files, labels.warnings)
+    tables = [_table(file) for file in _tables_among(files)]
+    labels.file = tables[0].file if len(tables) == 1 else root
     parts = (part for t in tables for individual, part, _ in t.columns if individual != _SCENERY)
-    labels = Labels(
-        "deeplabcut", files[0] if len(files) == 1 else root, Skeleton([*dict.fromkeys(parts)])
-    )
+    nodes = list(dict.fromkeys(parts))
+    if chooses:
+        nodes = project.chosen_parts(nodes, labels.warnings)
+    limits.require_within(labels.file, len(nodes), limits.NODES, "body parts", "Keep fewer.")
+    edges = [(nodes.index(a), nodes.index(b)) for a, b in project.edges if {a, b} <= set(nodes)]
+    labels.skeleton = Skeleton(nodes, edges)
     if any(individual == _SCENERY for table in tables for individual, _, _ in table.columns):
         labels.warnings.append(
             f"{labels.file}: unique body parts belong to no animal, and are left out."
         )
-    index = FileIndex(project)
+    index, claims = FileIndex(folder), Claims()
     for table in tables:
-        _add_rows(labels, table, index)
-    _add_edges(labels, project / "config.yaml")
+        _add_rows(labels, table, index, claims)
     return labels
 
 
 def _files(root: Path) -> list[Path]:
     if root.is_file():
-        return [root] if root.suffix.lower() in (".csv", ".tsv", ".txt") else []
+        is_table = root.suffix.lower() in (".csv", ".tsv", ".txt") or _is_collected(root)
+        return [root] if is_table else []
     found = sorted(p for pattern in ("*", "*/*", "*/*/*") for p in root.glob(pattern))
-    collected = [path for path in found if folded(path.name).startswith("collecteddata")]
-    files = [path for path in collected if path.suffix.lower() == ".csv"]
-    for path in collected:
-        if path.suffix.lower() == ".h5" and all(file.parent != path.parent for file in files):
-            raise UserError(f"{path} has no CSV twin. Save the labels again in DeepLabCut.")
-    bare = [path for path in root.glob("[!.]*") if path.suffix.lower() == ".csv"]
-    return files or sorted(
+    bare = (path for path in root.glob("[!.]*") if path.suffix.lower() == ".csv")
+    return list(filter(_is_collected, found)) or sorted(
         path for path in bare if "bodyparts" in folded(read_text(path)[:100_000])
     )
+
+
+def _is_collected(path: Path) -> bool:
+    return folded(path.name).startswith("collecteddata") and path.suffix.lower() in (".csv", ".h5")
+
+
+def _tables_among(files: list[Path]) -> list[Path]:
+    """An `.h5` is not opened, because pandas would run whatever is pickled in it."""
+    tables = [file for file in files if file.suffix.lower() != ".h5"]
+    folders = {table.parent for table in tables}
+    if lone := [file for file in files if file.parent not in folders]:
+        code = (
+            "import pandas, sys; [pandas.read_hdf(f).to_csv(f[:-2] + 'csv') for f in sys.argv[1:]]"
+        )
+        raise UserError(
+            f"{lone[0]} has no CSV twin. In DeepLabCut's environment, write one with: "
+            f'python -c "{code}" {shlex.join(map(str, lone))}'
+        )
+    return tables
 
 
 def _table(file: Path) -> _Table:
@@ -80,7 +106,7 @@ def _table(file: Path) -> _Table:
         raise UserError(no_header) from None
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+        rows = [(reader.line_num, [as_typed(cell.strip()) for cell in row]) for row in reader]
     except csv.Error as error:
         raise UserError(f"{file}, line {reader.line_num}: {error}. Mend it.") from None
     headers = {folded(next(filter(None, row), "")): (number, row) for number, row in rows[:12]}
@@ -112,7 +138,7 @@ def _cell(row: list[str], column: int) -> str:
     return row[column] if column < len(row) else ""
 
 
-def _add_rows(labels: Labels, table: _Table, index: FileIndex) -> None:
+def _add_rows(labels: Labels, table: _Table, index: FileIndex, claims: Claims) -> None:
     individuals = [*dict.fromkeys(who for who, _, _ in table.columns if who != _SCENERY)]
     nodes, beside = labels.skeleton.nodes, FileIndex(table.file.parent)
     for line, row in table.rows:
@@ -128,20 +154,33 @@ def _add_rows(labels: Labels, table: _Table, index: FileIndex) -> None:
                 labels.errors.append(
                     f"{where}: the {axis} of {part} is {row[column]!r}. Give a number."
                 )
-            elif who != _SCENERY:
+            elif who != _SCENERY and part in nodes:
                 points[individuals.index(who), nodes.index(part), "xy".index(axis)] = number
         if (
             len(individuals) > 1 and np.isfinite(points).any()
         ):  # Not every animal is in every frame.
             points = points[~np.isnan(points).all(axis=(1, 2))]
-        path = index.find(name) or beside.find(name) or beside.find_with_any_suffix(name)
-        if path:
-            labels.frames.append(Frame.of_image(path, index.root, points))
+        try:
+            path = _image(name, index, beside)
+            claims.claim(name, path)
+        except UserError as error:
+            labels.errors.append(f"{where}: {error}")
         else:
-            labels.errors.append(
-                f"{where}: {name} is in neither {index.root} nor the file's own folder. Restore "
-                "the image, or remove the row."
-            )
+            labels.frames.append(Frame.of_image(path, index.root, points))
+
+
+def _image(name: str, index: FileIndex, beside: FileIndex) -> Path:
+    """Every video's frames are named alike, so those of a folder that exists are only there."""
+    path = index.find(name) or index.find_with_any_suffix(name)
+    folder = as_written(name).parent.name
+    if not path and (folded(folder) == folded(beside.root.name) or not index.has_folder(folder)):
+        path = beside.find(name) or beside.find_with_any_suffix(name)
+    if path is None:
+        raise UserError(
+            f"{name} is in neither {index.root} nor the file's own folder. Restore the image, or "
+            "remove the row."
+        )
+    return path
 
 
 def _number(cell: str) -> float | None:
@@ -155,17 +194,3 @@ def _number(cell: str) -> float | None:
         )
     except ValueError:
         return None
-
-
-def _add_edges(labels: Labels, file: Path) -> None:
-    if not file.is_file():
-        return
-    try:
-        pairs = [(str(a), str(b)) for a, b in yaml.safe_load(read_text(file)).get("skeleton") or ()]
-    except (yaml.YAMLError, AttributeError, TypeError, ValueError):
-        labels.warnings.append(f"The skeleton in {file} cannot be read, and is not used.")
-        return
-    nodes = labels.skeleton.nodes
-    labels.skeleton.edges = [
-        (nodes.index(a), nodes.index(b)) for a, b in pairs if {a, b} <= set(nodes)
-    ]

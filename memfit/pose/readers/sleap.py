@@ -1,15 +1,19 @@
 """SLEAP's projects and packages. Only what a user has labelled counts, and no prediction."""
 
 import os
-from pathlib import Path, PurePosixPath
+from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from memfit.data import video as videos
+from memfit.data.file_index import agreement, as_written
 from memfit.errors import UserError
-from memfit.pose.labels import Frame, ImageFile, Labels, Source, StoredFrames, VideoFile
+from memfit.pose.labels import Cropped, Frame, ImageFile, Labels, Source, StoredFrames, VideoFile
 from memfit.pose.skeleton import Skeleton
+
+_LEVELS_UP = 3
 
 
 def read(root: Path) -> Labels | None:
@@ -28,13 +32,50 @@ def read(root: Path) -> Labels | None:
     own = labelled[0].user_instances[0].skeleton
     skeleton = Skeleton(list(own.node_names), list(own.edge_inds), list(own.symmetry_inds))
     labels = Labels("sleap", file, skeleton)
+    by_video = defaultdict(list)
+    for frame in sorted(labelled, key=lambda frame: frame.frame_idx):
+        by_video[id(frame.video)].append(frame)
+    finder = _Finder(file, project.videos)
     for number, video in enumerate(project.videos):
-        frames = sorted((f for f in labelled if f.video is video), key=lambda f: f.frame_idx)
         try:
-            _add_video(labels, video, number if len(project.videos) > 1 else None, frames)
+            own_number = number if len(project.videos) > 1 else None
+            _add_video(labels, video, own_number, by_video[id(video)], finder)
         except UserError as error:
             labels.errors.append(str(error))
     return labels
+
+
+class _Finder:
+    """Finds a project's videos and images after it has moved, and never takes one for another."""
+
+    def __init__(self, file: Path, videos: list[Any]) -> None:
+        self._file, self._stored = file, defaultdict(set)
+        for names in (video.filename for video in videos):
+            for name in [names] if isinstance(names, str) else names:
+                self._stored[as_written(name).name].add(name)
+
+    def find(self, stored: str) -> Path:
+        """Of the places near the project, the one that has most of the stored folders."""
+        written, folder = as_written(stored), self._file.parent
+        tails = [written.parts[start:] for start in range(len(written.parts))]
+        beside = list(dict.fromkeys([*(folder.joinpath(*tail) for tail in tails), Path(written)]))
+        above = [up.joinpath(*tail) for up in folder.parents[:_LEVELS_UP] for tail in tails[:-1]]
+        found = [Path(os.path.abspath(p)) for p in (*beside, *above) if os.path.isfile(p)]
+        if not found:
+            raise UserError(
+                f"{self._file} needs {stored}, which is at none of {', '.join(map(str, beside))}. "
+                "Put it beside the project."
+            )
+        if os.path.isfile(folder / written):
+            return found[0]
+        path = max(found, key=lambda place: agreement(stored, place))
+        for other in sorted(self._stored[written.name] - {stored}):
+            if agreement(other, path) >= agreement(stored, path):
+                raise UserError(
+                    f"{self._file} needs {stored}, which has moved, and {path} may just as well be "
+                    f"{other}. Put it at {folder.joinpath(*written.parts[-2:])}"
+                )
+        return path
 
 
 def _project_in(folder: Path) -> Path | None:
@@ -45,10 +86,14 @@ def _project_in(folder: Path) -> Path | None:
     return files[0] if files else None
 
 
-def _add_video(labels: Labels, video: Any, number: int | None, frames: list[Any]) -> None:
+def _add_video(
+    labels: Labels, video: Any, number: int | None, frames: list[Any], finder: _Finder
+) -> None:
     names = video.filename
-    shared = _source(labels.file, video) if frames and isinstance(names, str) else None
-    first = PurePosixPath((names if isinstance(names, str) else names[0]).replace("\\", "/")).name
+    shared = (
+        _source(labels, finder.find(names), video) if frames and isinstance(names, str) else None
+    )
+    first = as_written(names if isinstance(names, str) else names[0]).name
     sequence = first if number is None else f"{first} (video {number})"
     for frame in frames:
         index = int(frame.frame_idx)
@@ -56,7 +101,7 @@ def _add_video(labels: Labels, video: Any, number: int | None, frames: list[Any]
             raise UserError(
                 f"{labels.file} labels frame {index} of {len(names)} images. Remove it."
             )
-        source = shared or ImageFile(_found(labels.file, names[index]))
+        source = shared or _cropped(ImageFile(finder.find(names[index])), video)
         points = np.array([_points(labels, instance) for instance in frame.user_instances])
         labels.frames.append(Frame.of_video(source, sequence, index, points))
 
@@ -69,24 +114,26 @@ def _points(labels: Labels, instance: Any) -> np.ndarray:
     return points
 
 
-def _source(file: Path, video: Any) -> Source:
-    path = _found(file, video.filename)
-    if path.suffix.lower() in videos.SUFFIXES:
-        return VideoFile(path)
-    video.close()
-    video.replace_filename(str(path), open=False)
-    return StoredFrames(path, video)
+def _source(labels: Labels, path: Path, video: Any) -> Source:
+    if path.suffix.lower() not in videos.SUFFIXES:
+        video.close()
+        video.replace_filename(str(path), open=False)
+        return StoredFrames(path, video)
+    seeks = videos.seeks_exactly(path)
+    if not seeks:
+        labels.warnings.append(
+            f"Seeking in {path} is not exact, so memfit counts its frames from the start, which is "
+            "slow. A program that seeks, as SLEAP does, may have shown other frames under the same "
+            "numbers: look at the contact sheet. To label it reliably, encode it again: "
+            f"{videos.encoding_advice(path)}"
+        )
+    return _cropped(VideoFile(path, seeks), video)
 
 
-def _found(file: Path, stored: str) -> Path:
-    """Where the project says, or else beside it, with as many of the stored folders as fit."""
-    written = PurePosixPath(stored.replace("\\", "/"))
-    tails = (written.parts[start:] for start in range(len(written.parts)))
-    places = list(dict.fromkeys([*(file.parent.joinpath(*tail) for tail in tails), Path(written)]))
-    for place in places:
-        if os.path.isfile(place):
-            return place.absolute()
-    raise UserError(
-        f"{file} needs {stored}, which is at none of {', '.join(map(str, places))}. Put it beside "
-        "the project."
-    )
+def _cropped(source: Source, video: Any) -> Source:
+    notes = video.backend_metadata
+    if notes.get("crop") is None:
+        return source
+    left, top, right, bottom = map(int, notes["crop"])
+    fill = notes.get("crop_fill", 0)
+    return Cropped(source, (left, top, right, bottom), tuple(fill) if np.ndim(fill) else fill)

@@ -4,9 +4,20 @@ import os
 from pathlib import Path
 
 from memfit.data.geometry import scaled
+from memfit.data.other_formats import other_format
 from memfit.errors import UserError
 from memfit.segmentation.corpus import Corpus
-from memfit.segmentation.readers import cityscapes, coco, custom, folders, generated, lists
+from memfit.segmentation.readers import (
+    cityscapes,
+    coco,
+    custom,
+    cvat,
+    folders,
+    generated,
+    labelme,
+    lists,
+    yolo,
+)
 from memfit.segmentation.readers.legends import find_legend
 from memfit.segmentation.settings import DataSettings
 
@@ -15,6 +26,9 @@ _READERS = {
     "list": lists.read,
     "folders": folders.read,
     "coco": coco.read,
+    "labelme": labelme.read,
+    "cvat": cvat.read,
+    "yolo": yolo.read,
 }
 """Each returns None for a root that is not of its kind. The first that knows one reads it."""
 
@@ -40,10 +54,13 @@ def find_corpus(settings: DataSettings) -> Corpus:
         raise UserError(
             f"{root} lacks the folders leftImg8bit and gtFine. {cityscapes.HOW_TO_GET_IT}"
         )
+    remedy = other_format(root) or (
+        " Put the files in folders named images and masks, each mask named like its image, or give "
+        "a list file with an image and its mask on each line."
+    )
     raise UserError(
         f"data.root: {root} has no images with masks in a layout that memfit knows "
-        f"(data.format={settings.format}). Put the files in folders named images and masks, each "
-        "mask named like its image, or give a list file with an image and its mask on each line."
+        f"(data.format={settings.format}).{remedy}"
     )
 
 

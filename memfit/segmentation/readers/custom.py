@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memfit.data.images import resizable
-from memfit.data.rasters import Raster
+from memfit.data.raster import Raster
 from memfit.errors import UserError
 from memfit.importing import call_target, import_target, takes
 from memfit.segmentation.corpus import Corpus, Legend
@@ -42,7 +41,7 @@ class Item:
                 f"{self.image_name} failed ({type(error).__name__}: {error}). It must give an "
                 "image and a mask, as a pair or under those keys."
             ) from None
-        return resizable(image), masks.decode(Raster(mask), self.mask_name)
+        return masks.decode(Raster(mask), self.mask_name).under(Raster(image))
 
 
 def _channels_last(picture: Any) -> np.ndarray:

@@ -12,6 +12,8 @@ from memfit.data.text import folded
 from memfit.segmentation.corpus import Corpus, FilePair
 from memfit.segmentation.readers.lists import splits_of_stems
 
+_VOC_MASKS = ("segmentationclass", "segmentationclassraw", "segmentationclassaug")
+
 
 @dataclass(frozen=True, slots=True)
 class _File:
@@ -38,12 +40,16 @@ def _read(root: Path, parts: list[Path] | None = None) -> Corpus | None:
     paths = (path for part in parts or [root] for path in images_under(part))
     files = _with_roles([_File(path, *meaning(path.parent)) for path in paths])
     images, masks = ([file for file in files if file.role == role] for role in (IMAGE, MASK))
+    masks = _one_version_each(masks)
     corpus = Corpus("folders", root)
     pairs = _pairs(images, masks, corpus)
     if not pairs and not (images and masks):
         return None
 
     listed = splits_of_stems(root)
+    if listed and "train" not in listed.values():  # Then the rest is for training.
+        unlisted = {folded(image.path.stem): image.split or "train" for image in pairs}
+        listed = unlisted | listed if any(stem in unlisted for stem in listed) else {}
     for image, mask in pairs.items():
         split = (
             listed.get(folded(image.path.stem)) if listed else image.split or mask.split or "train"
@@ -78,6 +84,15 @@ def _with_roles(files: list[_File]) -> list[_File]:
         return MASK if by_suffix or stem_meaning(file.path.stem)[1] == MASK else IMAGE
 
     return [file if file.role == OTHER else replace(file, role=role(file)) for file in files]
+
+
+def _one_version_each(masks: list[_File]) -> list[_File]:
+    """Of the masks that Pascal VOC's editions have for one image, the official one."""
+    best: dict[object, _File] = {}
+    for version in reversed(_VOC_MASKS):
+        own = (mask for mask in masks if folded(mask.path.parent.name) == version)
+        best |= {(mask.path.parent.parent, mask.path.stem): mask for mask in own}
+    return [*best.values(), *(m for m in masks if folded(m.path.parent.name) not in _VOC_MASKS)]
 
 
 def _pairs(images: list[_File], masks: list[_File], corpus: Corpus) -> dict[_File, _File]:

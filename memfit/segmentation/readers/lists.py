@@ -5,14 +5,19 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from memfit.data.file_index import FileIndex
+from memfit.data import limits
+from memfit.data.file_index import Claims, FileIndex, as_written
 from memfit.data.images import SUFFIXES
 from memfit.data.naming import MASK, folder_meaning, split_in, stem_meaning
 from memfit.data.text import folded, read_text
+from memfit.errors import UserError
 from memfit.segmentation.corpus import Corpus, FilePair
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _ENDING = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
+_VOC_LISTS = re.compile(r"imagesets/segmentation(aug)?$")
+_AUG = re.compile(r"(train_?)?aug\.txt")
+_LONGEST_LINE = 4096
 # Only an image's suffix ends a path, so paths may hold spaces, commas and semicolons.
 _PATH = re.compile(rf"""[\s,;|"']*(.+?(?:{_ENDING}))(?=$|[\s,;|"'])""", re.IGNORECASE)
 
@@ -26,7 +31,8 @@ def read(root: Path) -> Corpus | None:
     if root.is_file() and root not in files:
         files = [root]
     corpus, index = Corpus("list", folder), FileIndex(folder)
-    named = {file: _read_list(file, index, corpus) for file in files}
+    claims = Claims()
+    named = {file: _read_list(file, index, claims, corpus) for file in files}
     if not any(named.values()):
         return None
     for file in (file for file, count in named.items() if not count and _split_of(file) != "test"):
@@ -37,17 +43,21 @@ def read(root: Path) -> Corpus | None:
 
 
 def splits_of_stems(root: Path) -> dict[str, str]:
-    """From lists of bare names, as Pascal VOC's are. Empty if there is none for training."""
-    nested = (
-        p for p in root.glob("*/*") if folded(p.as_posix()).endswith("imagesets/segmentation")
-    )
+    """From lists of bare names, as Pascal VOC's are. An image in two is kept out of training."""
+    nested = sorted(p for p in root.glob("*/*") if _VOC_LISTS.search(folded(p.as_posix())))
+    folders = [folder for folder in nested if folder.is_dir()]
+    files = next(filter(None, map(_split_lists, [*folders, root])), [])
+    names = {folded(path.name) for path in root.iterdir()}
+    if "segmentationclassaug" in names or all(_split_of(file) != "train" for file in files):
+        places = [*folders, root]
+        files += [p for place in places for p in place.iterdir() if _AUG.fullmatch(folded(p.name))]
     splits: dict[str, str] = {}
-    for file in _split_lists(next(nested, root)):
+    for file in sorted(dict.fromkeys(files), key=lambda file: _split_of(file) != "val"):
         for _, line in _lines(file):
-            name = Path(line.strip("\"',;").replace("\\", "/")).name
-            stem = Path(name).stem if Path(name).suffix.lower() in SUFFIXES else name
+            name = as_written(line.strip("\"',;")).name
+            stem = as_written(name).stem if _is_path(name) else name
             splits.setdefault(folded(stem), _split_of(file) or "train")
-    return splits if "train" in splits.values() else {}
+    return splits if {"train", "val"} & set(splits.values()) else {}
 
 
 def _split_of(file: Path) -> str | None:
@@ -58,17 +68,22 @@ def _split_of(file: Path) -> str | None:
 def _split_lists(folder: Path) -> list[Path]:
     files = [p for p in sorted(folder.iterdir()) if p.suffix.lower() in _LIST_SUFFIXES]
     first = {_split_of(file): file for file in reversed(files) if not file.name.startswith(".")}
+    if augmented := [file for file in files if _AUG.fullmatch(folded(file.name))]:
+        first.setdefault("train", augmented[0])
     return [first[split] for split in ("train", "val", "test") if split in first]
 
 
 def _lines(file: Path) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
         line = line.strip()
+        limits.require_within(
+            f"{file}, line {number}", len(line), _LONGEST_LINE, "characters", "Mend it."
+        )
         if line.strip(",;\"' \t") and not line.startswith("#"):
             yield number, line
 
 
-def _read_list(file: Path, index: FileIndex, corpus: Corpus) -> int:
+def _read_list(file: Path, index: FileIndex, claims: Claims, corpus: Corpus) -> int:
     """Returns how many lines name a pair."""
     rows = [(number, _fields(line)) for number, line in _lines(file)]
     paths = [[field for field in fields if _is_path(field)] for _, fields in rows]
@@ -87,7 +102,10 @@ def _read_list(file: Path, index: FileIndex, corpus: Corpus) -> int:
         if len(named) == 2:
             columns = roles if len(roles) > 1 else [_role_of(name) for name in named]
             image, mask = named[::-1] if columns[0] == MASK != columns[1] else named
-            _add(where, image, mask, split, index, corpus)
+            try:
+                corpus.splits[split].append(_pair(image, mask, index, claims))
+            except UserError as error:
+                corpus.errors.append(f"{where}: {error}")
         elif len(named) == 1 and split != "test":
             corpus.unlabelled.append(
                 f"{where}: {named[0]} has no mask. Add one, or set data.skip_unlabelled=true."
@@ -119,13 +137,17 @@ def _fields(line: str) -> list[str]:
     return [*_PATH.findall(line), *_PATH.sub("", line).split()]
 
 
-def _add(where: str, image: str, mask: str, split: str, index: FileIndex, corpus: Corpus) -> None:
+def _pair(image: str, mask: str, index: FileIndex, claims: Claims) -> FilePair:
     mask_path = index.find(mask)
     image_path = index.find(image) or index.find_with_any_suffix(image, mask_path)
-    if image_path and mask_path:
-        corpus.splits[split].append(FilePair(str(image_path), str(mask_path)))
-    corpus.errors += [
-        f"{where}: {name} is not found from {index.root}. Mend the line, or restore the file."
-        for name, path in ((image, image_path), (mask, mask_path))
-        if path is None
-    ]
+    if not (image_path and mask_path):
+        missing, also = (
+            mask if image_path else image,
+            "" if image_path or mask_path else f", nor is {mask}",
+        )
+        raise UserError(
+            f"{missing} is not found from {index.root}{also}. Mend the line, or restore the file."
+        )
+    claims.claim(image, image_path)
+    claims.claim(mask, mask_path)
+    return FilePair(str(image_path), str(mask_path))

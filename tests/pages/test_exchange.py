@@ -1,0 +1,88 @@
+"""What kraken and eScriptorium need of our files and recipes, and what we need of theirs."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from memfit.pages.arrangement import arranged
+from memfit.pages.layout import Layout, Shape
+from memfit.pages.readers import page_xml, read_documents
+from memfit.pages.targets import PageLoss
+from memfit.pages.writers import WRITERS
+from tests.pages.documents import SPEC, make_pages
+from tests.runs import check, config, memfit
+
+
+def written(kind, name="default"):
+    line = Shape(f"line:{name}", np.array([[10.0, 50], [90, 50]]))
+    return WRITERS[kind](arranged(Layout([line]), (100, 100), "base", False), "a.png", (100, 100))
+
+
+@pytest.mark.parametrize(
+    ("kind", "schema"),
+    [
+        ("page", "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15/pagecontent.xsd"),
+        ("alto", "http://www.loc.gov/standards/alto/v4/alto-4-2.xsd"),
+    ],
+)
+def test_the_schema_is_named(kind, schema):
+    root, xsi = written(kind), {"xsi": "http://www.w3.org/2001/XMLSchema-instance"}
+    assert root.xpath("/*/@xsi:schemaLocation", namespaces=xsi) == [f"{root.nsmap[None]} {schema}"]
+
+
+@pytest.mark.parametrize("name", ["MainZone:column", "Heading Line", "a;b{c}\\u0041"])
+def test_class_names_are_escaped_only_where_they_must_be(name):
+    root = written("page", name)
+    assert page_xml.read(Path("a.xml"), root).layout.lines[0].type == name
+    seen_by_others = re.search("type:([^;]*);", root.find(".//{*}TextLine").get("custom"))[1]
+    assert (seen_by_others == name) == (";" not in name)
+
+
+def test_kraken_7s_loss_is_that_of_the_upsampled_maps():
+    recipe = config(conf="seg_pages_kraken7")
+    assert (recipe.optim.name, config(conf="seg_pages").pages.dice_weight) == ("adamw", 0)
+    logits, truth = torch.randn(2, 3, 5, 4).double(), (torch.rand(2, 3, 20, 16) < 0.2).double()
+    counts = F.avg_pool2d(torch.cat([truth, torch.ones(2, 1, 20, 16)], 1), 4, divisor_override=1)
+    whole = F.interpolate(logits, (20, 16))
+    overlap, sizes = (whole.sigmoid() * truth).sum((2, 3)), (whole.sigmoid() + truth).sum((2, 3))
+    expected = F.binary_cross_entropy_with_logits(whole, truth)
+    expected += 0.5 * (1 - ((2 * overlap + 1) / (sizes + 1)).mean())
+    torch.testing.assert_close(PageLoss(recipe.pages.dice_weight)(logits, counts), expected)
+    memfit("verify", "conf=seg_pages_kraken7", SPEC).succeeded()
+
+
+def test_export_says_how_kraken_gets_the_padding():
+    place = f"data.root={make_pages()}", "run_dir=run"
+    memfit("train", "conf=seg_pages", SPEC, *place, "train.steps=1", "pages.padding=[20,20]")
+    assert "--input-pad 20" in memfit("export", "run_dir=run").succeeded().text
+
+
+def test_each_folder_is_listed_once_however_many_pages_it_has(monkeypatch):
+    listings, glob = [], Path.glob
+    monkeypatch.setattr(Path, "glob", lambda *args: listings.append(args) or glob(*args))
+    for file in make_pages(30).glob("*.xml"):
+        file.write_text(file.read_text().replace(".png", ".tif"))
+    documents = read_documents("data.root", "pages", [], [])
+    assert [document.image.stem for document in documents] == [d.file.stem for d in documents]
+    assert (len(documents), len(listings)) == (30, 2)
+
+
+def test_an_image_that_two_folders_have_is_not_guessed():
+    root = make_pages(2, root="set/day1")
+    shutil.copytree(root, "set/day2", ignore=shutil.ignore_patterns("*.xml"))
+    Path("set/xml").mkdir()
+    for file in list(root.glob("*.xml")):
+        file.rename(f"set/xml/{file.name}")
+    assert "may be any of" in check("set", SPEC, conf="seg_pages")["errors"][0]
+
+
+def test_a_page_whose_image_is_missing_does_not_take_its_namesakes():
+    root = make_pages(4)
+    (root / "book2").mkdir()
+    (root / "book2/p0.xml").write_text((root / "p3.xml").read_text().replace("p3.png", "p0.png"))
+    assert "book2/p0.xml" in check(root, SPEC, conf="seg_pages")["errors"][0]
