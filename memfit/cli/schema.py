@@ -28,6 +28,7 @@ from memfit.segmentation.recipe import SegmentationRecipe
 from memfit.segmentation.settings import DataSettings, ValidationSettings
 from memfit.task.interface import Recipe
 from memfit.training.optimisation import OptimSettings
+from memfit.training.planning import ADVICE_SECONDS
 from memfit.training.settings import MemorySettings, TrainSettings
 
 USE_KEYS = ("input", "output", "checkpoint", "eval", "predict")
@@ -53,6 +54,7 @@ class EvalSettings:
 @dataclass
 class PlanSettings:
     explain: bool = False
+    seconds: float = ADVICE_SECONDS
 
 
 @dataclass

@@ -22,7 +22,7 @@ KEYS = {
         "warmup_steps min_lr power milestones factor patience",
         "data": "root val_share split_seed scale workers",
         "augment": "scale_range steps",
-        "plan": "explain",
+        "plan": "explain seconds",
     },
     "of the models, which model= chooses among": {
         "model": "name width depth norm xavier variant rate max_stride spec arch encoder "

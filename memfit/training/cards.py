@@ -1,5 +1,6 @@
 """What a recipe would need on CUDA cards of common sizes, worked out without one."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -7,11 +8,14 @@ from memfit.autoscale import BudgetError, Plan
 from memfit.autoscale.device.budget import SHARE_OF_FREE, Budget
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.plan import format_bytes
+from memfit.autoscale.schedule.search import OutOfTimeError, until
+from memfit.bars import bar
 from memfit.tables import table
 from memfit.training.planning import Planning
 
 _GIB = 2**30
-_SIZES = (2, 4, 6, 8, 12, 16, 24)
+_SIZES = (8, 4, 6, 2, 12, 16, 24)
+"""Those that are likeliest to matter come first."""
 ASSUMED_SIZE = 8
 
 
@@ -24,21 +28,28 @@ def on_card(planning: Planning, gib: int = ASSUMED_SIZE) -> Planning:
     return replace(planning, memory=memory, train=train, kind=CudaEstimator)
 
 
-def survey_cards(planning: Planning) -> list[dict[str, Any]]:
-    """From the smallest card up to the first that has room to spare."""
+def survey_cards(planning: Planning, deadline: float) -> tuple[list[dict[str, Any]], bool]:
+    """Up to the first card that has room to spare, and whether the time sufficed for all."""
     free = replace(planning.memory, budget="auto", micro_batch=None, accumulation_steps=None)
-    rows: list[dict[str, Any]] = []
-    for gib in _SIZES:
+    rows: dict[int, dict[str, Any]] = {}
+    roomy, is_complete = math.inf, True
+    for gib in bar(_SIZES, "Planning for other cards"):
+        if gib > roomy:
+            continue
         card = on_card(replace(planning, memory=free), gib)
         try:
-            plan = card.prepare(card.autoscaler())
-        except BudgetError as error:
-            rows.append({"gib": gib, "plan": None, "minimum_bytes": error.minimum_bytes})
-            continue
-        rows.append({"gib": gib, "plan": plan.as_dict()})
-        if plan.plain_peak_bytes <= plan.budget_bytes:
+            with until(deadline):
+                plan = card.prepare(card.autoscaler())
+        except OutOfTimeError:
+            is_complete = False
             break
-    return rows
+        except BudgetError as error:
+            rows[gib] = {"gib": gib, "plan": None, "minimum_bytes": error.minimum_bytes}
+            continue
+        rows[gib] = {"gib": gib, "plan": plan.as_dict()}
+        if plan.plain_peak_bytes <= plan.budget_bytes:
+            roomy = gib
+    return [rows[gib] for gib in sorted(rows) if gib <= roomy], is_complete
 
 
 def cards_table(rows: list[dict[str, Any]]) -> str:

@@ -1,6 +1,7 @@
 """Plans a workload, and says which recipe changes would fit where it does not."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,11 +12,15 @@ from torch import Tensor
 from memfit.autoscale import Autoscaler, BudgetError, Plan
 from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.errors import UnsplittableError
+from memfit.autoscale.schedule.search import OutOfTimeError, until
 from memfit.errors import UserError
 from memfit.task.interface import Workload
 from memfit.task.remedies import over_budget
 from memfit.training.processes import Processes
+from memfit.training.reporting import say
 from memfit.training.settings import MemorySettings, TrainSettings
+
+ADVICE_SECONDS = 20.0
 
 
 def as_dtype(batch: Any, dtype: torch.dtype) -> Any:
@@ -49,20 +54,34 @@ class Planning:
             keys = str(error).replace("micro_batch", "memory.micro_batch")
             raise UserError(keys.replace("exact=False", "memory.exact=false")) from None
 
-    def plan(self, auto: Autoscaler) -> Plan:
-        """Raises a `UserError` with overrides to paste if nothing fits."""
+    def plan(self, auto: Autoscaler, seconds: float = ADVICE_SECONDS) -> Plan:
+        """Raises a `UserError` with overrides to paste if nothing fits.
+
+        The search for those ends `seconds` after planning began.
+        """
+        deadline, changes = time.monotonic() + seconds, []
         try:
             return self.prepare(auto)
         except BudgetError as error:
             cause = f"memory.budget={self.memory.budget}:"
-            raise over_budget(cause, error, list(self._changes(error))) from None
+            say(f"{cause} {error}\nLooking for changes to the recipe that would fit.")
+            try:
+                for change in self._changes(error, deadline):
+                    changes.append(change)
+            except OutOfTimeError:
+                say("That search was cut short. With plan.seconds=600, memfit plan goes on.")
+            raise over_budget(cause, error, changes) from None
 
-    def _changes(self, error: BudgetError) -> Iterator[str]:
+    def _changes(self, error: BudgetError, deadline: float) -> Iterator[str]:
         share = _share(error)
         if not share:
             return
         halved = replace(self.train, precision="bf16")
-        if self.train.precision == "fp32" and share > 0.45 and not self._error(train=halved):
+        if (
+            self.train.precision == "fp32"
+            and share > 0.45
+            and not self._error(deadline, "16 bits", train=halved)
+        ):
             yield "train.precision=bf16"
 
         stride, longest = self.workload.stride, max(self.workload.crop)
@@ -73,29 +92,35 @@ class Planning:
             return height, width
 
         def with_crop(cells: int) -> BudgetError | None:
-            return self._error(workload=replace(self.workload, crop=crop(cells)))
+            return self._error(
+                deadline, "a smaller input", workload=replace(self.workload, crop=crop(cells))
+            )
 
         if cells := _largest(with_crop, error, 2, -(-longest // stride), power=2):
             height, width = crop(cells)
             if self.workload.scale:
                 factor = self.workload.scale * height / self.workload.crop[0]
-                yield f"data.scale={math.floor(100 * factor) / 100}"
+                yield f"data.scale={math.floor(1000 * factor) / 1000}"
             elif height == width:
                 yield f"data.crop={height}"
             else:
                 yield f"'data.crop=[{height},{width}]'"
 
         def with_batch(size: int) -> BudgetError | None:
-            return self._error(train=replace(self.train, batch_size=size))
+            return self._error(
+                deadline, "a smaller batch", train=replace(self.train, batch_size=size)
+            )
 
         least = max(2, self.processes.count)
         if size := _largest(with_batch, error, least, self.train.batch_size, power=1):
             yield f"train.batch_size={size}"
 
-    def _error(self, **changes: Any) -> BudgetError | None:
+    def _error(self, deadline: float, what: str, **changes: Any) -> BudgetError | None:
         changed = replace(self, **changes)
         try:
-            changed.prepare(changed.autoscaler())
+            with until(deadline):
+                say(f"  trying {what}")
+                changed.prepare(changed.autoscaler())
         except BudgetError as error:
             return error
         return None
@@ -115,7 +140,13 @@ def _largest(
         if near > 1:  # The guesses keep missing, so offload has loosened the tie to the size.
             guess = (fitting + failing) // 2
         size = min(max(guess, fitting + 1), failing - 1)
-        if again := attempt(size):
+        try:
+            again = attempt(size)
+        except OutOfTimeError:
+            if fitting < least:
+                raise
+            break
+        if again:
             failing, error = size, again
         else:
             fitting = size

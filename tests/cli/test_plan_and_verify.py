@@ -55,3 +55,18 @@ def test_verify_shows_equality_where_accumulation_is_far_off():
 def test_verify_can_fail(monkeypatch):
     monkeypatch.setattr(Sum, "result", lambda self: (self._total * 1.0001).to(self._value.dtype))
     memfit("verify", *NET, "data.crop=16").refused("differ by more than 1e-09")
+
+
+@pytest.mark.parametrize(("budget", "words"), [("4GB", "Plan: "), ("20MB", "memory.budget=")])
+def test_the_verdict_does_not_wait_for_the_advice(budget, words):
+    small = "model.width=16", "data.crop=256", "data.num_classes=3", "memory.offload=false"
+    text = memfit(
+        "plan",
+        "conf=seg_folder",
+        *small,
+        "memory.bands=1",
+        f"memory.budget={budget}",
+        "plan.seconds=0",
+    ).text
+    assert text.index(words) < text.index("plan.seconds=600")
+    assert "trying" not in text

@@ -86,7 +86,11 @@ class _Planner:
         return found
 
     def smallest(self) -> Schedule:
-        return min(map(self._shrunk, self._tables), key=lambda found: found.peak)
+        *longer, best = *self._tables[:-1], self._shrunk(self._tables[-1])
+        for table in longer:
+            if _floor(table, self.space.micro_batches[0]) <= best.peak:
+                best = min(self._shrunk(table), best, key=lambda found: found.peak)
+        return best
 
     def _fitted(self, table: ActionTable, limit: float) -> Schedule | None:
         options, space = self._options, self.space
@@ -121,10 +125,25 @@ def _micro_batches(partition: Partition, options: Options) -> tuple[int, ...]:
 
 
 def _floor(table: ActionTable, micro: int) -> float:
-    """No schedule needs less than one operator's operands and results."""
+    """No schedule needs less than one operator's operands and results.
+
+    Nor less than a piece of all that a stage reads of earlier work, since what it recomputes or
+    loads of that comes before its own work.
+    """
 
     def least(value: int) -> float:
         return table.size[value] * (micro / table.batch if table.in_pieces[value] else 1)
 
     working = (a for a in table.actions if a.node and not a.slices)
-    return max((sum(map(least, a.inputs + a.outputs)) for a in working), default=0)
+    one_operator = max((sum(map(least, a.inputs + a.outputs)) for a in working), default=0)
+    read: dict[int, set[int]] = {}
+    made: list[int] = [len(table.actions)] * len(table.size)
+    first: dict[int, int] = {}
+    for index, action in enumerate(table.actions):
+        if action.home is None:
+            continue
+        start = first.setdefault(action.home, index)
+        read.setdefault(action.home, set()).update(v for v in action.inputs if made[v] < start)
+        for value in () if action.slices else action.outputs:
+            made[value] = index
+    return max(one_operator, *(sum(map(least, values)) for values in read.values()), 0)

@@ -5,7 +5,10 @@ the stages. The price rises until there is no excess, so the cheapest savings ar
 any choice can be taken back once others have made it needless. The search is deterministic.
 """
 
-from collections.abc import Callable, Hashable
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -21,6 +24,25 @@ _PRICE_STEP = 2.2
 _ROUNDS = 24
 _SLOWEST = 8.0
 """A schedule may take this many times as long as the one that keeps everything."""
+
+
+_deadline = ContextVar("deadline", default=inf)
+
+
+class OutOfTimeError(BaseException):
+    """It is no setback for the driver to recover from."""
+
+
+@contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """For plans that are only advice: a search that is still going then is given up."""
+    if time.monotonic() > deadline:
+        raise OutOfTimeError
+    token = _deadline.set(deadline)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,8 @@ class Search:
 
     def _attempt(self, change: Callable[[], None], move: Hashable = None) -> bool:
         """Make the change, work out exactly what it does, and keep it if it pays."""
+        if time.monotonic() > _deadline.get():
+            raise OutOfTimeError
         schedule = self.schedule
         seconds, excess = schedule.total_seconds, self._costs.excess.sum()
         change()

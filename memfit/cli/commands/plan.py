@@ -1,5 +1,6 @@
 """The `plan` command."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def plan(config: Config, run_dir: Path) -> dict[str, Any]:
 
 
 def _plan_stage(config: Config) -> dict[str, Any]:
+    deadline = time.monotonic() + config.plan.seconds
     workload, assumed = workload_without_data(config.recipe())
     device = parse_device(config.device)
     is_estimate = device.type == "cuda" and device.index >= torch.cuda.device_count()
@@ -52,11 +54,14 @@ def _plan_stage(config: Config) -> dict[str, Any]:
         say(f"Without data, this assumes {' and '.join(assumed)}.")
     planning = on_card(planning_on(torch.device("cpu"))) if is_estimate else planning_on(device)
     auto = planning.autoscaler()
-    chosen = planning.plan(auto)
+    chosen = planning.plan(auto, deadline - time.monotonic())
     if config.plan.explain:
         say(auto.explain(*planning.example()))
     say(chosen)
-    cards = survey_cards(planning_on(torch.device("cpu")))
-    say(cards_table(cards))
+    cards, is_complete = survey_cards(planning_on(torch.device("cpu")), deadline)
+    if cards:
+        say(cards_table(cards))
+    if not is_complete:
+        say("There was no time to plan for every card. For that, set plan.seconds=600")
     about = {"device": device.type, "estimate": is_estimate, "cards": cards}
     return chosen.as_dict() | about
