@@ -13,6 +13,8 @@ Record = dict[str, Any]
 
 FORMAT = 1
 """Of everything that memfit stores."""
+CREATOR = f"memfit, format {FORMAT}"
+"""It stands in files of other programs' formats, where they have a place for it."""
 
 
 class WriteError(UserError):
@@ -22,12 +24,18 @@ class WriteError(UserError):
 @contextmanager
 def replacing(path: Path, key: str) -> Iterator[IO[bytes]]:
     """`key` is the setting that chose the place."""
+    with replacing_path(path, key) as partial, partial.open("wb") as file:
+        yield file
+
+
+@contextmanager
+def replacing_path(path: Path, key: str) -> Iterator[Path]:
+    """For libraries that write only to a path."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
+        yield partial
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, RuntimeError) as error:  # torch.save wraps a failed write in the latter.

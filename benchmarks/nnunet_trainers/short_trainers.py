@@ -1,4 +1,4 @@
-"""nnU-Net's trainer and ours, seeded, cut down to three epochs of four steps, and measured."""
+"""nnU-Net's trainer and ours, seeded and cut short."""
 
 import json
 from pathlib import Path
@@ -41,3 +41,12 @@ class ShortPlain(_Short, nnUNetTrainer):
 
 class ShortMemfit(_Short, nnUNetTrainerMemfit):
     pass
+
+
+class FourHundredSteps(nnUNetTrainer):
+    def initialize(self):
+        torch.manual_seed(0)
+        np.random.seed(0)  # noqa: NPY002
+        self.num_epochs, self.num_iterations_per_epoch = 20, 20
+        self.num_val_iterations_per_epoch = 1
+        super().initialize()

@@ -19,7 +19,7 @@ _WORDS = (
     *("pose.method", "pose.missing", "data.far_points"),
     *("pages.resize", "pages.line_position", "predict.format"),
 )
-_SWITCHES = ("name", "schedule", "patience", "window", "method")
+_SWITCHES = ("name", "schedule", "patience", "window", "method", "_target_", "fold")
 
 
 def validated(composed: DictConfig | dict[str, Any], overridden: Collection[str] = ()) -> Config:

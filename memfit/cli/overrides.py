@@ -30,6 +30,8 @@ _LITERAL_KEYS = (
     "model.spec",
     "data.root",
     "data.val_root",
+    "data.cache_dir",
+    "model.repo",
     "data.group_by",
 )
 _GROUPS = ("conf", "model", "task")

@@ -22,7 +22,7 @@ from memfit.pages.settings import (
 )
 from memfit.pose.recipe import PoseRecipe
 from memfit.pose.settings import DecodeSettings, PoseAugmentSettings, PoseDataSettings, PoseSettings
-from memfit.segmentation.losses import LossSettings
+from memfit.segmentation.loss_settings import LossSettings
 from memfit.segmentation.prediction import PredictSettings
 from memfit.segmentation.recipe import SegmentationRecipe
 from memfit.segmentation.settings import DataSettings, ValidationSettings
@@ -30,6 +30,9 @@ from memfit.task.interface import Recipe
 from memfit.training.optimisation import OptimSettings
 from memfit.training.planning import ADVICE_SECONDS
 from memfit.training.settings import MemorySettings, TrainSettings
+from memfit.training.trackers import TRACKERS
+from memfit.volumes.recipe import VolumeRecipe
+from memfit.volumes.settings import VolumeAugmentSettings, VolumeDataSettings, WindowSettings
 
 USE_KEYS = ("input", "output", "checkpoint", "eval", "predict")
 """They say how to use a trained run, and are no part of it."""
@@ -39,6 +42,7 @@ PATHS = (
     "weights",
     "data.root",
     "data.val_root",
+    "data.cache_dir",
     *(f"{s}.{k}" for s in STAGES for k in ("reuse", "weights")),
 )
 
@@ -67,6 +71,7 @@ class Config(ABC):
     weights: str | None = None
     seed: int = 0
     device: str = "auto"
+    logger: Any = "tensorboard"
     model: Any = MISSING
     data: Any = MISSING
     optim: OptimSettings = field(default_factory=OptimSettings)
@@ -83,6 +88,14 @@ class Config(ABC):
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
         require(self.format == FORMAT, "format", self.format, f"{FORMAT} for this memfit")
         require_choice("checkpoint", self.checkpoint, ("best", "last"))
+        for name in self.loggers:
+            require_choice("logger", name, ("tensorboard", *TRACKERS))
+
+    @property
+    def loggers(self) -> list[str]:
+        """Beside TensorBoard."""
+        names = self.logger if isinstance(self.logger, list) else [self.logger]
+        return [name for name in dict.fromkeys(map(str, names)) if name != "tensorboard"]
 
     @abstractmethod
     def recipe(self) -> Recipe: ...
@@ -134,6 +147,22 @@ class SegmentationConfig(Config):
 
     def read_from(self, root: str) -> None:
         self.data.root, self.data.generated = root, False
+
+
+@dataclass
+class VolumeConfig(Config):
+    task: str = "volumes"
+    data: VolumeDataSettings = field(default_factory=VolumeDataSettings)
+    augment: VolumeAugmentSettings = field(default_factory=VolumeAugmentSettings)
+    loss: LossSettings = field(default_factory=LossSettings)
+    validation: WindowSettings = field(default_factory=WindowSettings)
+
+    def recipe(self) -> Recipe:
+        settings = self.model, self.data, self.augment, self.loss, self.validation
+        return VolumeRecipe(*settings, self.seed)
+
+    def empty_report(self) -> dict[str, Any]:
+        return {"class_pixels": []}
 
 
 @dataclass
@@ -206,6 +235,7 @@ class PageConfig(Config):
 
 TASKS: dict[str, type[Config]] = {
     "segmentation": SegmentationConfig,
+    "volumes": VolumeConfig,
     "pose": PoseConfig,
     "pages": PageConfig,
 }

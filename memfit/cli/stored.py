@@ -17,7 +17,15 @@ from memfit.task.interface import Model
 from memfit.training.reporting import flattened
 from memfit.training.run_folder import RunFolder, read_checkpoint
 
-_PLAN_KEYS = ("memory", "device", "data.workers", "train.save_minutes", "about")
+_PLAN_KEYS = (
+    "memory",
+    "device",
+    "data.workers",
+    "data.cache_dir",
+    "train.save_minutes",
+    "about",
+    "logger",
+)
 _ORIGINAL = "config.original.yaml"
 _LENGTHS = ("train.steps", "train.epochs")
 
@@ -99,6 +107,8 @@ def over_stored(
                 tree, key, OmegaConf.select(composed, key), merge=False, force_add=True
             )
     config = validated(tree, overridden)
+    if "data.scale" in overridden and config.task == "volumes" and not composed.resume:
+        raise UserError("data.scale cannot be set, as volumes are brought to the run's spacing.")
     if "data.scale" in overridden and len(config.stages()) > 1 and not composed.resume:
         raise UserError("data.scale cannot be set, as each stage has its own. Resize the input.")
     return config

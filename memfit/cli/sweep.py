@@ -3,18 +3,23 @@
 import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
+from memfit.files import FORMAT
 from memfit.tables import table, write_csv
 from memfit.training.processes import is_first
 from memfit.training.reporting import say
 from memfit.training.run_folder import RunFolder
+from memfit.training.stopping import FINISHED, STOPPED_EARLY
 
+_FOLD = "data.fold"
 _COLUMNS = ("score", "ended", "steps", "folder", "reason")
 
 
@@ -65,6 +70,29 @@ class Ranking(Callback):
         cells = [[*map(_shown, row[:-2]), Path(row[-2]).name] for row in rows]
         say(table(cells, "<" * len(cells[0]), header[:-1]))
         say(f"The ranking is in {folder / 'sweep.csv'}")
+        if _FOLD in varied:
+            _summarise_folds(folder, records, [key for key in varied if key != _FOLD])
+
+
+def _summarise_folds(folder: Path, records: list[dict[str, Any]], varied: list[str]) -> None:
+    """For each setting of the other keys. A fold that did not end well has no part in the mean."""
+    scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
+    for record in records:
+        own = scores[tuple(record["overrides"].get(key, "") for key in varied)]
+        own.append(record["score"] if record["ended"] in (FINISHED, STOPPED_EARLY) else None)
+    rows: list[list[Any]] = []
+    for values, each in scores.items():
+        known = [score for score in each if score is not None]
+        mean, deviation = fmean(known) if known else None, stdev(known) if known[1:] else None
+        rows.append([*values, len(known), len(each) - len(known), mean, deviation])
+    rows.sort(key=lambda row: -(row[-2] or 0))
+    header, text = [*varied, "folds", "failed", "mean", "deviation"], io.BytesIO()
+    write_csv(text, [[*header, "format"], *([*row, FORMAT] for row in rows)])
+    RunFolder(folder, is_first()).write_bytes("folds.csv", text.getvalue())
+    say(
+        "Over the folds:\n"
+        + table([[*map(_shown, row)] for row in rows], "<" * len(header), header)
+    )
 
 
 def _shown(value: Any) -> str:

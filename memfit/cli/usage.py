@@ -14,27 +14,34 @@ COMMANDS = {
 }
 KEYS = {
     "of every task": {
-        "": "task run_dir resume weights seed device about format",
+        "": "task run_dir resume weights seed device logger about format",
         "memory": "budget micro_batch accumulation_steps bands checkpointing offload exact",
         "train": "batch_size steps epochs val_every precision patience min_delta min_steps "
         "max_non_finite save_minutes",
         "optim": "name lr weight_decay momentum nesterov betas eps amsgrad clip_norm schedule "
-        "warmup_steps min_lr power milestones factor patience",
-        "data": "root val_share split_seed scale workers",
+        "warmup_steps min_lr power milestones factor patience groups decay_norms_and_biases "
+        "layer_decay frozen ema_decay _target_ args",
+        "data": "root val_share split_seed fold folds scale workers",
         "augment": "scale_range steps",
         "plan": "explain seconds",
     },
     "of the models, which model= chooses among": {
         "model": "name width depth norm xavier variant rate max_stride spec arch encoder "
-        "pretrained args _target_ stride",
+        "pretrained args repo residual _target_ stride",
     },
     "of segmentation": {
         "data": "format generated _target_ args skip_unlabelled num_classes class_names "
         "class_values colours ignore_index binary_threshold group_by crop channels window mean std "
-        "bgr",
-        "augment": "antialias horizontal_flip vertical_flip rare_class_share",
-        "loss": "name class_weights gamma top_k threshold dice_weight",
+        "bgr short_side",
+        "augment": "antialias horizontal_flip vertical_flip rare_class_share max_class_share",
+        "loss": "name class_weights gamma top_k threshold dice_weight ohem_threshold "
+        "ohem_min_kept aux_weights _target_ args",
         "validation": "window overlap flip scales",
+    },
+    "of volumes, beside loss.* and the keys for classes": {
+        "data": "crop spacing normalisation window group_by cache_dir",
+        "augment": "foreground_share rotation flip intensity",
+        "validation": "overlap flip",
     },
     "of pose": {
         "pose": "method output_stride sigma missing anchor paf_stride paf_sigma edges symmetries",
@@ -67,6 +74,7 @@ _KEYS_FOR_A_RUN = {
   input=FILE_OR_FOLDER    the images, or for pose also videos
   output=FOLDER           by default in run_dir; for pose a .slp or .csv file
   predict.overlays=true   also draw the masks over the images
+  predict.probabilities=true  also write each class's probabilities
   predict.ids=cityscapes  write labelIds, as the benchmark's server wants them
   predict.format=alto     for pages, in place of PAGE XML; also predict.right_to_left
 {_RUNNING}""",

@@ -21,11 +21,12 @@ class AugmentSettings:
     horizontal_flip: float = 0.5
     vertical_flip: float = 0.0
     rare_class_share: float = 0.0
+    max_class_share: float = 1.0
     steps: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         require_scale_range(self.scale_range)
-        for key in ("horizontal_flip", "vertical_flip", "rare_class_share"):
+        for key in ("horizontal_flip", "vertical_flip", "rare_class_share", "max_class_share"):
             value = getattr(self, key)
             require(0 <= value <= 1, f"augment.{key}", value, "a probability from 0 to 1")
         require_valid_steps(self.steps)

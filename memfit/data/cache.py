@@ -21,15 +21,18 @@ def stamp_of(*paths: Path) -> str | None:
     return repr([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states])
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "memfit"
+
+
 class Cache:
     """It only saves time, so one that cannot be read or written is passed over."""
 
     def __init__(self, name: str, version: int) -> None:
         self._store: diskcache.Cache | None = None
         with suppress(*_FAULTS):
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "memfit"
             self._store = diskcache.Cache(
-                folder / f"{name}-format-{version}",
+                cache_folder() / f"{name}-format-{version}",
                 timeout=1,
                 disk=diskcache.JSONDisk,
                 sqlite_journal_mode="truncate",  # The default does not work on network drives.

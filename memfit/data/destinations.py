@@ -1,6 +1,9 @@
 """Writes one file for each image of an input, and never over somebody's own."""
 
+import gzip
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from memfit.bars import bar
@@ -9,6 +12,7 @@ from memfit.data.text import folded
 from memfit.errors import UserError, listed, pasteable
 from memfit.files import WriteError
 
+_SIGNATURE = re.compile(rb"Software\0memfit|memfit, format \d")
 _FILE_SUFFIXES = SUFFIXES | {
     *(".json", ".geojson", ".xml", ".csv", ".tsv", ".txt", ".yaml", ".xlsx", ".pdf"),
     *(".slp", ".h5", ".nwb", ".npy", ".npz", ".mat", ".nii", ".gz", ".zip", ".mp4", ".avi"),
@@ -20,20 +24,24 @@ def for_each_image(
     source: Path,
     output: Path,
     suffixes: Sequence[str],
-    signature: bytes,
     write: Callable[[Path, Path], Iterator[str]],
 ) -> Iterator[str]:
     """Yields what the user should be told. Folders inside `source` are repeated inside `output`.
 
     Args:
         suffixes: Those that `write` knows. The first is for files that the user does not name.
-        signature: It stands near the start of each file that `write` makes.
         write: It takes an image and its destination, and yields warnings.
     """
-    pairs, errors = _destinations(source, output, suffixes), []
+    return write_each(_destinations(source, output, suffixes), output, write)
+
+
+def write_each(
+    pairs: dict[Path, Path], output: Path, write: Callable[[Path, Path], Iterator[str]]
+) -> Iterator[str]:
+    errors = []
     first: dict[str, Path] = {}
     for image, target in pairs.items():
-        if target.exists() and not _starts_with(target, signature):
+        if is_somebodys(target):
             errors.append(f"{target} exists, and memfit did not write it. Choose another output.")
         elif (twin := first.setdefault(folded(str(target)), image)) != image:
             errors.append(f"{twin} and {image} would both become {target}. Rename one.")
@@ -55,13 +63,22 @@ def output_file(output: Path, suffixes: Sequence[str], default_name: str) -> Pat
     """`output` is the file itself, or else its folder."""
     if not _names_a_file(output):
         return output / default_name
-    if output.suffix.lower() not in suffixes:
+    if not output.name.lower().endswith(tuple(suffixes)):
         raise UserError(
             f"output={output} is not valid. It must be a folder, or a file ending in "
             f"{' or '.join(suffixes)}, such as "
             f"{pasteable('output', output.with_suffix(suffixes[0]))}"
         )
     return output
+
+
+def require_folder(source: Path, output: Path) -> None:
+    if _names_a_file(output):
+        folder = output.with_name(output.name.partition(".")[0])
+        raise UserError(
+            f"output={output} names one file, and input={source} is a folder. Give a folder, such "
+            f"as {pasteable('output', folder)}"
+        )
 
 
 def _names_a_file(output: Path) -> bool:
@@ -72,11 +89,7 @@ def _destinations(source: Path, output: Path, suffixes: Sequence[str]) -> dict[P
     suffix = suffixes[0]
     if source.is_file():
         return {source: output_file(output, suffixes, source.stem + suffix)}
-    if _names_a_file(output):
-        raise UserError(
-            f"output={output} names one file, and input={source} is a folder. Give a folder, such "
-            f"as {pasteable('output', output.with_suffix(''))}"
-        )
+    require_folder(source, output)
     inside = output if output != source and output.is_relative_to(source) else output / "overlays"
     images = [image for image in images_under(source) if not image.is_relative_to(inside)]
     if not images:
@@ -84,6 +97,13 @@ def _destinations(source: Path, output: Path, suffixes: Sequence[str]) -> dict[P
     return {image: output / image.relative_to(source).with_suffix(suffix) for image in images}
 
 
-def _starts_with(path: Path, signature: bytes) -> bool:
-    with path.open("rb") as file:
-        return signature in file.read(4096)
+def is_somebodys(path: Path) -> bool:
+    """Whether a file is there that memfit did not write."""
+    if not path.exists():
+        return False
+    with (
+        (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file,
+        suppress(OSError, EOFError),
+    ):
+        return not _SIGNATURE.search(file.read(1 << 20))
+    return True

@@ -20,6 +20,10 @@ def parse_size(key: str, value: Any, otherwise: str = "") -> Size:
     return sides[0], sides[1]
 
 
+def shown(size: Sequence[int]) -> str:
+    return " × ".join(map(str, size))
+
+
 def scaled(size: Sequence[int], factor: float) -> Size:
     return max(1, round(size[0] * factor)), max(1, round(size[1] * factor))
 
@@ -76,15 +80,15 @@ class Window:
         """
         sources, targets = [], []
         for axis, new_length in enumerate(scaled(size, factor)):
-            length, shown = size[axis], min(crop[axis], new_length)
-            taken = min(length, max(1, round(shown * length / new_length)))
+            length, seen = size[axis], min(crop[axis], new_length)
+            taken = min(length, max(1, round(seen * length / new_length)))
             first, last = 0, length - taken
             if showing:
                 first, last = max(first, showing[axis] - taken + 1), min(last, showing[axis])
             start = int(rng.integers(first, last + 1))
-            offset = int(rng.integers(crop[axis] - shown + 1))
+            offset = int(rng.integers(crop[axis] - seen + 1))
             sources.append(slice(start, start + taken))
-            targets.append(slice(offset, offset + shown))
+            targets.append(slice(offset, offset + seen))
         return cls(crop, (sources[0], sources[1]), (targets[0], targets[1]))
 
     @property

@@ -24,6 +24,37 @@ def held_out(
     """
     if not names:
         return set()
+    groups = _shuffled_groups(names, keys, digests, seed)
+    chosen: set[str] = set()
+    wanted = share * len(names)
+    for group in groups:
+        if len(chosen) + len(group) / 2 <= wanted and len(chosen) + len(group) < len(names):
+            chosen.update(group)
+    if not chosen and len(groups) > 1:
+        smallest = min(groups, key=len)
+        chosen.update(smallest)
+    return chosen
+
+
+def folds_of(
+    names: Sequence[str], keys: Sequence[str], digests: Sequence[str], count: int, seed: int
+) -> list[set[str]]:
+    """Each name is in one, and their sizes are as near as the groups allow."""
+    groups = _shuffled_groups(names, keys, digests, seed) if names else []
+    if 0 < len(groups) < count:
+        raise UserError(
+            f"data.folds={count} needs as many groups of samples, and there are {len(groups)}. Add "
+            "more, or make fewer folds."
+        )
+    folds: list[set[str]] = [set() for _ in range(count)]
+    for group in sorted(groups, key=len, reverse=True):
+        min(folds, key=len).update(group)
+    return folds
+
+
+def _shuffled_groups(
+    names: Sequence[str], keys: Sequence[str], digests: Sequence[str], seed: int
+) -> list[list[str]]:
     groups = defaultdict(list)
     for name, group in zip(names, _joined(keys, digests), strict=True):
         groups[group].append(name)
@@ -31,15 +62,7 @@ def held_out(
     def rank(key: str) -> bytes:
         return hashlib.sha256(f"{seed} {key}".encode(errors="backslashreplace")).digest()
 
-    chosen: set[str] = set()
-    wanted = share * len(names)
-    for key in sorted(groups, key=rank):
-        size = len(groups[key])
-        if len(chosen) + size / 2 <= wanted and len(chosen) + size < len(names):
-            chosen.update(groups[key])
-    if not chosen and len(groups) > 1:
-        chosen.update(groups[min(groups, key=lambda key: (len(groups[key]), rank(key)))])
-    return chosen
+    return [groups[key] for key in sorted(groups, key=rank)]
 
 
 def _joined(keys: Sequence[str], digests: Sequence[str]) -> list[str]:

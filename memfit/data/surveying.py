@@ -1,6 +1,7 @@
 """Looks at every sample of a set once: in parallel, with a cache and a progress bar."""
 
 import hashlib
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -61,8 +62,7 @@ class Survey:
                 found = future.result()
                 if key and not found.get("error"):
                     cache.put(key, found)
-                height, width = found.get("size", (0, 0))
-                ahead = 0 if height * width > _LARGE_PIXELS else threads
+                ahead = 0 if math.prod(found.get("size", ())) > _LARGE_PIXELS else threads
                 return found
 
             for sample in samples:

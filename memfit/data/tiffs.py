@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,27 +35,31 @@ def read_tiff(path: Path) -> Raster | None:
         lossy = page.compression == COMPRESSION.JPEG
         if page.photometric not in _READ_AS_STORED and not (lossy and len(series.pages) > 1):
             return None
-        pixels, tags = series.asarray(), page.tags
-        palette = _palette(page)
-        orientation = int(tags.valueof(_ORIENTATION, 1))
-        no_data, metadata = tags.valueof(_GDAL_NO_DATA), tags.valueof(_GDAL_METADATA, "")
+        pixels, meaning = series.asarray(), meaning_of(page)
+        orientation = int(page.tags.valueof(_ORIENTATION, 1))
     if pixels.dtype.kind == "c":
         raise UserError(f"{path} holds complex numbers. Save their magnitude, or each part.")
-    is_short = pixels.dtype.kind == "u" and page.bitspersample < 8 * pixels.itemsize
     if pixels.dtype == bool:
-        pixels = pixels * np.uint8(255 if palette is None else 1)
+        pixels = pixels * np.uint8(255 if meaning.palette is None else 1)
     pixels = pixels[..., None] if channel_axis is None else np.moveaxis(pixels, channel_axis, -1)
     # Writers label a fourth band as alpha by default, infrared too. Only an opaque one is dropped.
     opaque = pixels.dtype.kind == "u" and pixels[..., -1].min() == np.iinfo(pixels.dtype).max
+    has_alpha = bool(pixels.shape[2] in (2, 4) and opaque)
+    return replace(meaning, pixels=_upright(pixels, orientation), has_alpha=has_alpha)
+
+
+def meaning_of(page: Any) -> Raster:
+    """What its tags say, without any pixels."""
+    is_short = page.dtype.kind == "u" and page.bitspersample < 8 * page.dtype.itemsize
+    no_data = page.tags.valueof(_GDAL_NO_DATA)
     return Raster(
-        _upright(pixels, orientation),
-        palette,
-        has_alpha=bool(pixels.shape[2] in (2, 4) and opaque),
-        lossy=lossy,
+        np.empty((0, 0, 0)),
+        _palette(page),
+        lossy=page.compression == COMPRESSION.JPEG,
         highest=2**page.bitspersample - 1 if is_short else None,
         negative=page.photometric == PHOTOMETRIC.MINISWHITE,
         no_data=float(no_data.replace(",", ".")) if no_data else None,
-        units=_units(metadata),
+        units=_units(page.tags.valueof(_GDAL_METADATA, "")),
     )
 
 

@@ -9,21 +9,31 @@ from torch import Tensor, nn
 from memfit.errors import UserError
 
 
-def main_output(output: Any, channels: int) -> Tensor:
-    """It may stand alone, first in a sequence, or in a dict."""
+def named_outputs(output: Any, sides: int = 2) -> dict[str, Any]:
+    """The main one first. They may stand in a sequence or a dict, or be stacked, as MONAI's are."""
     if isinstance(output, Mapping):
-        output = output[
-            next((key for key in ("out", "logits") if key in output), next(iter(output)))
-        ]
-    elif isinstance(output, list | tuple):
-        output = output[0]
-    if not isinstance(output, Tensor) or output.ndim != 4 or output.shape[1] != channels:
-        got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        main = next((key for key in ("out", "logits") if key in output), next(iter(output)))
+        return {str(key): output[key] for key in (main, *output)}
+    if isinstance(output, Tensor) and output.ndim == sides + 3:
+        output = output.unbind(1)
+    items = output if isinstance(output, list | tuple) else [output]
+    flat = [x for item in items for x in (item if isinstance(item, list | tuple) else [item])]
+    return {f"output {number}": item for number, item in enumerate(flat, 1)}
+
+
+def are_maps(output: Any, channels: int, sides: int = 2) -> bool:
+    return isinstance(output, Tensor) and output.ndim == sides + 2 and output.shape[1] == channels
+
+
+def main_output(output: Any, channels: int, sides: int = 2) -> Tensor:
+    main: Tensor = next(iter(named_outputs(output, sides).values()))
+    if not are_maps(main, channels, sides):
+        got = tuple(main.shape) if isinstance(main, Tensor) else type(main).__name__
         raise UserError(
-            f"The model returns {got}, where maps of shape (batch, {channels}, height, width) are "
-            "expected. Check model.args."
+            f"The model returns {got}, where maps of shape (batch, {channels}, "
+            f"{'depth, ' if sides == 3 else ''}height, width) are expected. Check model.args."
         )
-    return output
+    return main
 
 
 def class_tensors(network: nn.Module, classes: int, build: Callable[[int], nn.Module]) -> set[str]:

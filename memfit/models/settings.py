@@ -10,6 +10,7 @@ from torch import nn
 from memfit.data.geometry import Size, rounded_up
 from memfit.errors import UserError, require, require_choice
 from memfit.importing import call_target, import_extra, import_target
+from memfit.models import hub
 from memfit.models.hardnet import FCHarDNet70
 from memfit.models.hardnet_unet import VARIANTS, HarDNetUNet
 from memfit.models.sleap_unet import SleapUNet
@@ -152,6 +153,76 @@ class SmpSettings(ModelSettings):
 
 
 @dataclass
+class TransformersSettings(ModelSettings):
+    name: str = "hf"
+    repo: str | None = None
+    arch: str | None = None
+    pretrained: bool = True
+    args: dict[str, Any] = field(default_factory=dict)
+    stride: int = 32
+
+    def __post_init__(self) -> None:
+        require(self.stride >= 1, "model.stride", self.stride, "at least 1")
+
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+        expected = "a name on the Hugging Face hub, such as nvidia/mit-b0, or a folder"
+        require(self.repo or self.arch, "model.repo", "", expected)
+        load = self.pretrained and download
+        return hub.build(self.repo, self.arch, self.args, num_classes, in_channels, load)
+
+    def input_stride(self) -> int:
+        return self.stride
+
+
+@dataclass
+class TorchvisionSettings(ModelSettings):
+    name: str = "torchvision"
+    arch: str = "deeplabv3_resnet50"
+    pretrained: bool = True
+    args: dict[str, Any] = field(default_factory=dict)
+
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+        models = import_extra("torchvision.models", "torchvision", "model=torchvision")
+        require_choice("model.arch", self.arch, models.list_models(models.segmentation))
+        if in_channels != 3:
+            raise UserError(
+                f"model=torchvision takes 3 channels, not {in_channels}. Use model=smp."
+            )
+        weights = "IMAGENET1K_V1" if self.pretrained and download else None
+        try:
+            model: nn.Module = models.get_model(
+                self.arch, num_classes=num_classes, weights_backbone=weights, **self.args
+            )
+        except OSError as error:
+            raise UserError(
+                f"The ImageNet weights of {self.arch} cannot be fetched ({error}). Give a file as "
+                "weights=, or set model.pretrained=false"
+            ) from None
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise UserError(f"model.args do not fit {self.arch} ({error}). Mend them.") from None
+        return model
+
+    def input_stride(self) -> int:
+        return 8 if "resnet" in self.arch else 16
+
+
+@dataclass
+class DynUNetSettings(ModelSettings):
+    name: str = "dynunet"
+    width: int | None = None
+    residual: bool = False
+
+    def __post_init__(self) -> None:
+        require((self.width or 1) >= 1 and self.width != 0, "model.width", self.width, "at least 1")
+
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+        raise UserError("model=dynunet is for volumes. Use conf=seg_volumes, or model=unet.")
+
+    def input_stride(self) -> int:
+        return 16
+
+
+@dataclass
 class CustomSettings(ModelSettings):
     name: str = "custom"
     _target_: str = ""
@@ -183,5 +254,8 @@ MODELS: dict[str, type[ModelSettings]] = {
     "sleap_unet": SleapUNetSettings,
     "vgsl": VGSLSettings,
     "smp": SmpSettings,
+    "hf": TransformersSettings,
+    "torchvision": TorchvisionSettings,
+    "dynunet": DynUNetSettings,
     "custom": CustomSettings,
 }

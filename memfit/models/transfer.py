@@ -70,7 +70,7 @@ def transfer(
         lines.append(f"{len(rows)} classes matched by name; new: {', '.join(new) or 'none'}")
     # FC-HarDNet's authors trained on OpenCV's channel order.
     was_bgr = ordered and isinstance(network, FCHarDNet70) if given.bgr is None else given.bgr
-    first = next(key for key, tensor in own.items() if tensor.ndim == 4)
+    first = next(key for key, tensor in own.items() if tensor.ndim >= 4)
     if (given.bgr is not None or ordered) and was_bgr != bgr and first in loaded:
         own[first].copy_(own[first].flip(1))
         lines.append(f"they were made for {'BGR' if was_bgr else 'RGB'}, so {first} is reversed")

@@ -8,7 +8,6 @@ import numpy as np
 from memfit.data import limits
 from memfit.data.cache import stamp_of
 from memfit.data.geometry import Size
-from memfit.data.splitting import held_out
 from memfit.data.surveying import Found, Survey, pixel_digest
 from memfit.errors import UserError
 from memfit.files import Record
@@ -71,7 +70,7 @@ def check(
 
     def choose(pages: list[Page]) -> set[str]:
         names, digests = [page.name for page in pages], [page.digest for page in pages]
-        return held_out(names, names, digests, data.val_share, data.split_seed)
+        return data.held_out(names, names, digests)
 
     checked = Checked()
     checked.splits["train"] = _read(checked, "data.root", data.root, settings)

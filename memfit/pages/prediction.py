@@ -42,4 +42,4 @@ def predict(
             with replacing(target.parent / "overlays" / f"{target.stem}.jpg", "output") as out:
                 Image.fromarray(drawn(pixels, found, _OVERLAY_HEIGHT)).save(out, "JPEG", quality=90)
 
-    return for_each_image(source, output, [".xml"], b"memfit, format", write)
+    return for_each_image(source, output, [".xml"], write)

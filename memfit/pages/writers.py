@@ -8,11 +8,10 @@ import numpy as np
 from lxml.builder import ElementMaker
 
 from memfit.data.geometry import Size
-from memfit.files import FORMAT
+from memfit.files import CREATOR
 from memfit.pages.arrangement import Block
 from memfit.pages.layout import Shape
 
-CREATOR = f"memfit, format {FORMAT}"
 _PAGE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
 _ALTO = "http://www.loc.gov/standards/alto/ns-v4#"
 _XSI = "http://www.w3.org/2001/XMLSchema-instance"

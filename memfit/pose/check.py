@@ -94,6 +94,8 @@ def check(data: PoseDataSettings, known: Facts | None, foreign: bool) -> Checked
     has_training = any(entry.frame.split == "train" for entry in usable)
     for entry in usable:
         checked.splits[entry.frame.split if has_training else "train"].append(entry)
+    if data.fold is not None and not foreign:
+        checked.pool()
     if not checked.splits["val"]:
         checked.set_aside(partial(_held_out, data), known, foreign)
     checked.note_duplicates()
@@ -187,7 +189,7 @@ def _is_usable(
 
 def _held_out(data: PoseDataSettings, entries: list[LabelledFrame]) -> set[str]:
     frames, digests = [entry.frame for entry in entries], [entry.digest for entry in entries]
-    return held_out_frames(frames, digests, data.val_share, data.split_seed)
+    return held_out_frames(frames, digests, data)
 
 
 def _note_unseen_nodes(checked: Checked) -> None:

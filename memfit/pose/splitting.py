@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from memfit.data.splitting import held_out
+from memfit.data.settings import SharedDataSettings
 from memfit.pose.labels import Frame
 
 _NEAR = 3
@@ -10,7 +10,7 @@ _NEAR = 3
 
 
 def held_out_frames(
-    frames: Sequence[Frame], digests: Sequence[str], share: float, seed: int
+    frames: Sequence[Frame], digests: Sequence[str], data: SharedDataSettings
 ) -> set[str]:
     """A long run of consecutive frames gives its end. A short one goes to one side whole."""
     runs: list[list[tuple[Frame, str]]] = []
@@ -25,6 +25,13 @@ def held_out_frames(
             runs.append([])
         runs[-1].append((frame, digest))
 
+    if data.fold is not None:
+        # A run that is longer than a fold is cut into stretches of that length.
+        longest = max(1, len(frames) // data.folds)
+        keys = [run[at - at % longest][0].name for run in runs for at in range(len(run))]
+        return data.held_out([frame.name for frame, _ in pairs], keys, [d for _, d in pairs])
+
+    share = data.val_share
     chosen: set[str] = set()
     short: dict[str, tuple[str, str]] = {}
     for run in runs:
@@ -35,5 +42,5 @@ def held_out_frames(
             short |= {frame.name: (run[0][0].name, digest) for frame, digest in run}
     if len(short) * share >= 1 or not chosen:
         groups, own_digests = ([entry[i] for entry in short.values()] for i in (0, 1))
-        chosen |= held_out(list(short), groups, own_digests, share, seed)
+        chosen |= data.held_out(list(short), groups, own_digests)
     return chosen

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from memfit.data.geometry import automatic_crop, scaled
+from memfit.data.geometry import automatic_crop, scaled, shown
 from memfit.data.preprocessing import common_window
-from memfit.data.splitting import group_of, held_out
+from memfit.data.splitting import group_of
 from memfit.errors import first_of
 from memfit.files import Record
 from memfit.segmentation.class_inference import infer_classes, mask_format, unknown_values
@@ -41,7 +42,7 @@ class Checked(CheckedSet[Labelled, Facts]):
             for name, count in zip(self.facts.classes.names, pixels, strict=True)
             if count
         ]
-        return [f"Crop: {self.facts.crop[0]} × {self.facts.crop[1]}", table(rows, "<>>")]
+        return [f"Crop: {shown(self.facts.crop)}", table(rows, "<>>")]
 
     def counts(self, entries: list[Labelled]) -> Record:
         return {"class_pixels": _pixels(entries, self.facts.classes).tolist()}
@@ -65,7 +66,7 @@ def check(
         checked.splits[split].append(
             Labelled(name, location, found.size, found.digest, sample, found)
         )
-    _part(checked, data, known, foreign)
+    part(checked, data, known, foreign)
     checked.facts = known or _learn(checked, classes, data, stride)
 
     preprocessing = checked.facts.preprocessing(data)
@@ -79,7 +80,7 @@ def check(
     _note_oddities(checked)
     checked.note_duplicates()
     if not corpus.errors and not known:
-        _note_balance(checked)
+        note_balance(checked)
     return checked
 
 
@@ -87,17 +88,19 @@ def _pixels(entries: list[Labelled], classes: Classes) -> np.ndarray:
     return sum((classes.pixels(entry.found.values) for entry in entries), classes.pixels({}))
 
 
-def _part(checked: Checked, data: DataSettings, known: Facts | None, foreign: bool) -> None:
-    def choose(entries: list[Labelled]) -> set[str]:
+def part(checked: CheckedSet[Any, Any], data: DataSettings, known: Any, foreign: bool) -> None:
+    def choose(entries: list[Entry]) -> set[str]:
         names = [entry.name for entry in entries]
         groups = [group_of(name, data.group_by) for name in names]
         digests = [entry.digest for entry in entries]
-        return held_out(names, groups, digests, data.val_share, data.split_seed)
+        return data.held_out(names, groups, digests)
 
     splits = checked.splits
     if not splits["train"]:
         only = "val" if splits["val"] else "test"
         splits["train"], splits[only] = splits[only], []
+    if data.fold is not None and not foreign:
+        checked.pool()
     if not splits["val"]:
         checked.set_aside(choose, known, foreign, "Add more, or more groups for data.group_by.")
     elif data.group_by and not known:
@@ -118,7 +121,9 @@ def _learn(checked: Checked, classes: Classes, data: DataSettings, stride: int) 
     window = [data.window] if data.window else common_window(ranges) if ranges else None
     if data.window and not deep and readable:
         checked.errors.append("data.window has no effect on 8-bit images. Leave it out.")
-    crop = data.crop_size or automatic_crop([scaled(f.size, data.scale) for f in readable], stride)
+    crop = data.crop_size or automatic_crop(
+        [scaled(f.size, data.scale_of(f.size)) for f in readable], stride
+    )
     pixels = _pixels(checked.splits["train"], classes).tolist()
     digest = checked.training_digest()
     return Facts(classes, pixels, channels, window, crop, digest, checked.held_out)
@@ -128,9 +133,9 @@ def _require_same_units(checked: Checked) -> None:
     """Stored values are what the network gets. One window suits them only if they are alike."""
     examples = {e.found.units or "none": e.location for e in checked.entries if e.digest}
     if len(examples) > 1:
-        shown = first_of((f"{location} ({units})" for units, location in examples.items()), 2)
+        two = first_of((f"{location} ({units})" for units, location in examples.items()), 2)
         checked.errors.append(
-            f"The images declare different scales or offsets for their values: {shown}. Apply "
+            f"The images declare different scales or offsets for their values: {two}. Apply "
             "them with: gdal_translate -unscale -ot Float32 OLD.tif NEW.tif"
         )
 
@@ -157,7 +162,7 @@ def _note_oddities(checked: Checked) -> None:
             checked.warnings.append(f"{len(names)} {text}: {names[0]}")
 
 
-def _note_balance(checked: Checked) -> None:
+def note_balance(checked: Checked) -> None:
     classes = checked.facts.classes
     if not checked.splits["train"]:
         checked.errors.append(f"{checked.corpus.root} holds no labelled image. Add some.")

@@ -42,7 +42,7 @@ class Classes:
     def decode(self, values: np.ndarray) -> np.ndarray:
         """In int16."""
         if values.dtype == np.uint8:
-            return cv2.LUT(values, self._of_bytes)
+            return cv2.LUT(values, self._of_bytes) if values.ndim == 2 else self._of_bytes[values]
         known, labels = np.array(sorted(self.of_values.items())).T
         at = np.searchsorted(known, values).clip(max=len(known) - 1)
         return np.where(known[at] == values, labels[at], IGNORE).astype(np.int16)

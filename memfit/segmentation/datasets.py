@@ -1,5 +1,9 @@
 """Training samples as tensors."""
 
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,10 +11,15 @@ from torch.utils.data import Dataset
 
 from memfit.data.augmentation import Augmentation, AugmentSettings
 from memfit.data.geometry import Size, Window
+from memfit.data.maps import Map, Part, has_rasterio, reads_by_windows
 from memfit.data.order import sample_generator
 from memfit.segmentation import IGNORE
-from memfit.segmentation.check import Checked
+from memfit.segmentation.check import Checked, Labelled
 from memfit.segmentation.settings import DataSettings
+
+_WHOLE = slice(None), slice(None)
+_MOST_DRAWS = 11
+_MOST_DECODED_WHOLE = 1 << 22
 
 
 class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
@@ -22,7 +31,10 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
         facts, split = checked.facts, checked.splits["train"]
         self._samples = [entry.sample for entry in split]
         self._masks, self._classes, self._crop = checked.masks, facts.classes, facts.crop
-        self._preprocessing, self._scale = facts.preprocessing(data), data.scale
+        self._sizes = [entry.size for entry in split]
+        self._channels = [entry.found.channels for entry in split]
+        self._by_windows = list(map(_is_large_map, split))
+        self._preprocessing, self._scale_of = facts.preprocessing(data), data.scale_of
         self._settings, self._seed = augment, seed
         self._augment = Augmentation(augment, IGNORE)
         if augment.rare_class_share:
@@ -51,16 +63,52 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
     def _cropped(
         self, index: int, rng: np.random.Generator, wanted: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        image, mask = self._samples[index].load(self._masks)
-        values = mask.values
-        showing = None if wanted is None else _pixel_of(self._classes.decode(values) == wanted, rng)
+        load, size, showing = (
+            self._loader(index, whole=wanted is not None),
+            self._sizes[index],
+            None,
+        )
+        if wanted is not None:
+            showing = _pixel_of(self._classes.decode(load(_WHOLE)[1]) == wanted, rng)
         low, high = self._settings.scale_range
-        factor = self._scale * rng.uniform(low, high)
-        window = Window.draw(values.shape, factor, self._crop, rng, showing)
-        levels = self._preprocessing.levels(image[window.source])
-        labels = self._classes.decode(values[window.source])
-        smooth = self._scale < 1 or self._settings.antialias
-        return window.image(levels, smooth), window.mask(labels, IGNORE)
+        scale = self._scale_of(size)
+        factor = scale * rng.uniform(low, high)
+        for _ in range(_MOST_DRAWS):
+            window = Window.draw(size, factor, self._crop, rng, showing)
+            image, values = load(window.source)
+            labels = self._classes.decode(values)
+            if _is_mixed(labels, self._settings.max_class_share):
+                break
+        smooth = scale < 1 or self._settings.antialias
+        return window.image(self._preprocessing.levels(image), smooth), window.mask(labels, IGNORE)
+
+    def _loader(self, index: int, whole: bool) -> Callable[[Part], tuple[np.ndarray, np.ndarray]]:
+        """Gives a part of the image and of its mask. Of a large map, only that part is read."""
+        sample = self._samples[index]
+        if not whole and self._by_windows[index]:
+            return partial(self._read_part, index)
+        image, mask = sample.load(self._masks)
+        return lambda part: (image[part], mask.values[part])
+
+    def _read_part(self, index: int, part: Part) -> tuple[np.ndarray, np.ndarray]:
+        sample, channels = self._samples[index], self._channels[index]
+        with Map(Path(sample.image_name)) as scene, Map(Path(sample.mask_name)) as labels:
+            mask = self._masks.decode(labels.read(part), sample.mask_name)
+            image, mask = mask.under(scene.read(part, channels))
+        return image, mask.values
+
+
+def _is_large_map(entry: Labelled) -> bool:
+    files = entry.sample.image_name, entry.sample.mask_name
+    is_large = entry.size[0] * entry.size[1] > _MOST_DECODED_WHOLE and not entry.found.lossy
+    return is_large and has_rasterio() and all(reads_by_windows(Path(file)) for file in files)
+
+
+def _is_mixed(labels: np.ndarray, largest_share: float) -> bool:
+    if largest_share == 1:
+        return True
+    counts = np.bincount(labels[labels != IGNORE], minlength=1)
+    return bool(counts.max() < largest_share * counts.sum())
 
 
 def _pixel_of(region: np.ndarray, rng: np.random.Generator) -> Size | None:

@@ -5,72 +5,52 @@ Each is 0, with a zero gradient, for a batch in which every pixel is ignored.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from memfit.errors import require
+from memfit.errors import UserError
 from memfit.segmentation import IGNORE
 
-_TERMS = ("cross_entropy", "focal", "bootstrapped", "dice")
 _TINY = 1e-12
-
-
-@dataclass
-class LossSettings:
-    name: str = "cross_entropy"
-    class_weights: Any = None
-    gamma: float = 2.0
-    top_k: int = 4096
-    threshold: float = 0.3
-    dice_weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        expected = f"one of {', '.join(_TERMS)}, or several joined by +"
-        require(set(self.terms) <= set(_TERMS), "loss.name", self.name, expected)
-        require(self.top_k >= 1, "loss.top_k", self.top_k, "at least 1")
-        for key in ("gamma", "threshold", "dice_weight"):
-            value = getattr(self, key)
-            require(0 <= value < math.inf, f"loss.{key}", value, "at least 0")
-        weights = self.class_weights
-        numbers = isinstance(weights, list) and all(
-            isinstance(weight, int | float) and 0 <= weight < math.inf for weight in weights
-        )
-        valid = weights in (None, "balanced") or (numbers and any(weights))
-        require(valid, "loss.class_weights", weights, "balanced, or a number from 0 up a class")
-
-    @property
-    def terms(self) -> list[str]:
-        return [term.strip() for term in self.name.split("+")]
-
-    def unused(self) -> set[str]:
-        owners = dict(gamma="focal", top_k="bootstrapped", threshold="bootstrapped")
-        owners |= dict(dice_weight="dice")
-        return {key for key, term in owners.items() if term not in self.terms}
-
-    def build(self, class_pixels: Sequence[int]) -> nn.Module:
-        weights = self.class_weights
-        if weights == "balanced":  # Median frequency balancing.
-            pixels = torch.tensor(class_pixels, dtype=torch.float64)
-            weights = torch.where(pixels > 0, pixels[pixels > 0].median() / pixels, 0).tolist()
-        count = len(class_pixels)
-        fits = weights is None or len(weights) == count
-        require(fits, "loss.class_weights", weights, f"{count} numbers long, one a class")
-        terms = {
-            "cross_entropy": CrossEntropy(weights),
-            "focal": Focal(self.gamma, weights),
-            "bootstrapped": BootstrappedCrossEntropy(self.top_k, self.threshold, weights),
-            "dice": Dice(self.dice_weight, weights),
-        }
-        return Sum([terms[term] for term in self.terms])
 
 
 class Sum(nn.ModuleList):
     def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
         return torch.stack([term(logits, masks) for term in self]).sum()
+
+
+class WithAuxiliary(nn.Module):
+    """Without weights, each output counts half as much as the one before, and all sum to 1."""
+
+    def __init__(self, loss: nn.Module, weights: Sequence[float] | None) -> None:
+        super().__init__()
+        self.loss, self.weights = loss, weights
+
+    def forward(self, outputs: list[Tensor], masks: Tensor) -> Tensor:
+        halves = [0.5**depth for depth in range(len(outputs))]
+        weights = [1, *self.weights] if self.weights else [half / sum(halves) for half in halves]
+        if len(weights) != len(outputs):
+            fitting = [*weights[1:], *[0.4] * len(outputs)][: len(outputs) - 1]
+            raise UserError(
+                f"loss.aux_weights has {len(weights) - 1} numbers, and the model {len(fitting)} "
+                f"auxiliary outputs. Set 'loss.aux_weights=[{','.join(map(str, fitting))}]'"
+            )
+        pairs = zip(weights, outputs, strict=True)
+        return torch.stack([weight * self.loss(logits, masks) for weight, logits in pairs]).sum()
+
+
+class Own(nn.Module):
+    """The user's loss, which gets the masks in the type that torch's own losses take."""
+
+    def __init__(self, loss: Any) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, logits: Tensor, masks: Tensor) -> Any:
+        return self.loss(logits, masks.long())
 
 
 class _PixelLoss(nn.Module):
@@ -141,6 +121,54 @@ class BootstrappedCrossEntropy(_PixelLoss):
         return torch.where(count > self.top_k, above_threshold, highest).mean()
 
 
+class HardExamples(_PixelLoss):
+    """The mean over the pixels whose true class has a probability below `threshold`.
+
+    If fewer than `least` for each image are, it is over that many of the batch's hardest.
+    """
+
+    def __init__(self, threshold: float, least: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.threshold, self.least = threshold, least
+
+    def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
+        losses = self.cross_entropies(logits, masks)
+        rank = max(1, losses.numel() - self.least * len(losses))
+        first_left_out = losses.detach().flatten().kthvalue(rank).values
+        weights = self.pixel_weights(masks) * (
+            losses > first_left_out.clamp(max=-math.log(self.threshold))
+        )
+        total = weights.sum()
+        return (losses * weights).sum() / torch.where(total > 0, total, 1)
+
+
+class Lovasz(_PixelLoss):
+    """The Lovász extension of one minus IoU over the whole batch, averaged over its classes."""
+
+    def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
+        counted, losses, present = masks != self.ignore_index, [], []
+        for label, probabilities in enumerate(logits.softmax(1).unbind(1)):
+            truth = masks == label
+            errors = torch.where(truth, 1 - probabilities, probabilities) * counted
+            losses.append((errors * _lovasz_weights(errors.detach(), truth)).sum())
+            present.append(truth.sum() > 0)
+        weights = torch.stack(present) * (1 if self.weights is None else self.weights)
+        total = weights.sum()
+        return (torch.stack(losses) * weights).sum() / torch.where(total > 0, total, 1)
+
+
+def _lovasz_weights(errors: Tensor, truth: Tensor) -> Tensor:
+    """How much IoU falls as each pixel turns wrong, from the largest error down."""
+    order = errors.flatten().sort(descending=True, stable=True).indices
+    is_true = truth.flatten().gather(0, order)
+    # Differences of the IoUs themselves would vanish in float32, over millions of pixels.
+    dtype = torch.promote_types(errors.dtype, torch.float32)
+    overlap = (is_true.sum() - is_true.cumsum(0)).to(dtype)
+    union = (is_true.sum() + (~is_true).cumsum(0)).to(dtype)
+    steps = torch.where(is_true, 1, overlap / (union - 1).clamp(min=1)) / union
+    return torch.zeros_like(steps).scatter(0, order, steps).view_as(errors)
+
+
 class Dice(_PixelLoss):
     """One minus the soft Dice score over the whole batch, averaged over the classes it holds."""
 
@@ -149,8 +177,10 @@ class Dice(_PixelLoss):
         self.factor = factor
 
     def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
-        classes = torch.arange(logits.shape[1], device=masks.device).view(1, -1, 1, 1)
-        truth, axes = masks[:, None] == classes, (0, 2, 3)
+        classes = torch.arange(logits.shape[1], device=masks.device).view(
+            -1, *[1] * (masks.ndim - 1)
+        )
+        truth, axes = masks[:, None] == classes, (0, *range(2, logits.ndim))
         probabilities = logits.softmax(1) * (masks[:, None] != self.ignore_index)
         overlap, true = (probabilities * truth).sum(axes), truth.sum(axes)
         scores = 2 * overlap / (probabilities.sum(axes) + true).clamp(min=1)

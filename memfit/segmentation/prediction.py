@@ -1,34 +1,47 @@
-"""Writes the masks of unlabelled images."""
+"""Writes the masks of unlabelled images, and of maps with their place on Earth."""
 
+import io
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
+import tifffile
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from memfit.bars import bar
+from memfit.data import maps
 from memfit.data.decoding import read_raster
-from memfit.data.destinations import for_each_image
+from memfit.data.destinations import for_each_image, is_somebodys
+from memfit.data.geometry import Size
 from memfit.data.preprocessing import as_rgb
-from memfit.errors import UserError, require_choice
-from memfit.files import replacing
+from memfit.data.raster import Raster
+from memfit.errors import UserError, require, require_choice
+from memfit.files import CREATOR, replacing
 from memfit.segmentation.classes import Classes
 from memfit.segmentation.pictures import overlay
 from memfit.segmentation.readers import cityscapes
 from memfit.segmentation.segmenter import Segmenter
 
-_FORMATS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF"}
-_SIGNATURE = b"Software\0memfit"
+_MOST_PIXELS_WHOLE = 1 << 26
+_TILE, _CONTEXT = 1024, 128
+_NO_CLASS = -1
 
 
 @dataclass
 class PredictSettings:
     overlays: bool = False
     ids: str = "classes"
+    probabilities: bool = False
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("predict.ids", self.ids, ("classes", "cityscapes"))
+        whole_blocks = self.tile is None or (self.tile > 0 and self.tile % 256 == 0)
+        require(whole_blocks, "predict.tile", self.tile, "a multiple of 256")
 
 
 @dataclass
@@ -38,57 +51,133 @@ class MaskWriter:
     settings: PredictSettings
 
     def __post_init__(self) -> None:
-        self._prepared = 0
-        official = [name for name, _, _ in cityscapes.CLASSES]
-        if self.settings.ids == "cityscapes" and len(self.classes.names) != len(official):
-            raise UserError(
-                f"predict.ids=cityscapes needs its {len(official)} classes, and this run has "
-                f"{len(self.classes.names)}. Leave it out."
-            )
+        self._prepared: Size | None = None
+        numbers, self._palette = self.classes.numbers, None
+        # By label. The last is for a pixel without a class.
+        self._values = np.array([*numbers, 65535], np.uint16)
+        if self.settings.ids == "cityscapes":
+            if len(numbers) != len(cityscapes.CLASSES):
+                raise UserError(
+                    f"predict.ids=cityscapes needs its {len(cityscapes.CLASSES)} classes, and this "
+                    f"run has {len(numbers)}. Leave it out."
+                )
+            self._values = np.array([*(each for _, each, _ in cityscapes.CLASSES), 0], np.uint8)
+        elif numbers[-1] < 255:
+            self._values, self._palette = np.array([*numbers, 255], "u1"), np.zeros((256, 3), "u1")
+            self._palette[numbers] = self.classes.colours
 
     def write_all(self, source: Path, output: Path) -> Iterator[str]:
-        return for_each_image(source, output, list(_FORMATS), _SIGNATURE, self._write)
+        return for_each_image(source, output, [".png", ".tif", ".tiff"], self._write)
 
     def _write(self, source: Path, target: Path) -> Iterator[str]:
-        raster = read_raster(source)
-        image, preprocessing = raster.shades(), self.segmenter.preprocessing
-        height, width, channels = image.shape
-        if fault := preprocessing.fault(source, channels, image.dtype.name):
-            raise UserError(fault)
-        if image.dtype != np.uint8 and preprocessing.window is None:
+        self._non_finite, self._was_scaled_down = 0, False
+        extra = target.with_suffix(".probabilities.tif") if self.settings.probabilities else None
+        if extra and is_somebodys(extra):
+            raise UserError(f"{extra} exists, and memfit did not write it. Choose another output.")
+        geotiff = target.with_suffix(".tif") if target.suffix.lower() == ".png" else target
+        is_map = maps.is_georeferenced(source) and maps.reads_by_windows(source)
+        if is_map and not maps.has_rasterio():
+            yield f'{source} is georeferenced. To keep that, run: pip install ".[geo]"'
+        elif is_map and is_somebodys(geotiff):
+            yield f"{geotiff} is not memfit's, so no map is written. Choose another output."
+        elif is_map:
+            yield from self._write_map(source, geotiff, extra)
+            if geotiff != target:
+                maps.copy_as_png(geotiff, target)
+        if not (is_map and maps.has_rasterio()) or is_somebodys(geotiff):
+            self._write_image(source, target, extra)
+        if self._was_scaled_down:
             yield f"{source} has 16 bits and the training images had 8, so it is scaled down."
-        if height * width > self._prepared:
-            self.segmenter.prepare((height, width))
-            self._prepared = height * width
-        labels = self.segmenter.labels(image)
-        if unknown := int((labels < 0).sum()):
-            yield f"{source}: {unknown:,} pixels had non-finite logits, and have no class."
-        if (void := raster.void()) is not None:
-            labels[void] = -1
-        _save(self._picture(labels), target)
+        if self._non_finite:
+            yield f"{source}: {self._non_finite:,} pixels had non-finite logits, and have no class."
+
+    def _write_image(self, source: Path, target: Path, extra: Path | None) -> None:
+        raster = read_raster(source)
+        labels, shares = self._labelled(raster, raster.void(), source)
+        picture = Image.fromarray(self._values[labels])
+        if self._palette is not None:
+            picture.putpalette(self._palette.tobytes())
+        signature = PngInfo()
+        signature.add_text("Software", "memfit")
+        with replacing(target, "output") as file:
+            kind = "PNG" if target.suffix.lower() == ".png" else "TIFF"
+            picture.save(file, kind, pnginfo=signature, software=CREATOR)
+        if extra:
+            content = io.BytesIO()
+            layout = dict(photometric="minisblack", planarconfig="separate", compression="zlib")
+            tifffile.imwrite(content, shares, software=CREATOR, **layout)  # type: ignore[arg-type]
+            with replacing(extra, "output") as file:
+                file.write(content.getvalue())
+        self._draw(raster, labels, target)
+
+    def _write_map(self, source: Path, target: Path, extra: Path | None) -> Iterator[str]:
+        with maps.Map(source) as scene, ExitStack() as files:
+            values, names = self._values, self.classes.names
+            mask = files.enter_context(scene.twin(target, 1, values.dtype, int(values[-1])))
+            if self._palette is not None:
+                mask.write_colormap(1, dict(enumerate(map(tuple, self._palette.tolist()))))
+            if extra:
+                odds = files.enter_context(scene.twin(extra, len(names), np.float32, np.nan))
+                odds.descriptions = tuple(names)
+            tiles = list(self._tiles(scene.size))
+            if len(tiles) > 1:
+                yield f"{source} is labelled in {len(tiles):,} tiles. predict.tile sets their side."
+            for tile, seen, inner in bar(tiles, source.name):
+                raster = scene.read(seen, self._channels())
+                voids = [each for each in (raster.void(), scene.masked(seen)) if each is not None]
+                labels, shares = self._labelled(raster, np.any(voids, 0) if voids else None, source)
+                window = tuple((side.start, side.stop) for side in tile)
+                mask.write(values[labels[inner]], 1, window=window)
+                if extra:
+                    odds.write(shares[:, inner[0], inner[1]], window=window)
+            if len(tiles) == 1:
+                self._draw(raster, labels, target)
+
+    def _channels(self) -> int:
+        """How many of a file's bands may be wanted."""
+        preprocessing = self.segmenter.preprocessing
+        return max(preprocessing.chosen) + 1 if preprocessing.chosen else preprocessing.channels
+
+    def _tiles(self, size: Size) -> Iterator[tuple[maps.Part, maps.Part, maps.Part]]:
+        """Each tile, the part that the network sees for it, and the tile's place in that."""
+        is_small = size[0] * size[1] <= _MOST_PIXELS_WHOLE
+        scaled_alike = self.segmenter.scale_of(size) == self.segmenter.scale_of((1, 1))
+        step = self.settings.tile or (max(size) if is_small else _TILE)
+        sides = []
+        for length in size:
+            own = []
+            for start in range(0, length, step if scaled_alike else length):
+                stop = min(start + step, length) if scaled_alike else length
+                low, high = max(0, start - _CONTEXT), min(length, stop + _CONTEXT)
+                own.append((slice(start, stop), slice(low, high), slice(start - low, stop - low)))
+            sides.append(own)
+        for rows, columns in product(*sides):
+            yield (rows[0], columns[0]), (rows[1], columns[1]), (rows[2], columns[2])
+
+    def _labelled(
+        self, raster: Raster, void: np.ndarray | None, source: Path
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The labels, and if they are wanted the probabilities."""
+        image, segmenter, wanted = raster.shades(), self.segmenter, self.settings.probabilities
+        size, preprocessing = image.shape[:2], segmenter.preprocessing
+        if fault := preprocessing.fault(source, image.shape[2], image.dtype.name):
+            raise UserError(fault)
+        self._was_scaled_down |= image.dtype != np.uint8 and preprocessing.window is None
+        if self._prepared != (largest := segmenter.largest_of([self._prepared or size, size])):
+            segmenter.prepare(size, wanted)
+            self._prepared = largest
+        if wanted:
+            labels, shares = segmenter.probabilities(image)
+        else:
+            labels, shares = segmenter.labels(image), np.empty((0, *size), np.float32)
+        self._non_finite += int((labels < 0).sum())
+        if void is not None:
+            labels[void], shares[:, void] = _NO_CLASS, np.nan
+        return labels, shares
+
+    def _draw(self, raster: Raster, labels: np.ndarray, target: Path) -> None:
         if self.settings.overlays:
-            drawn = overlay(as_rgb(preprocessing.levels(image)), labels, self.classes.colours)
-            _save(Image.fromarray(drawn), target.parent / "overlays" / f"{target.stem}.jpg")
-
-    def _picture(self, labels: np.ndarray) -> Image.Image:
-        """A pixel without a class gets the highest value, or for Cityscapes 0."""
-        if self.settings.ids == "cityscapes":
-            ids = np.array([*(label_id for _, label_id, _ in cityscapes.CLASSES), 0], np.uint8)
-            return Image.fromarray(ids[labels])
-        numbers = self.classes.numbers
-        if numbers[-1] >= 255:
-            return Image.fromarray(np.array([*numbers, 65535], np.uint16)[labels])
-        picture = Image.fromarray(np.array([*numbers, 255], np.uint8)[labels])
-        palette = np.zeros((256, 3), np.uint8)
-        palette[numbers] = self.classes.colours
-        picture.putpalette(palette.tobytes())
-        return picture
-
-
-def _save(picture: Image.Image, path: Path) -> None:
-    signature = PngInfo()
-    signature.add_text("Software", "memfit")
-    options = {"quality": 90} if path.suffix == ".jpg" else {}
-    kind = _FORMATS.get(path.suffix.lower(), "JPEG")
-    with replacing(path, "output") as file:
-        picture.save(file, kind, pnginfo=signature, software=_SIGNATURE.decode(), **options)
+            shown = as_rgb(self.segmenter.preprocessing.levels(raster.shades()))
+            with replacing(target.parent / "overlays" / f"{target.stem}.jpg", "output") as file:
+                picture = Image.fromarray(overlay(shown, labels, self.classes.colours))
+                picture.save(file, "JPEG", quality=90)

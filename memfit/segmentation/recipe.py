@@ -22,8 +22,8 @@ from memfit.segmentation.check import Checked, check
 from memfit.segmentation.classes import Classes
 from memfit.segmentation.datasets import TrainingSet
 from memfit.segmentation.facts import Facts
-from memfit.segmentation.losses import LossSettings
-from memfit.segmentation.networks import FullSize, OneOutput
+from memfit.segmentation.loss_settings import LossSettings
+from memfit.segmentation.networks import FullSize, Logits
 from memfit.segmentation.pictures import side_by_side
 from memfit.segmentation.prediction import MaskWriter, PredictSettings
 from memfit.segmentation.readers import find_corpus
@@ -67,9 +67,9 @@ class SegmentationRecipe:
 
         torch.manual_seed(self.seed)
         network = self.model.build(classes, channels, download)
-        model = FullSize(network, classes, self.model.padded_size)
+        model = FullSize(network, classes, self.model.padded_size, bool(self.loss.aux_weights))
         loss_fn = self.loss.build(known.class_pixels)
-        return Workload(model, network, loss_fn, example, known.crop, stride)
+        return Workload(model, network, loss_fn, example, known.crop, stride, notices=model.notices)
 
     def assumed_facts(self) -> tuple[Record, list[str]] | None:
         data = self.data
@@ -129,11 +129,12 @@ class SegmentationRecipe:
             "class_names": classes.names,
             "colours": classes.colours,
             "scale": self.data.scale,
+            "short_side": self.data.short_side,
         }
-        module = OneOutput(network, len(classes.names))
+        module = Logits(network, len(classes.names))
         return Exportable(module, facts.preprocessing(self.data), ["logits"], metadata)
 
     def _segmenter(self, model: Model, predictors: Predictors) -> Segmenter:
         module, preprocessing = model.workload.model, Facts.of(model.facts).preprocessing(self.data)
         assert isinstance(module, FullSize)
-        return Segmenter(module, preprocessing, self.data.scale, self.inference, predictors)
+        return Segmenter(module, preprocessing, self.data.scale_of, self.inference, predictors)

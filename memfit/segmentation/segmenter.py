@@ -1,5 +1,6 @@
 """From an image to its labels, inside the memory budget."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,24 +24,33 @@ _BAND_LOGITS = 1 << 19
 class Segmenter:
     model: FullSize
     preprocessing: Preprocessing
-    scale: float
+    scale_of: Callable[[Sequence[int]], float]
     settings: ValidationSettings
     predictor_for: Predictors
 
     def __post_init__(self) -> None:
-        settings = self.settings
-        self._scales = [self.scale * factor for factor in settings.scales]
-        self._direct = self._scales == [1] and not settings.flip and not settings.window
-        self._predictor = self.predictor_for(Labeller(self.model) if self._direct else self.model)
+        self._of_labels = self.predictor_for(Labeller(self.model))
+        self._of_logits = self.predictor_for(self.model)
         self._dtype = next(self.model.parameters()).dtype
 
-    def prepare(self, size: Size) -> Plan:
+    def _scales(self, size: Sequence[int]) -> list[float]:
+        return [self.scale_of(size) * factor for factor in self.settings.scales]
+
+    def _is_direct(self, size: Sequence[int]) -> bool:
+        return self._scales(size) == [1] and not self.settings.flip and not self.settings.window
+
+    def largest_of(self, sizes: Iterable[Size]) -> Size:
+        """The one that is largest as the network sees it."""
+        return max(sizes, key=lambda size: size[0] * size[1] * self.scale_of(size) ** 2)
+
+    def prepare(self, size: Size, logits: bool = False) -> Plan:
         """Plan for an image of this size, or say which windows would fit."""
-        largest = scaled(size, max(self._scales))
+        largest = scaled(size, max(self._scales(size)))
         window = self.settings.window_size or largest
         seen = min(window[0], largest[0]), min(window[1], largest[1])
         try:
-            return self._plan(self._predictor, seen)
+            is_direct = self._is_direct(size) and not logits
+            return self._plan(self._of_labels if is_direct else self._of_logits, seen)
         except BudgetError as error:
             side = self._window_that_fits(max(seen))
             changes = [f"validation.window={side}"] if side else []
@@ -48,32 +58,46 @@ class Segmenter:
 
     def labels(self, image: np.ndarray) -> np.ndarray:
         """In int16, at the image's own size. `IoU.NON_FINITE` stands where the logits were that."""
+        if self._is_direct(image.shape[:2]):
+            return self._run(self._of_labels, self.preprocessing.levels(image)).numpy()
+        labels = np.empty(image.shape[:2], np.int16)
+        for rows, logits in self._bands(image):
+            labels[rows] = labels_from(logits[None])[0].numpy()
+        return labels
+
+    def probabilities(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels, and each class's probabilities in float32."""
+        labels = np.empty(image.shape[:2], np.int16)
+        shares = np.empty((self.model.classes, *labels.shape), np.float32)
+        for rows, logits in self._bands(image):
+            labels[rows], shares[:, rows] = labels_from(logits[None])[0], logits.softmax(0)
+        return labels, shares
+
+    def _bands(self, image: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
+        """The mean logits of all views, from the top down."""
         levels, (height, width) = self.preprocessing.levels(image), image.shape[:2]
-        if self._direct:
-            return self._run(levels).numpy()
         views = []
-        for scale in self._scales:
+        for scale in self._scales((height, width)):
             view = resize_image(levels, scaled((height, width), scale))
             window = self.settings.window_size or view.shape[:2]
             views.append(SlidingLogits(view, window, self.settings.overlap, self._logits))
-        labels = np.empty((height, width), np.int16)
         band = max(1, _BAND_LOGITS // (self.model.classes * width))
         for start in range(0, height, band):
             stop = min(start + band, height)
             logits = torch.stack([v.resized_rows(start, stop, (height, width)) for v in views])
-            labels[start:stop] = labels_from(logits.mean(0, keepdim=True))[0].numpy()
-        return labels
+            yield slice(start, stop), logits.mean(0)
 
     def _logits(self, levels: np.ndarray) -> Tensor:
-        logits = self._run(levels).to(self._dtype)
+        logits = self._run(self._of_logits, levels).to(self._dtype)
         if self.settings.flip:
-            for own, mirrored in zip(logits, self._run(levels[:, ::-1]), strict=True):
+            flipped = self._run(self._of_logits, levels[:, ::-1])
+            for own, mirrored in zip(logits, flipped, strict=True):
                 own.add_(mirrored.flip(-1)).div_(2)
         return logits
 
-    def _run(self, levels: np.ndarray) -> Tensor:
+    def _run(self, predictor: Predictor, levels: np.ndarray) -> Tensor:
         images = padded(self.preprocessing.tensor(levels)[None], self.model.fit)
-        output: Tensor = self._predictor.predict(images.to(self._dtype))
+        output: Tensor = predictor.predict(images.to(self._dtype))
         return output[0, ..., : levels.shape[0], : levels.shape[1]]
 
     def _plan(self, predictor: Predictor, size: Size) -> Plan:
@@ -81,10 +105,10 @@ class Segmenter:
         return predictor.prepare_predict(torch.empty(shape, dtype=self._dtype))
 
     def _window_that_fits(self, longest: int) -> int | None:
-        predictor, side = self.predictor_for(self.model), 1 << (longest - 1).bit_length()
+        side = 1 << (longest - 1).bit_length()
         while (side := side // 2) >= max(self.model.fit((1, 1))):
             try:
-                self._plan(predictor, (side, side))
+                self._plan(self._of_logits, (side, side))
             except BudgetError:
                 continue
             return side

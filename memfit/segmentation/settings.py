@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,8 @@ from memfit.data.settings import SharedDataSettings
 from memfit.errors import UserError, require, require_choice
 
 FORMATS = ("auto", "folders", "list", "coco", "cityscapes", "labelme", "cvat", "yolo")
+_LONGEST_SIDE = 4
+"""Times `data.short_side`."""
 
 
 @dataclass
@@ -32,6 +35,7 @@ class DataSettings(SharedDataSettings):
     group_by: str | None = None
 
     crop: Any = "auto"
+    short_side: int | None = None
     channels: list[int] | None = None
     window: list[float] | None = None
     mean: list[float] | None = None
@@ -72,11 +76,18 @@ class DataSettings(SharedDataSettings):
 
     def _check_pixels(self) -> None:
         self._require("crop", self.crop == "auto" or self.crop_size, "")
+        self._require("short_side", (self.short_side or 0) >= 16, "at least 16")
         self._require("channels", min(self.channels or [-1]) >= 0, "a list of indices from 0")
         bounds = self.window or []
         ordered = len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf
         self._require("window", ordered, "[low,high]")
         self._require("std", min(self.std or [0]) > 0, "one positive number a channel")
+
+    def scale_of(self, size: Sequence[int]) -> float:
+        """The factor for an image of this height and width."""
+        if self.short_side is None:
+            return self.scale
+        return self.scale * self.short_side / max(min(size), max(size) / _LONGEST_SIDE)
 
     @property
     def class_count(self) -> int | None:

@@ -25,7 +25,7 @@ def _load(masks: MaskFormat, classes: Classes, entry: Labelled) -> Loaded:
 class MaskValidation(Validation[Loaded, Scores]):
     def __init__(self, checked: Checked, split: str, segmenter: Segmenter) -> None:
         self._classes, self._segmenter = checked.facts.classes, segmenter
-        self._largest = max((entry.size for entry in checked.split(split)), key=np.prod)
+        self._largest = segmenter.largest_of(entry.size for entry in checked.split(split))
         super().__init__(checked.split(split), partial(_load, checked.masks, self._classes))
 
     def prepare(self) -> Plan:

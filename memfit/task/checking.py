@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -61,6 +61,9 @@ class CheckedSet(ABC, Generic[E, F]):
         """The task's part of the report on each split, and on all of them."""
         return {}
 
+    def size_name(self, size: Sequence[int]) -> str:
+        return f"{size[1]}x{size[0]}"
+
     @property
     def entries(self) -> list[E]:
         return [entry for split in self.splits.values() for entry in split]
@@ -94,10 +97,15 @@ class CheckedSet(ABC, Generic[E, F]):
                 for name, split in self.splits.items()
                 if split
             },
-            "sizes": {f"{width}x{height}": n for (height, width), n in sizes.most_common()},
+            "sizes": {self.size_name(size): count for size, count in sizes.most_common()},
             "held_out": self.held_out,
             **self.details(),
         }
+
+    def pool(self) -> None:
+        """For cross-validation, the set's own validation samples join the rest."""
+        self.splits["train"] += self.splits["val"]
+        self.splits["val"] = []
 
     def set_aside(
         self,

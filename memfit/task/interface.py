@@ -27,12 +27,16 @@ class Workload:
     network: nn.Module
     """The part of the model that has the weights, under the names that are stored."""
     loss_fn: nn.Module
-    example: Callable[[int, tuple[int, int]], tuple[Any, Any]]
-    """Makes random inputs and targets, given a batch size and a height and width."""
-    crop: tuple[int, int]
+    example: Callable[[int, Any], tuple[Any, Any]]
+    """Makes random inputs and targets, given a batch size and a crop's sides."""
+    crop: tuple[int, ...]
     stride: int
     scale: float | None = None
     """Where nothing is cropped, the `data.scale` that leads to an input of the crop's size."""
+    smallest_crop: tuple[int, ...] | None = None
+    """Where the network is made to suit the crop, the least that it takes."""
+    notices: Callable[[], list[str]] = list
+    """What the latest step has shown that the user should know, each only once."""
 
     def load_weights(self, state: dict[str, Any]) -> None:
         try:
@@ -66,6 +70,7 @@ class Exportable:
     metadata: Record
     own_formats: dict[str, Callable[[], bytes]] = field(default_factory=dict)
     """By suffix. They take ONNX's place where no format is asked for."""
+    sides: int = 2
     advice: str = ""
     """What another program must be told, to use it rightly."""
 

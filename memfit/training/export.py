@@ -51,11 +51,11 @@ class _Deployed(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: nn.Module, preprocessing: Preprocessing) -> None:
+    def __init__(self, model: nn.Module, preprocessing: Preprocessing, sides: int) -> None:
         super().__init__()
         self.model, self.bgr = model, preprocessing.bgr
-        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1))
+        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, *[1] * sides))
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, *[1] * sides))
 
     def forward(self, images: Tensor) -> Any:
         images = (images - self.mean) / self.std
@@ -67,11 +67,14 @@ def _write_onnx(path: Path, model: Model) -> str:
     import_extra("onnxscript", "export", "ONNX export")
     runtime = import_extra("onnxruntime", "export", "ONNX export")
     exportable, stride = model.recipe.exportable(model), model.workload.stride
-    deployed = _Deployed(exportable.module, exportable.preprocessing).float().eval()
+    deployed = (
+        _Deployed(exportable.module, exportable.preprocessing, exportable.sides).float().eval()
+    )
     channels = exportable.preprocessing.channels
-    cells = max(2, 128 // stride)
+    cells = max(2, 128 // stride) if exportable.sides == 2 else 2
+    sides = [cells, cells + 2, cells][: exportable.sides]
     traced, other = (
-        torch.rand(batch, channels, (cells + more) * stride, (cells + 2 + more) * stride)
+        torch.rand(batch, channels, *((side + more) * stride for side in sides))
         for batch, more in ((2, 0), (1, 1))
     )
     try:
@@ -103,7 +106,7 @@ def _write_onnx(path: Path, model: Model) -> str:
 
 def _exported(deployed: _Deployed, example: Tensor, outputs: list[str]) -> Any:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    free = dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)
+    free = dict.fromkeys((0, *range(2, example.ndim)), torch.export.Dim.DYNAMIC)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             deployed,

@@ -9,6 +9,7 @@ from torch import nn
 from memfit.autoscale import Autoscaler, Plan
 from memfit.autoscale.state.resident import Resident
 from memfit.task.interface import Predictor, Workload
+from memfit.training.average import WeightAverage
 from memfit.training.optimisation import OptimSettings
 from memfit.training.passes import MeasuredPredictor
 from memfit.training.peak import PeakMemory
@@ -34,7 +35,9 @@ class Learner:
         self._options, self._clip_norm = memory.options(train), optim.clip_norm
         for module in (workload.model, workload.loss_fn):
             module.to(device, train.dtype).train()
-        self._optimizer = optim.build(workload.model)
+        self._optimizer = optim.build(workload.network)
+        decay = optim.ema_decay
+        self._average = WeightAverage(workload.network, decay) if decay else None
         self._planning = Planning(workload, self._optimizer, train, memory, processes)
         self._auto = self._planning.autoscaler()
         self._steps = 0
@@ -51,7 +54,7 @@ class Learner:
         """Returns the loss, and whether the step was skipped as non-finite."""
         batch = as_dtype(batch, self._train.dtype)
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("lr_mult", 1)
         with self._measured() if self._steps < _MEASURED_STEPS else nullcontext():
             self._auto.backward(*batch)
             if not self._auto.skipped:
@@ -59,8 +62,14 @@ class Learner:
                     nn.utils.clip_grad_norm_(self._workload.model.parameters(), self._clip_norm)
                 self._optimizer.step()
             self._optimizer.zero_grad()
+        if self._average and not self._auto.skipped:
+            self._average.update()
         self._steps += 1
         return self._auto.loss_value, self._auto.skipped
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Inside, the network has the weights that are validated and stored."""
+        return self._average.applied() if self._average else nullcontext()
 
     def predictor_for(self, module: nn.Module) -> Predictor:
         auto = Autoscaler(
@@ -76,10 +85,13 @@ class Learner:
             "model": self._workload.network.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "autoscaler": self._auto.state_dict(),
+            **(self._average.state_dict() if self._average else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._workload.load_weights(state["model"])
+        if self._average:
+            self._average.load_state_dict(state)
         self._optimizer.load_state_dict(state["optimizer"])
         self._auto.load_state_dict(state["autoscaler"])
 

@@ -10,6 +10,7 @@ import torch
 
 from memfit.autoscale.plan import format_bytes
 from memfit.data.feeding import Batches, Feeder
+from memfit.data.geometry import shown
 from memfit.data.order import Steps, seed_step
 from memfit.files import WriteError
 from memfit.task.checking import CheckedSet
@@ -25,6 +26,7 @@ from memfit.training.reporting import Reporter, conclusion, say, warn
 from memfit.training.run_folder import RunFolder
 from memfit.training.settings import MemorySettings, TrainSettings
 from memfit.training.stopping import Ending, Watch
+from memfit.training.trackers import started
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Run:
     train: TrainSettings
     optim: OptimSettings
     memory: MemorySettings
+    loggers: list[str]
     config: dict[str, Any]
     """Everything that was set, in plain types. It is stored with the weights."""
     companions: dict[str, dict[str, Any]]
@@ -73,7 +76,7 @@ class Trainer:
         say(f"Model: {type(work.network).__name__}, {weights:,} parameters")
         say(
             f"Recipe: {self._last_step:,} steps, batch {run.train.batch_size}, "
-            f"crop {work.crop[0]} × {work.crop[1]}, {run.train.precision}"
+            f"crop {shown(work.crop)}, {run.train.precision}"
         )
         say(self._learner.prepare())
         peak = self._validation.prepare().peak_bytes
@@ -88,9 +91,12 @@ class Trainer:
         size = run.train.batch_size
         order = Steps(self._samples, size, run.seed, run.processes.shard_of(size))
         load = Batches(self._training_set, order.keys)
+        trackers = started(run.loggers, run.folder, run.config, progress.step > 0)
         with (
             self._watch,
-            closing(Reporter(run.folder, progress.step, self._last_step)) as self._reporter,
+            closing(
+                Reporter(run.folder, progress.step, self._last_step, trackers)
+            ) as self._reporter,
             closing(self._feeder.feed(load, range(progress.step, self._last_step))) as batches,
         ):
             try:
@@ -115,6 +121,8 @@ class Trainer:
         rate = run.optim.rate(progress.step, self._last_step, progress.plateaus)
         seed_step(run.seed, progress.step, run.device)
         progress.stepped(*self._learner.step(batch, rate))
+        for text in self._model.workload.notices():
+            warn(text)
         self._reporter.step(progress.step, progress.loss, rate, self._learner.peak.bytes)
 
     def _between_steps(self) -> Ending | None:
@@ -153,7 +161,8 @@ class Trainer:
         run, progress = self._run, self._progress
         over = SharedPass(self._feeder, run.processes, self._watch.ending)
         try:
-            evaluation = self._validation.run(over)
+            with self._learner.averaged():
+                evaluation = self._validation.run(over)
         except Exception:
             self._try_to_save("last.pt")
             raise

@@ -1,12 +1,16 @@
 """Optimisers and rate schedules: the `optim.*` keys."""
 
+import inspect
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from memfit.errors import require, require_choice
+from memfit.importing import call_target, import_target, takes
+from memfit.training.groups import Rule, freeze, multipliers, require_pattern
 
 _SCHEDULES = ("polynomial", "cosine", "constant", "step", "plateau")
 
@@ -22,6 +26,14 @@ class OptimSettings:
     eps: float = 1e-8
     amsgrad: bool = False
     clip_norm: float | None = None
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    groups: list[Any] = field(default_factory=list)
+    decay_norms_and_biases: bool = True
+    layer_decay: float = 1.0
+    frozen: list[str] = field(default_factory=list)
+    ema_decay: float | None = None
 
     schedule: str = "polynomial"
     warmup_steps: int = 0
@@ -48,14 +60,23 @@ class OptimSettings:
             "milestones": (self.schedule != "step" or bool(self.milestones), "a list of steps"),
             "factor": (0 < self.factor < 1, "above 0 and below 1"),
             "patience": (self.patience >= 1, "at least 1"),
+            "args": (bool(self._target_) or not self.args, "empty unless optim._target_ is set"),
+            "layer_decay": (0 < self.layer_decay <= 1, "above 0, and at most 1"),
+            "ema_decay": (0 <= (self.ema_decay or 0) < 1, "from 0 to below 1"),
         }
         for key, (holds, expected) in rules.items():
             require(holds, f"optim.{key}", getattr(self, key), expected)
+        for entry in self.groups:
+            Rule.of(entry)
+        for pattern in self.frozen:
+            require_pattern("optim.frozen", pattern)
 
     def unused(self) -> set[str]:
+        is_ours = not self._target_
         used = {
-            **dict.fromkeys(("momentum", "nesterov"), self.name == "sgd"),
-            **dict.fromkeys(("betas", "eps", "amsgrad"), self.name != "sgd"),
+            "name": is_ours,
+            **dict.fromkeys(("momentum", "nesterov"), is_ours and self.name == "sgd"),
+            **dict.fromkeys(("betas", "eps", "amsgrad"), is_ours and self.name != "sgd"),
             "min_lr": self.schedule != "constant",
             "power": self.schedule == "polynomial",
             "milestones": self.schedule == "step",
@@ -64,8 +85,20 @@ class OptimSettings:
         }
         return {key for key, is_used in used.items() if not is_used}
 
-    def build(self, model: nn.Module) -> torch.optim.Optimizer:
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
+    def build(self, network: nn.Module) -> torch.optim.Optimizer:
+        """Also freezes what is to be frozen. A group's `lr_mult` is its share of the rate."""
+        if self.frozen:
+            freeze(network, self.frozen)
+        rules = list(map(Rule.of, self.groups))
+        groups = multipliers(network, rules, self.layer_decay, self.decay_norms_and_biases)
+        weights = [
+            dict(
+                params=own, lr=self.lr * rate, lr_mult=rate, weight_decay=self.weight_decay * decay
+            )
+            for (rate, decay), own in groups.items()
+        ]
+        if self._target_:
+            return self._own(self._target_, weights)
         if self.name == "sgd":
             return torch.optim.SGD(
                 weights, self.lr, self.momentum, 0, self.weight_decay, self.nesterov
@@ -73,6 +106,23 @@ class OptimSettings:
         adam = torch.optim.AdamW if self.name == "adamw" else torch.optim.Adam
         first, second = self.betas
         return adam(weights, self.lr, (first, second), self.eps, self.weight_decay, self.amsgrad)
+
+    def _own(self, target: str, weights: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        kind = import_target("optim", target)
+        for key in ("lr", "weight_decay"):
+            require(
+                key not in self.args, "optim.args", self.args, f"without {key}: set optim.{key}"
+            )
+        decays = takes(kind, "weight_decay") or not self.weight_decay
+        require(decays, "optim.weight_decay", self.weight_decay, f"0, as {target} has no decay")
+        offered = dict(params=weights, lr=self.lr, weight_decay=self.weight_decay)
+        optimizer = call_target("optim", kind, self.args, offered)
+        expected = "an optimiser whose step needs no closure"
+        require(isinstance(optimizer, torch.optim.Optimizer), "optim._target_", target, expected)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        require(not closure or closure.default is None, "optim._target_", target, expected)
+        assert isinstance(optimizer, torch.optim.Optimizer)
+        return optimizer
 
     def rate(self, done: int, steps: int, plateaus: int = 0) -> float:
         """For the update that follows `done` others."""

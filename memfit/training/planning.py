@@ -96,7 +96,8 @@ class Planning:
                 deadline, "a smaller input", workload=replace(self.workload, crop=crop(cells))
             )
 
-        if cells := _largest(with_crop, error, 2, -(-longest // stride), power=2):
+        fewest, most = 2, 0 if self.workload.smallest_crop else -(-longest // stride)
+        if cells := _largest(with_crop, error, fewest, most, power=2):
             height, width = crop(cells)
             if self.workload.scale:
                 factor = self.workload.scale * height / self.workload.crop[0]

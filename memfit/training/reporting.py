@@ -1,8 +1,8 @@
-"""What a run shows: on the screen, and in TensorBoard."""
+"""What a run shows: on the screen, in TensorBoard, and in any other tracker."""
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -57,7 +57,10 @@ def conclusion(summary: dict[str, Any]) -> Iterator[str]:
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, done: int, steps: int) -> None:
+    def __init__(
+        self, folder: RunFolder, done: int, steps: int, trackers: Iterable[Any] = ()
+    ) -> None:
+        self._trackers = list(trackers)
         self._board: SummaryWriter | None = None
         if folder.writes:  # Events past a resumed run's checkpoint are of steps that it lost.
             self._board = SummaryWriter(str(folder.path), purge_step=done + 1 if done else None)
@@ -66,18 +69,18 @@ class Reporter:
         )
 
     def step(self, step: int, loss: float, rate: float, peak: int) -> None:
-        for name, value in (("loss", loss), ("lr", rate), ("peak_bytes", peak)):
-            if math.isfinite(value):
-                self._log("add_scalar", f"train/{name}", value, step)
+        self._scalars({"train/loss": loss, "train/lr": rate, "train/peak_bytes": peak}, step)
         shown = f"{loss:#.3g}" if math.isfinite(loss) else "skipped"
         self._bar.set_postfix_str(f"loss {shown}, memory {format_bytes(peak)}", refresh=False)
         self._bar.update()
 
     def evaluation(self, step: int, evaluation: Evaluation, name: str, best: bool) -> None:
-        for key, value in flattened(evaluation.metrics):
-            if value is not None:
-                tag = f"val_{key.replace('.', '/', 1)}" if "." in key else f"val/{key}"
-                self._log("add_scalar", tag, value, step)
+        metrics = {
+            f"val_{key.replace('.', '/', 1)}" if "." in key else f"val/{key}": value
+            for key, value in flattened(evaluation.metrics)
+            if value is not None
+        }
+        self._scalars(metrics, step)
         for number, picture in enumerate(evaluation.pictures):
             self._log("add_image", f"val/overlay_{number}", picture, step, dataformats="HWC")
         self._log("flush")
@@ -98,6 +101,24 @@ class Reporter:
         self._bar.close()
         self._log("close")
         self._board = None
+        self._track("close")
+        self._trackers = []
+
+    def _scalars(self, values: dict[str, float], step: int) -> None:
+        values = {tag: value for tag, value in values.items() if math.isfinite(value)}
+        for tag, value in values.items():
+            self._log("add_scalar", tag, value, step)
+        self._track("log", values, step)
+
+    def _track(self, method: str, *args: Any) -> None:
+        for tracker in list(self._trackers):
+            try:
+                getattr(tracker, method)(*args)
+            except Exception as error:  # A server that is down is no reason to lose a run.
+                self._trackers.remove(tracker)
+                warn(f"{type(tracker).__name__} failed ({error}), and gets nothing more.")
+                with suppress(Exception):
+                    tracker.close()
 
     def _log(self, method: str, *args: Any, **kwargs: Any) -> None:
         if self._board:

@@ -49,12 +49,12 @@ class Verification:
         memory: MemorySettings,
     ) -> None:
         side = min(max(_SIDE, 2 * workload.stride), min(workload.crop))
-        self.crop = rounded_up((side, side), workload.stride)
+        self.crop = workload.smallest_crop or rounded_up((side, side), workload.stride)
         self.batch_size = min(train.batch_size, _BATCH)
         self._workload, self._device = replace(workload, crop=self.crop), device
         for module in (workload.model, workload.loss_fn):
             module.to(device, torch.float64).train()
-        self._optimizer = optim.build(workload.model)
+        self._optimizer = optim.build(workload.network)
         micro = memory.options(train)["micro_batch"]
         micro = micro and min(micro, max(1, self.batch_size - 1))
         memory = replace(memory, budget="min", micro_batch=micro, accumulation_steps=None)

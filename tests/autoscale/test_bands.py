@@ -14,7 +14,7 @@ from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
 from memfit.models import FCHarDNet70, UNet
 from memfit.segmentation import IGNORE
-from memfit.segmentation.losses import LossSettings
+from memfit.segmentation.loss_settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.parity import assert_parity, assert_same, cross_entropy, images, labels

@@ -9,6 +9,7 @@ import torch
 from memfit.autoscale.device.budget import Budget
 from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
+from memfit.data.geometry import shown
 from memfit.training.cards import ASSUMED_SIZE, cards_table, on_card, survey_cards
 from memfit.training.devices import choose_device, describe_device, parse_device
 from memfit.training.planning import Planning
@@ -38,7 +39,7 @@ def _plan_stage(config: Config) -> dict[str, Any]:
     def planning_on(place: torch.device) -> Planning:
         for module in (workload.model, workload.loss_fn):
             module.to(place, config.train.dtype).train()
-        optimizer = config.optim.build(workload.model)
+        optimizer = config.optim.build(workload.network)
         return Planning(workload, optimizer, config.train, config.memory, Processes())
 
     if is_estimate:
@@ -48,8 +49,8 @@ def _plan_stage(config: Config) -> dict[str, Any]:
     else:
         device = choose_device(config.device) if device.type == "cuda" else device
         say(f"Device: {describe_device(device)}")
-    (height, width), train = workload.crop, config.train
-    say(f"Recipe: batch {train.batch_size}, crop {height} × {width}, {train.precision}")
+    train = config.train
+    say(f"Recipe: batch {train.batch_size}, crop {shown(workload.crop)}, {train.precision}")
     if assumed:
         say(f"Without data, this assumes {' and '.join(assumed)}.")
     planning = on_card(planning_on(torch.device("cpu"))) if is_estimate else planning_on(device)

@@ -17,10 +17,12 @@ from memfit.training.pretrained import read_pretrained
 from memfit.training.processes import Processes, join
 from memfit.training.reporting import say
 from memfit.training.run_folder import RunFolder, read_checkpoint
+from memfit.training.trackers import require_installed
 
 
 def train(config: Config, run_dir: Path) -> dict[str, Any]:
     device = choose_device(config.device)
+    require_installed(config.loggers)
     processes = join(device)
     with processes.stopping_together():
         run_dir = processes.exchange("the folder", run_dir)[0]
@@ -113,6 +115,7 @@ class _Pipeline:
             config.train,
             config.optim,
             config.memory,
+            config.loggers,
             self._config.stored(),
             self._records if is_last else {},
         )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
+from memfit.data.geometry import shown
 from memfit.errors import UserError
 from memfit.tables import table
 from memfit.training.devices import choose_device
@@ -20,8 +21,8 @@ def _verify_stage(config: Config) -> None:
     workload, _ = workload_without_data(config.recipe())
     device = choose_device(config.device)
     trial = Verification(workload, device, config.train, config.optim, config.memory)
-    name, (height, width) = type(workload.network).__name__, trial.crop
-    say(f"{name} in float64, batch {trial.batch_size}, {height} × {width}")
+    name = type(workload.network).__name__
+    say(f"{name} in float64, batch {trial.batch_size}, {shown(trial.crop)}")
     say(trial.plan)
     steps = list(trial.steps(config.seed))
     rows = []

@@ -1,0 +1,132 @@
+"""GeoTIFFs, read and written by windows through rasterio."""
+
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tifffile
+
+from memfit.data.raster import Raster
+from memfit.data.tiffs import meaning_of
+from memfit.errors import UserError
+from memfit.files import CREATOR, replacing_path
+from memfit.importing import import_extra
+
+Part = tuple[slice, slice]
+
+_GEOREFERENCES = (33550, 33922, 34264, 50844)
+"""The tags for a pixel's size, tie points, a matrix, and rational polynomials."""
+_WORLD_FILES = (".tfw", ".tifw", ".wld")
+_GDAL = dict(GDAL_CACHEMAX=128, GDAL_PAM_ENABLED="NO")
+
+
+def has_rasterio() -> bool:
+    return importlib.util.find_spec("rasterio") is not None
+
+
+def is_georeferenced(path: Path) -> bool:
+    page = _first_page(path)
+    if page is None:
+        return False
+    has_world_file = any(path.with_suffix(suffix).exists() for suffix in _WORLD_FILES)
+    return has_world_file or any(tag in page["tags"] for tag in _GEOREFERENCES)
+
+
+def reads_by_windows(path: Path) -> bool:
+    """Whether GDAL gives the values that the whole file's decoder does."""
+    page = _first_page(path)
+    return page is not None and page["is_plain"]
+
+
+def _first_page(path: Path) -> dict[str, Any] | None:
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return None
+    try:
+        with tifffile.TiffFile(path) as file:
+            page = file.series[0].keyframe
+            is_plain = len(file.series[0].pages) == 1 and page.tags.valueof(274, 1) == 1
+            is_plain &= page.photometric in (0, 1, 2, 3) or page.compression == 7
+            is_plain &= page.bitspersample > 1
+            return {"tags": set(page.tags.keys()), "is_plain": is_plain}
+    except Exception:  # The decoder will say what is wrong with it.
+        return None
+
+
+class Map:
+    def __init__(self, path: Path) -> None:
+        self.path, self._rasterio = path, import_extra("rasterio", "geo", f"Reading {path}")
+
+    def __enter__(self) -> Self:
+        with self._faults_refused(), warnings.catch_warnings(action="ignore"):
+            self._file = self._rasterio.open(self.path)
+        with tifffile.TiffFile(self.path) as file:
+            self._meaning = meaning_of(file.series[0].keyframe)
+        self.size: tuple[int, int] = self._file.shape
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def read(self, part: Part, channels: int | None = None) -> Raster:
+        """A band more than `channels` is alpha, if the file has one of the usual counts."""
+        with self._faults_refused():
+            pixels = np.moveaxis(self._file.read(window=self._window(part)), 0, -1)
+        count = pixels.shape[2]
+        has_alpha = count in (2, 4) and count != channels
+        return replace(self._meaning, pixels=np.ascontiguousarray(pixels), has_alpha=has_alpha)
+
+    def masked(self, part: Part) -> np.ndarray | None:
+        """The pixels that a mask band of the file's own leaves out."""
+        if [flag.name for flag in self._file.mask_flag_enums[0]] != ["per_dataset"]:
+            return None
+        with self._faults_refused():
+            return np.asarray(self._file.read_masks(1, window=self._window(part)) == 0)
+
+    @contextmanager
+    def twin(self, path: Path, bands: int, dtype: Any, no_data: float) -> Iterator[Any]:
+        """A new file that lies exactly over this one."""
+        source, (height, width) = self._file, self.size
+        points, points_crs = source.gcps
+        place = dict(crs=source.crs, transform=source.transform, rpcs=source.rpcs)
+        if points:
+            place = dict(crs=points_crs, gcps=points)
+        layout = dict(tiled=True, compress="deflate", bigtiff="if_safer", driver="GTiff")
+        shape = dict(height=height, width=width, count=bands, dtype=dtype, nodata=no_data)
+        with (
+            replacing_path(path, "output") as partial,
+            self._rasterio.Env(**_GDAL),
+            warnings.catch_warnings(
+                action="ignore", category=self._rasterio.errors.NotGeoreferencedWarning
+            ),
+            self._rasterio.open(partial, "w", **place, **layout, **shape) as file,
+        ):
+            file.update_tags(TIFFTAG_SOFTWARE=CREATOR, Software="memfit")
+            if convention := source.tags().get("AREA_OR_POINT"):
+                file.update_tags(AREA_OR_POINT=convention)
+            yield file
+
+    def _window(self, part: Part) -> Any:
+        return self._rasterio.windows.Window.from_slices(*part, *self.size)
+
+    @contextmanager
+    def _faults_refused(self) -> Iterator[None]:
+        try:
+            with self._rasterio.Env(GDAL_CACHEMAX=_GDAL["GDAL_CACHEMAX"]):
+                yield
+        except self._rasterio.errors.RasterioError as error:
+            raise UserError(
+                f"{self.path} cannot be read ({error.__cause__ or error}). Replace or remove it."
+            ) from None
+
+
+def copy_as_png(source: Path, target: Path) -> None:
+    """A row at a time."""
+    rasterio = import_extra("rasterio", "geo", "Writing maps")
+    with replacing_path(target, "output") as partial, rasterio.Env(**_GDAL):
+        copy = import_extra("rasterio.shutil", "geo", "Writing maps").copy
+        copy(source, partial, driver="PNG", write_metadata_as_text=True, zlevel=3)

@@ -1,0 +1,98 @@
+"""Which weights train, and with what share of the rate and of the decay."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from memfit.errors import UserError, first_of, require
+
+_BLOCK = re.compile(r"(?:.*\.)?(?:blocks?|layers?|stages?)\d*\.\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class Rule:
+    match: str
+    lr_mult: float = 1.0
+    decay_mult: float = 1.0
+
+    @classmethod
+    def of(cls, entry: Any) -> "Rule":
+        known = isinstance(entry, dict) and {"match"} <= entry.keys() <= {*cls.__annotations__}
+        factors = [value for key, value in entry.items() if key != "match"] if known else [None]
+        valid = all(isinstance(f, int | float) and 0 <= f < math.inf for f in factors)
+        expected = "a list of entries such as {match: head, lr_mult: 10, decay_mult: 0}"
+        require(valid, "optim.groups", entry, expected)
+        require_pattern("optim.groups", str(entry["match"]))
+        return cls(**entry | {"match": str(entry["match"])})
+
+
+def require_pattern(key: str, pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise UserError(f"{key}: {pattern} is not a regular expression ({error}).") from None
+
+
+def freeze(network: nn.Module, patterns: list[str]) -> None:
+    """A frozen normalisation keeps its statistics too."""
+    for pattern in patterns:
+        for name in _matching("optim.frozen", pattern, network):
+            network.get_parameter(name).requires_grad_(False)
+        for name, module in network.named_modules():
+            has_statistics = getattr(module, "running_mean", None) is not None
+            if has_statistics and re.search(pattern, f"{name}.weight"):
+                module.eval()
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise UserError(f"optim.frozen={patterns} leaves nothing to train. Freeze less.")
+
+
+def multipliers(
+    network: nn.Module, rules: list[Rule], layer_decay: float, decays_vectors: bool
+) -> dict[tuple[float, float], list[nn.Parameter]]:
+    """The weights that train, by their factors for the rate and the decay."""
+    rule_of: dict[str, Rule] = {}
+    for rule in reversed(rules):  # The first that matches counts.
+        rule_of |= dict.fromkeys(_matching("optim.groups", rule.match, network), rule)
+    below_top = _layers_below_the_top(network) if layer_decay != 1 else {}
+    groups = defaultdict(list)
+    for name, weight in network.named_parameters():
+        rule = rule_of.get(name, Rule(""))
+        rate = rule.lr_mult * layer_decay ** below_top.get(name, 0)
+        decay = rule.decay_mult if decays_vectors or weight.ndim > 1 else 0
+        if weight.requires_grad:
+            groups[rate, decay].append(weight)
+    return groups
+
+
+def _matching(key: str, pattern: str, network: nn.Module) -> list[str]:
+    names = [name for name, _ in network.named_parameters()]
+    if found := [name for name in names if re.search(pattern, name)]:
+        return found
+    parts = dict.fromkeys(".".join(name.split(".")[:2]) for name in names)
+    raise UserError(
+        f"{key}: {pattern} is in no weight's name. They begin with {first_of(parts, 12)}. Choose "
+        "among those, or leave it out."
+    )
+
+
+def _layers_below_the_top(network: nn.Module) -> dict[str, int]:
+    """Each numbered block of the encoder is a layer. What comes before the first is another."""
+    names = [name for name, _ in network.named_parameters()]
+    matches = {name: match[0] for name in names if (match := _BLOCK.match(name))}
+    if not matches:
+        raise UserError(
+            "optim.layer_decay needs numbered blocks, such as encoder.layer.0, and this model has "
+            "none. Give the rates in optim.groups."
+        )
+    encoder = next(iter(matches)).partition(".")[0].rstrip("0123456789")
+    blocks = {name: block for name, block in matches.items() if name.startswith(encoder)}
+    numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks.values()), 1)}
+    depths, layer = {}, 0
+    for name in names[: names.index(list(blocks)[-1]) + 1]:
+        layer = numbers[blocks[name]] if name in blocks else layer
+        depths[name] = len(numbers) + 1 - layer
+    return depths

@@ -1,0 +1,1 @@
+"""Segmentation of volumes. Its classes, losses and scores are those of `segmentation`."""

@@ -1,0 +1,105 @@
+"""Training patches as tensors."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from memfit.bars import bar
+from memfit.data.cache import cache_folder
+from memfit.data.order import sample_generator
+from memfit.volumes.check import Checked
+from memfit.volumes.facts import monai
+from memfit.volumes.settings import VolumeAugmentSettings, VolumeDataSettings
+from memfit.volumes.shapes import coarse_axis
+from memfit.volumes.store import Prepared
+
+_WARPED_SHARE = 0.3
+"""Resampling blurs, so most patches are left as they are."""
+
+
+class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
+    """Indexed by `(epoch, index)`, which with the seed decide everything that is drawn."""
+
+    def __init__(
+        self, checked: Checked, data: VolumeDataSettings, augment: VolumeAugmentSettings, seed: int
+    ) -> None:
+        facts = checked.facts
+        folder = (
+            Path(data.cache_dir).expanduser() if data.cache_dir else cache_folder() / "prepared"
+        )
+        self._volumes = [
+            Prepared.of(entry.case, facts, data.binary_threshold, folder.absolute())
+            for entry in bar(checked.volumes("train"), "Preparing the volumes")
+        ]
+        self._crop, self._spacing = np.array(facts.crop), np.array(facts.spacing)
+        self._settings, self._seed = augment, seed
+
+    def __len__(self) -> int:
+        return len(self._volumes)
+
+    def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        image, labels = self.augmented(*key)
+        return torch.from_numpy(image), torch.from_numpy(labels)
+
+    def augmented(self, epoch: int, index: int) -> tuple[np.ndarray, np.ndarray]:
+        rng, volume = sample_generator(self._seed, epoch, index), self._volumes[index]
+        corner, settings = self._corner(volume, rng), self._settings
+        warps = settings.rotation or settings.scale_range != [1, 1]
+        if warps and rng.random() < _WARPED_SHARE:
+            image, labels = self._warped(volume, corner, self._linear(rng))
+        else:
+            image, labels = volume.patch(tuple(corner), tuple(self._crop))
+        axes = np.flatnonzero(rng.random(3) < settings.flip)
+        image, labels = np.flip(image, tuple(axes + 1)), np.flip(labels, tuple(axes))
+        return self._shaded(image.copy(), rng), labels.copy()
+
+    def _corner(self, volume: Prepared, rng: np.random.Generator) -> np.ndarray:
+        """Anywhere that keeps the patch inside the volume, or the volume inside the patch."""
+        room = np.subtract(volume.size(), self._crop)
+        first, last = np.minimum(room, 0), np.maximum(room, 0)
+        corner = rng.integers(first, last + 1)
+        if rng.random() < self._settings.foreground_share and len(places := volume.places()):
+            own = places[places[:, 0] == rng.choice(np.unique(places[:, 0]))]
+            corner = (rng.choice(own)[1:] - self._crop // 2).clip(first, last)
+        return np.asarray(corner)
+
+    def _linear(self, rng: np.random.Generator) -> np.ndarray:
+        """From the patch's voxels to the volume's. Thick planes stay in their place."""
+        angles = np.radians(rng.uniform(-1, 1, 3) * self._settings.rotation)
+        low, high = self._settings.scale_range
+        zoom = np.full(3, rng.uniform(low, high))
+        if (axis := coarse_axis(self._spacing.tolist())) is not None:
+            angles, zoom[axis] = angles * (np.arange(3) == axis), 1
+        turn = monai("transforms").create_rotate(3, angles.tolist())[:3, :3]
+        return np.asarray(turn * self._spacing / self._spacing[:, None] / zoom)
+
+    def _warped(
+        self, volume: Prepared, corner: np.ndarray, linear: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        reach = np.abs(linear) @ self._crop
+        margin = np.array([max(0, math.ceil(extra / 2) + 1) for extra in reach - self._crop])
+        image, labels = volume.patch(tuple(corner - margin), tuple(self._crop + 2 * margin))
+        matrix = np.eye(4)
+        matrix[:3, :3] = linear
+        warp = monai("transforms").Affine(
+            affine=matrix, spatial_size=self._crop.tolist(), image_only=True
+        )
+        labels = np.asarray(warp(labels[None].astype(np.float32), mode="nearest")[0]).astype(
+            np.int16
+        )
+        return np.asarray(warp(image, mode="bilinear")), labels
+
+    def _shaded(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        transforms, chance = monai("transforms"), self._settings.intensity
+        steps = transforms.Compose(
+            [
+                transforms.RandGaussianNoise(chance, std=0.1),
+                transforms.RandScaleIntensity(0.25, chance),
+                transforms.RandAdjustContrast(chance, (0.7, 1.5), retain_stats=True),
+            ]
+        )
+        return np.asarray(steps.set_random_state(int(rng.integers(2**32)))(image), np.float32)

@@ -1,0 +1,158 @@
+"""Reads a volume in one orientation, and writes labels back on its own grid."""
+
+import gzip
+import io
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+
+from memfit.data import limits
+from memfit.data.text import read_json
+from memfit.errors import UserError, malformed_refused
+from memfit.files import CREATOR, replacing
+from memfit.importing import import_extra
+
+NIFTI, TIFF = (".nii.gz", ".nii"), (".tif", ".tiff")
+_MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+_SLACK = 0.1
+"""Of a voxel. Programs round an affine differently."""
+
+
+def is_volume_file(path: Path) -> bool:
+    return path.name.lower().endswith((*NIFTI, *TIFF))
+
+
+def stem_of(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+
+
+@dataclass(frozen=True)
+class Volume:
+    path: Path
+    voxels: np.ndarray
+    """Channels first. A NIfTI file's axes run to the right, forwards and upwards. A stack's are
+    planes, rows and columns."""
+    spacing: tuple[float, ...]
+    affine: np.ndarray | None = None
+    """Of `voxels`, if the file has one."""
+    original: Any = None
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(self.voxels.shape[1:])
+
+    def require_same_grid(self, other: "Volume") -> None:
+        cause = None
+        if other.size != self.size:
+            cause = (
+                f"{'x'.join(map(str, other.size))} voxels against {'x'.join(map(str, self.size))}"
+            )
+        elif self.affine is not None and other.affine is not None:
+            corners = np.column_stack([np.indices((2, 2, 2)).reshape(3, -1).T * self.size, [1] * 8])
+            apart = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
+            cause = (
+                f"its corners lie up to {apart:.3g} away"
+                if apart > _SLACK * min(self.spacing)
+                else None
+            )
+        if cause:
+            raise UserError(
+                f"{other.path} is not on the grid of {self.path}: {cause}. Resample it to that "
+                "file's grid."
+            )
+
+
+def read_volume(path: Path) -> Volume:
+    try:
+        return _nifti(path) if path.name.lower().endswith(NIFTI) else _stack(path)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # The decoders raise almost any type on a damaged file.
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"{path} cannot be read ({cause}). Replace or remove the file.") from None
+
+
+def _require_few_voxels(path: Path, shape: tuple[int, ...]) -> None:
+    limits.require_within(path, math.prod(shape), limits.VOXELS, "voxels", "Cut it into blocks.")
+
+
+def _nifti(path: Path) -> Volume:
+    nibabel = import_extra("nibabel", "volumes", f"Reading {path}")
+    image = nibabel.load(path, mmap=False)
+    _require_few_voxels(path, image.shape)
+    sides = (*image.shape, 1, 1)[:3]
+    voxels = np.asanyarray(image.dataobj).reshape(*sides, -1)
+    if voxels.dtype.kind not in "iuf":
+        raise UserError(f"{path} holds colours or complex numbers. Save each part as a modality.")
+    turn = nibabel.io_orientation(image.affine)
+    affine = image.affine @ nibabel.orientations.inv_ornt_aff(turn, sides)
+    unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
+    spacing = tuple((nibabel.affines.voxel_sizes(affine) * unit).tolist())
+    upright = np.moveaxis(nibabel.apply_orientation(voxels, turn), -1, 0)
+    return Volume(path, upright, spacing, affine, (image.header, image.affine, turn))
+
+
+def _stack(path: Path) -> Volume:
+    with tifffile.TiffFile(path) as file:
+        series = file.series[0]
+        _require_few_voxels(path, series.shape)
+        voxels, axes = series.asarray(), series.axes
+        spacing = _stack_spacing(path, file)
+    if voxels.ndim == 3 and axes.endswith("YX"):  # Whatever its planes are called.
+        voxels = voxels[None]
+    elif voxels.ndim == 4:
+        voxels = np.moveaxis(voxels, max(axes.find("C"), axes.find("S"), 0), 0)
+    else:
+        raise UserError(
+            f"{path} has the shape {voxels.shape} ({axes}), and is not a volume. Single images are "
+            "for conf=seg_folder."
+        )
+    return Volume(path, voxels.astype(np.uint8) if voxels.dtype == bool else voxels, spacing)
+
+
+def _stack_spacing(path: Path, file: Any) -> tuple[float, ...]:
+    """From nnU-Net's JSON file beside it, or OME's or ImageJ's notes. Else the voxels are cubes."""
+    notes = path.with_name(f"{path.stem.removesuffix('_0000')}.json")
+    steps: Any = 1, 1, 1
+    if notes.is_file():
+        with malformed_refused(notes, "nnU-Net"):
+            steps = read_json(notes)["spacing"]
+    elif file.is_ome:
+        image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
+        pixels = (image[0] if isinstance(image, list) else image)["Pixels"]
+        steps = [pixels.get(f"PhysicalSize{axis}", 1) for axis in "ZYX"]
+    elif file.is_imagej and "unit" in file.imagej_metadata:
+        across, down = file.pages.first.resolution
+        steps = file.imagej_metadata.get("spacing", 1), 1 / down, 1 / across
+    spacing = tuple(map(float, steps))
+    if len(spacing) != 3 or not all(0 < step < math.inf for step in spacing):
+        raise UserError(f"{path} has the spacing {spacing}. Give it three lengths above 0.")
+    return spacing
+
+
+def write_labels(labels: np.ndarray, like: Volume, target: Path) -> None:
+    """`labels` are on the grid of `like.voxels`."""
+    if like.original is None:
+        planes, down, across = like.spacing
+        content = io.BytesIO()
+        notes = {"axes": "ZYX", "spacing": planes, "unit": "unit"}
+        size = dict(resolution=(1 / across, 1 / down), metadata=notes)
+        tifffile.imwrite(content, labels, imagej=True, software=CREATOR, **size)  # type: ignore[arg-type]
+        data = content.getvalue()
+    else:
+        nibabel, (header, affine, turn) = import_extra("nibabel", "volumes", "NIfTI"), like.original
+        back = nibabel.orientations.ornt_transform([[0, 1], [1, 1], [2, 1]], turn)
+        kind = (
+            nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
+        )
+        image = kind(nibabel.apply_orientation(labels, back), affine, header, dtype=labels.dtype)
+        image.header.extensions.clear()
+        image.header.set_intent("label")
+        image.header["descrip"], image.header["cal_min"], image.header["cal_max"] = CREATOR, 0, 0
+        data = image.to_bytes()
+    with replacing(target, "output") as file:
+        file.write(gzip.compress(data, 3) if target.suffix.lower() == ".gz" else data)
