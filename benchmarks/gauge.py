@@ -62,4 +62,5 @@ def gauge_for(device: str) -> Gauge:
 
 
 def bytes_of(model: torch.nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in model.state_dict().values())
+    """Each tensor once. nnU-Net's `state_dict` lists one under up to four names."""
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
