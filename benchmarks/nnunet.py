@@ -69,7 +69,8 @@ def main() -> None:
         folder = Path(name)
         environment = prepare(parser.parse_args().data / "hippocampus", folder, 60)
         plain = train(environment, "ShortPlain", "auto")
-        ours = train(environment, "ShortMemfit", plain["peak"] // 4)
+        # A budget covers the step. nnU-Net's own batch and logs are measured too.
+        ours = train(environment, "ShortMemfit", int(0.24 * plain["peak"]))
         (images := folder / "new").mkdir()
         shutil.copy(min((folder / "raw" / _DATASET / "imagesTr").iterdir()), images)
         predict = "predict -d 4 -c 3d_fullres -f 0 -tr ShortMemfit -device cpu -npp 1 -nps 1"
@@ -77,7 +78,7 @@ def main() -> None:
         masks = len(list((folder / "masks").glob("*.nii.gz")))
     gap = max(abs(a - b) for a, b in zip(plain["losses"][:10], ours["losses"][:10], strict=True))
     less = plain["peak"] / ours["peak"]
-    print(f"{ours['peak'] / 1e6:.0f} MB of {plain['peak'] / 1e6:.0f}, {less:.1f} times less.")
+    print(f"{ours['peak'] / 1e6:.0f} MB of {plain['peak'] / 1e6:.0f}, {less:.2f} times less.")
     print(f"The first ten losses differ by at most {gap:.0e}. {masks} of 1 volumes predicted.")
     sys.exit(0 if less >= 4 and gap < 1e-3 and masks == 1 else "A target was missed.")
 
