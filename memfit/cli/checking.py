@@ -76,10 +76,21 @@ def _lift_what_is_replaced(tree: dict[str, Any], overridden: Collection[str]) ->
     if "train.steps" in overridden and "train.epochs" not in overridden:
         tree["train"]["epochs"] = None
     for stage in STAGES:
+        own = f"{stage}.train."
+        if (
+            f"{own}steps" in overridden
+            and f"{own}epochs" not in overridden
+            and tree["train"]["epochs"]
+        ):
+            tree[stage]["train"]["epochs"] = None
+            overridden = [*overridden, f"{own}epochs"]
         for key in list(keys_in(tree.get(stage) or {})):
             section, _, name = key.partition(".")
             other_model = section == "model" and f"{stage}.model.name" in overridden
-            replaced = other_model or is_under(key, overridden)
+            other_length = key == "train.epochs" and {"train.steps", f"{stage}.train.steps"} & {
+                *overridden
+            }
+            replaced = other_model or other_length or is_under(key, overridden)
             if replaced and not is_under(f"{stage}.{key}", overridden):
                 (tree[stage][section] if name else tree[stage]).pop(name or section, None)
         if tree.get(stage):

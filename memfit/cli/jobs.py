@@ -10,13 +10,26 @@ from omegaconf import DictConfig
 from memfit.cli.checking import validated
 from memfit.cli.commands import check, plan, train, trained, verify
 from memfit.cli.keys import is_under
-from memfit.cli.schema import USE_KEYS, Config
+from memfit.cli.schema import USE_KEYS, Config, built
 from memfit.cli.stored import checkpoint_of, over_stored, stored_recipe
 from memfit.errors import UserError
+from memfit.training.reporting import say
 from memfit.training.run_folder import read_checkpoint
 
 _TRAINED = ("run_dir", "checkpoint", "output")
-_RUNNING = (*_TRAINED, "input", "device", "memory", "validation", "train.precision", "data.scale")
+_RUNNING = (
+    *_TRAINED,
+    "input",
+    "device",
+    "memory",
+    "validation",
+    "train.precision",
+    "data.scale",
+    "weights",
+)
+_TYPES = tuple(
+    f"pages.{key}" for key in ("merge_lines", "merge_regions", "line_types", "region_types")
+)
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,7 @@ JOBS = {
     "check": Command(check.check),
     "plan": Command(plan.plan),
     "verify": Command(verify.verify),
-    "eval": Command(trained.evaluate, (*_RUNNING, "eval", "data.root", "data.workers")),
+    "eval": Command(trained.evaluate, (*_RUNNING, *_TYPES, "eval", "data.root", "data.workers")),
     "predict": Command(trained.predict, (*_RUNNING, "predict", "data.workers")),
     "export": Command(trained.export, (*_TRAINED, "device")),
 }
@@ -55,7 +68,11 @@ def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir:
     """`keys` are those that the command line has set."""
     command = JOBS[name]
     run_dir = Path(composed.run_dir or default_dir).expanduser().absolute()
-    if command.keys:
+    if command.keys and "weights" in keys:
+        pages = built({"task": "pages", "model": {"name": "vgsl"}})
+        config = over_stored(pages.stored(), composed, keys)
+        config.uses_weights_alone = True
+    elif command.keys:
         if not composed.run_dir:
             raise UserError(f"run_dir is not set. {name} needs the folder that train wrote.")
         path = checkpoint_of(run_dir, composed.checkpoint)
@@ -64,4 +81,6 @@ def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir:
         config = over_stored(stored, composed, keys)
     else:
         config = validated(composed, keys)
+    if config.about.strip() and name != "verify" and not (command.keys or config.weights):
+        say(config.about.strip())
     return command.run(config, run_dir)

@@ -18,8 +18,9 @@ from omegaconf.errors import OmegaConfBaseException
 from memfit.cli.keys import keys_in, require_known, sections, without_stage
 from memfit.cli.usage import recipes
 from memfit.data import limits
-from memfit.data.text import read_yaml, too_deep, yaml_text
+from memfit.data.text import read_json, read_yaml, too_deep, yaml_text
 from memfit.errors import UserError
+from memfit.pose.profiles import is_profile, recipe_of
 
 _LITERAL_KEYS = (
     "run_dir",
@@ -96,7 +97,7 @@ def _alternatives(key: str, value: str, sweep: bool) -> list[str]:
     if not sweep or os.path.exists(os.path.expanduser(value)):
         return [value]
     if not re.fullmatch(r"(choice|glob|sort|shuffle|range|tag)\(.*\)", value):
-        return value.split(",")
+        return re.split(r",(?![^\[]*\])", value) if key == "conf" else value.split(",")
     override = OverridesParser.create().parse_override(f"{key}={value}")
     if isinstance(pattern := override.value(), Glob):
         if key != "conf":
@@ -120,8 +121,14 @@ def sweeps_by_itself(recipe: str) -> bool:
 
 def _recipe(value: str, more_recipes: bool) -> str:
     value = value.strip("'\"")
-    if value.lower().endswith(_YAML_SUFFIXES):
-        return _register_file(Path(value).expanduser())
+    if value.startswith("[") and value.endswith("]"):
+        paths = [Path(part.strip(" '\"")).expanduser() for part in value[1:-1].split(",")]
+        return _register(recipe_of({path: _content(path) for path in paths}), paths[0])
+    if value.lower().endswith((*_YAML_SUFFIXES, ".json")):
+        path = Path(value).expanduser()
+        content = _content(path)
+        is_theirs = is_profile(content) or path.suffix.lower() == ".json"
+        return _register(recipe_of({path: content}) if is_theirs else content, path)
     if value not in recipes() and not more_recipes:
         raise UserError(
             f"conf={value} is not a recipe. Choose one of {', '.join(recipes())}, or a .yaml file."
@@ -140,8 +147,11 @@ def recipe_tree(path: Path) -> dict[Any, Any]:
     return tree if isinstance(tree, dict) else {}
 
 
-def _register_file(path: Path) -> str:
-    tree = recipe_tree(path)
+def _content(path: Path) -> Any:
+    return read_json(path) if path.suffix.lower() == ".json" else recipe_tree(path)
+
+
+def _register(tree: dict[Any, Any], path: Path) -> str:
     for key in keys_in(tree):
         if key.partition(".")[0] not in ("defaults", "hydra"):
             require_known(key, f"{path}: ")

@@ -21,7 +21,13 @@ from memfit.pages.settings import (
     PageSettings,
 )
 from memfit.pose.recipe import PoseRecipe
-from memfit.pose.settings import DecodeSettings, PoseAugmentSettings, PoseDataSettings, PoseSettings
+from memfit.pose.settings import (
+    DecodeSettings,
+    PoseAugmentSettings,
+    PoseDataSettings,
+    PosePredictSettings,
+    PoseSettings,
+)
 from memfit.segmentation.loss_settings import LossSettings
 from memfit.segmentation.prediction import PredictSettings
 from memfit.segmentation.recipe import SegmentationRecipe
@@ -85,6 +91,8 @@ class Config(ABC):
     plan: PlanSettings = field(default_factory=PlanSettings)
 
     def __post_init__(self) -> None:
+        self.uses_weights_alone = False
+        """Whether `weights` is the model to use, in place of a run's."""
         require(0 <= self.seed < 2**32, "seed", self.seed, "from 0 to 4294967295")
         require(self.format == FORMAT, "format", self.format, f"{FORMAT} for this memfit")
         require_choice("checkpoint", self.checkpoint, ("best", "last"))
@@ -172,6 +180,7 @@ class PoseConfig(Config):
     data: PoseDataSettings = field(default_factory=PoseDataSettings)
     augment: PoseAugmentSettings = field(default_factory=PoseAugmentSettings)
     validation: DecodeSettings = field(default_factory=DecodeSettings)
+    predict: PosePredictSettings = field(default_factory=PosePredictSettings)
     centroid: dict[str, Any] = field(default_factory=dict)
     instance: dict[str, Any] = field(default_factory=dict)
 
@@ -186,7 +195,7 @@ class PoseConfig(Config):
 
     def recipe(self) -> Recipe:
         settings = self.model, self.pose, self.data, self.augment, self.validation
-        return PoseRecipe(self._stage, *settings, self.seed)
+        return PoseRecipe(self._stage, *settings, self.predict, self.seed)
 
     def empty_report(self) -> dict[str, Any]:
         return {"instances": 0, "points": 0}

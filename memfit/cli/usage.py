@@ -16,11 +16,11 @@ KEYS = {
     "of every task": {
         "": "task run_dir resume weights seed device logger about format",
         "memory": "budget micro_batch accumulation_steps bands checkpointing offload exact",
-        "train": "batch_size steps epochs val_every precision patience min_delta min_steps "
-        "max_non_finite save_minutes",
+        "train": "batch_size steps epochs min_epoch_steps val_every precision patience min_delta "
+        "min_steps max_non_finite save_minutes",
         "optim": "name lr weight_decay momentum nesterov betas eps amsgrad clip_norm schedule "
-        "warmup_steps min_lr power milestones factor patience groups decay_norms_and_biases "
-        "layer_decay frozen ema_decay _target_ args",
+        "warmup_steps min_lr power milestones factor patience cooldown groups "
+        "decay_norms_and_biases layer_decay frozen ema_decay _target_ args",
         "data": "root val_share split_seed fold folds scale workers",
         "augment": "scale_range steps",
         "plan": "explain seconds",
@@ -44,8 +44,9 @@ KEYS = {
         "validation": "overlap flip",
     },
     "of pose": {
-        "pose": "method output_stride sigma missing anchor paf_stride paf_sigma edges symmetries",
-        "data": "val_root far_points num_nodes crop",
+        "pose": "method output_stride sigma missing anchor paf_stride paf_sigma edges symmetries "
+        "paf_weight hard_weight hard_ratio min_hard max_hard",
+        "data": "val_root far_points colour num_nodes crop",
         "augment": "rotation shift horizontal_flip vertical_flip",
         "validation": "threshold max_instances oks_sigma",
         "": "centroid instance",
@@ -63,6 +64,7 @@ _RUNNING = """\
   memory.budget=4GB       the memory to stay in; by default the run's
   validation.window=512   sliding windows; also validation.overlap, .flip and .scales
   train.precision=bf16    by default the run's
+  weights=FILE            a model of kraken's, in place of run_dir
   data.scale=0.5          by default the run's"""
 _KEYS_FOR_A_RUN = {
     "eval": f"""\
@@ -76,6 +78,8 @@ _KEYS_FOR_A_RUN = {
   predict.overlays=true   also draw the masks over the images
   predict.probabilities=true  also write each class's probabilities
   predict.ids=cityscapes  write labelIds, as the benchmark's server wants them
+  predict.frames=100-199  for pose; of a .slp file also labelled or suggested
+  predict.tracking=true   for pose: keep identities
   predict.format=alto     for pages, in place of PAGE XML; also predict.right_to_left
 {_RUNNING}""",
     "export": "  output=FILE             .onnx, .safetensors, or for pages .mlmodel",

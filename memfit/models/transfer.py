@@ -15,6 +15,8 @@ Tensors = dict[str, Tensor]
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 """What torch puts into the keys of any block that it compiles, checkpoints or distributes."""
+_NEGLIGIBLE = 1e-20
+"""Decay leaves such weights. Their products are denormal, which slows a CPU several times."""
 _LEAST_SHARE_BY_ORDER = 0.9
 
 
@@ -45,6 +47,8 @@ def transfer(
     rows = _rows(names, given.class_names)
     loaded = []
     for key, tensor in found.items():
+        if tensor.is_floating_point() and tensor.ndim > 1:
+            tensor = tensor.masked_fill(tensor.abs() < _NEGLIGIBLE, 0)
         if key in heads and rows is not None and tensor.shape[1:] == own[key].shape[1:]:
             own[key][list(rows)] = tensor[list(rows.values())].to(own[key])
         elif tensor.shape == own[key].shape:

@@ -7,9 +7,10 @@ import numpy as np
 
 from memfit.data.geometry import Size
 from memfit.pages.layout import Layout, Shape, resampled, spacings
+from memfit.pages.polygons import ink_of, polygon_of
 
-_ABOVE_AND_BELOW = {"base": (0.75, 0.3), "centre": (0.5, 0.5), "top": (0.3, 0.75)}
-"""How far the text reaches from its line, as shares of the line spacing."""
+_OVERHANG = 0.05
+"""Of the narrower's width, by which neighbouring columns may overlap."""
 
 
 @dataclass
@@ -19,15 +20,19 @@ class Block:
     """Each with its polygon."""
 
 
-def arranged(layout: Layout, size: Size, position: str, right_to_left: bool) -> list[Block]:
+def arranged(
+    layout: Layout, size: Size, position: str, right_to_left: bool, grey: np.ndarray | None = None
+) -> list[Block]:
     """A line goes to the smallest region that holds its middle, or else gets one of its own."""
     blocks = [
         Block(r)
         for r in sorted(layout.regions, key=lambda r: cv2.contourArea(r.points.astype("f4")))
     ]
     homes = list(blocks)
-    for line, spacing in zip(layout.lines, spacings(layout.lines, size[0]), strict=True):
-        polygon = _polygon(line.points, spacing, position, right_to_left).clip(
+    gaps, skew = spacings(layout.lines, size[0]), _skew(layout.lines)
+    ink = None if grey is None or not len(gaps) else ink_of(grey, float(np.median(gaps)))
+    for line, spacing in zip(layout.lines, gaps, strict=True):
+        polygon = polygon_of(line.points, spacing, position, right_to_left, ink).clip(
             0, np.array(size[::-1]) - 1
         )
         dense = resampled(line.points, spacing / 4)
@@ -42,30 +47,32 @@ def arranged(layout: Layout, size: Size, position: str, right_to_left: bool) -> 
         block.lines.append((line, polygon))
     for block in blocks:
         block.lines = [
-            block.lines[i] for i in _order([line for line, _ in block.lines], right_to_left)
+            block.lines[i] for i in _order([line for line, _ in block.lines], right_to_left, skew)
         ]
-    return [blocks[i] for i in _order([block.region for block in blocks], right_to_left)]
+    return [blocks[i] for i in _order([block.region for block in blocks], right_to_left, skew)]
 
 
-def _polygon(points: np.ndarray, spacing: float, position: str, right_to_left: bool) -> np.ndarray:
-    across, down = points[-1] - points[0]
-    up = np.array([down, -across]) / max(np.hypot(across, down), 1e-6) * spacing
-    up = -up if right_to_left and across < 0 else up
-    above, below = _ABOVE_AND_BELOW[position]
-    return np.vstack([points + above * up, points[::-1] - below * up])
+def _skew(lines: list[Shape]) -> float:
+    """The median angle of the lines that run across the page."""
+    angles = [np.arctan2(*(line.points[-1] - line.points[0])[::-1]) for line in lines]
+    level = [(angle + np.pi / 2) % np.pi - np.pi / 2 for angle in angles]
+    return float(np.median([angle for angle in level if abs(angle) < np.pi / 4] or [0]))
 
 
-def _order(shapes: list[Shape], right_to_left: bool) -> list[int]:
+def _order(shapes: list[Shape], right_to_left: bool, skew: float) -> list[int]:
     """Down each column in turn, unless something that spans both columns lies between."""
     if not shapes:
         return []
-    xs = [shape.points[:, 0] * (-1 if right_to_left else 1) for shape in shapes]
-    first, last = np.array([x.min() for x in xs]), np.array([x.max() for x in xs])
-    level = np.array([shape.points[:, 1].mean() for shape in shapes])
-    overlap = (first[:, None] < last) & (first < last[:, None])
+    turn = np.array([[np.cos(skew), -np.sin(skew)], [np.sin(skew), np.cos(skew)]])
+    upright = [shape.points @ turn * (-1 if right_to_left else 1, 1) for shape in shapes]
+    first, last = np.array([(points[:, 0].min(), points[:, 0].max()) for points in upright]).T
+    level = np.array([points[:, 1].mean() for points in upright])
+    slack = _OVERHANG * np.minimum.outer(last - first, last - first)
+    left_of = last[:, None] - slack <= first
+    overlap = ~left_of & ~left_of.T
     above = overlap & (level[:, None] < level)
     under_a_span = (above.astype(np.float32) @ above.astype(np.float32)).T > 0
-    before = above | ((last[:, None] <= first) & ~under_a_span)
+    before = above | (left_of & ~under_a_span)
     np.fill_diagonal(before, False)
     waiting, order = before.sum(0).astype(float), []
     for _ in shapes:

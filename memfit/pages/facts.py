@@ -50,9 +50,7 @@ class View:
         return height + 2 * vertical * padded, width + 2 * sideways * padded
 
     def pixels(self, image: np.ndarray) -> np.ndarray:
-        if image.dtype != np.uint8:
-            image = np.nan_to_num(image / max(float(np.nanmax(image)), 1e-9)).clip(0, 1)
-        page = Image.fromarray(as_rgb(image)).convert("RGB" if self.facts.channels == 3 else "L")
+        page = as_picture(image).convert("RGB" if self.facts.channels == 3 else "L")
         small = page.resize(
             self.size(image.shape[:2], padded=False)[::-1], Image.Resampling.LANCZOS
         )
@@ -70,6 +68,12 @@ class View:
 
     def _factors(self, original: Size) -> np.ndarray:
         return np.divide(self.size(original, padded=False), original)[::-1]
+
+
+def as_picture(image: np.ndarray) -> Image.Image:
+    if image.dtype != np.uint8:
+        image = np.nan_to_num(image / max(float(np.nanmax(image)), 1e-9)).clip(0, 1)
+    return Image.fromarray(as_rgb(image))
 
 
 def read_page(path: Path) -> np.ndarray:

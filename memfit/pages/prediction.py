@@ -1,6 +1,8 @@
 """Writes the layouts of unlabelled pages."""
 
+import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from PIL import Image
 from memfit.data.destinations import for_each_image
 from memfit.files import replacing
 from memfit.pages.arrangement import arranged
-from memfit.pages.facts import read_page
+from memfit.pages.facts import as_picture, read_page
 from memfit.pages.pictures import drawn
 from memfit.pages.segmenter import Segmenter
 from memfit.pages.settings import PagePredictSettings
@@ -32,8 +34,9 @@ def predict(
             yield f"{file}: some of its maps were not finite."
         found = segmenter.layout(maps, pixels.shape[:2])
         layout = found.moved(partial(view.outward, original=size))
-        blocks = arranged(layout, size, view.facts.line_position, settings.right_to_left)
-        tree = WRITERS[settings.format](blocks, file.name, size)
+        grey = np.asarray(as_picture(image).convert("L"))
+        blocks = arranged(layout, size, view.facts.line_position, settings.right_to_left, grey)
+        tree = WRITERS[settings.format](blocks, _name_beside(target, file), size)
         with replacing(target, "output") as out:
             out.write(
                 etree.tostring(tree, encoding="UTF-8", xml_declaration=True, pretty_print=True)
@@ -43,3 +46,18 @@ def predict(
                 Image.fromarray(drawn(pixels, found, _OVERLAY_HEIGHT)).save(out, "JPEG", quality=90)
 
     return for_each_image(source, output, [".xml"], write)
+
+
+def _name_beside(target: Path, image: Path) -> str:
+    """eScriptorium matches the bare name, and kraken opens it from the XML file's folder.
+
+    A link there serves both. Where there can be none, the name is the image's whole path.
+    """
+    link = target.with_name(image.name)
+    with suppress(OSError, ValueError):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if not os.path.lexists(link):
+            link.symlink_to(os.path.relpath(image.resolve(), link.parent.resolve()))
+        if link.samefile(image):
+            return image.name
+    return image.as_posix()

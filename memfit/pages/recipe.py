@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from memfit.data.geometry import Size
 from memfit.data.preprocessing import Preprocessing
 from memfit.data.sheets import sheet, spread_over
-from memfit.errors import UserError
+from memfit.errors import UserError, pasteable
 from memfit.files import FORMAT, Record
 from memfit.models.kraken_files import SEPARATORS, coreml_bytes
 from memfit.models.outputs import class_tensors
@@ -42,6 +42,21 @@ _HEIGHT, _ASSUMED_ASPECT = 1800, 1300 / 1800
 
 def _quartered(size: Size) -> Size:
     return -(-size[0] // AtQuarterSize.STRIDE), -(-size[1] // AtQuarterSize.STRIDE)
+
+
+def _merging_advice(own: list[str], earlier: list[str]) -> str:
+    """Where the model has one map of a kind, all the data's types of that kind can go into it."""
+    merges, merged = [], set(own)
+    for kind in ("line", "region"):
+        theirs, ours = ([n for n in names if n.startswith(f"{kind}:")] for names in (earlier, own))
+        if len(theirs) == 1 and ours and ours != theirs:
+            merges.append(pasteable(f"pages.merge_{kind}s", theirs[0].partition(":")[2]))
+            merged = merged - set(ours) | set(theirs)
+    if not merges:
+        return ""
+    if merged != set(earlier):
+        merges.append("pages.resize=union")
+    return f" To go on with the maps that it has learnt, set: {' '.join(merges)}"
 
 
 def _padding_advice(sideways: int, vertical: int) -> str:
@@ -117,11 +132,21 @@ class PageRecipe:
                     f"The classes differ from those of {given.source}. Only in the data: "
                     f"{', '.join(new) or 'none'}. Only in the model: {', '.join(gone) or 'none'}. "
                     "Set pages.resize=union to keep both, or pages.resize=new for the data's alone."
+                    + _merging_advice(own, earlier)
                 )
             kept = [name for name in earlier if name in own or self.pages.resize == "union"]
             names = kept + sorted(new, key=lambda name: name.startswith("region:"))
         facts = self._facts(names, data.facts.aspect, given.facts)
         data.facts = replace(facts, held_out=data.facts.held_out)
+
+    def facts_of(self, given: Pretrained) -> Record:
+        """For using one of kraken's models as it is."""
+        if (given.class_names or [])[:2] != SEPARATORS or not given.facts.get("spec"):
+            raise UserError(
+                f"weights: {given.source} is not a model of kraken's, and only those can be used "
+                "without a run. Give run_dir instead."
+            )
+        return self._facts(given.class_names or [], _ASSUMED_ASPECT, given.facts).plain()
 
     def contact_sheet(self, data: Checked) -> np.ndarray:
         pages = self.training_set(data)

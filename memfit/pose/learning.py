@@ -35,7 +35,10 @@ class Learning:
         instances = np.concatenate([frame.points for frame in frames])
         reach = robust_reach(instances, anchor)
         channels = 1 if all(entry.channels == 1 for entry in checked.entries) else 3
+        channels = {"grey": 1, "rgb": 3}.get(self.data.colour, channels)
         ranges = [e.intensities for e in entries if e.intensities and e.channels <= 3]
+        if channels == 1:
+            ranges = [np.mean(own, axis=0, keepdims=True).tolist() for own in ranges]
         largest = scaled(np.max([e.size for e in entries], axis=0).tolist(), self.data.scale)
         return Facts(
             self.stage,

@@ -1,60 +1,64 @@
-"""Finds the instances in videos and images, a frame at a time, and writes them to one file."""
+"""Finds the instances in videos, images and SLEAP's projects, a frame at a time."""
 
-import tempfile
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from memfit.bars import bar
 from memfit.data import video
-from memfit.data.destinations import output_file
 from memfit.data.images import images_under, is_image_file, read_image
 from memfit.errors import UserError, listed
-from memfit.files import FORMAT, replacing
-from memfit.pose.estimator import Estimator, scores_of
+from memfit.pose.estimator import Estimator
 from memfit.pose.facts import Facts
-from memfit.tables import write_csv
+from memfit.pose.readers import sleap
+from memfit.pose.settings import PosePredictSettings
+from memfit.pose.tracking import Tracker
+from memfit.pose.writers import Result, destination, write
 
-_SCORER = f"memfit-format-{FORMAT}"
+_Frames = Iterator[tuple[int | None, np.ndarray]]
 
 
-@dataclass(frozen=True, slots=True)
-class _Result:
+@dataclass(frozen=True)
+class _Clip:
     file: Path
-    frame: int | None
-    """None for an image."""
-    shape: tuple[int, ...]
-    instances: np.ndarray
+    frames: Callable[[], _Frames]
+    video: Any = None
+    """A project's own entry for it."""
 
 
-def predict(estimator: Estimator, facts: Facts, source: Path, output: Path) -> Iterator[str]:
-    output = output_file(output, [".slp", ".csv"], "predictions.slp")
-    write = _write_slp if output.suffix.lower() == ".slp" else _write_csv
-    if output.exists() and _SCORER.encode() not in output.read_bytes():
-        raise UserError(f"{output} exists, and memfit did not write it. Choose another output.")
-    results, errors, prepared = list[_Result](), [], 0
-    for file in _files(source):
+def predict(
+    estimator: Estimator, facts: Facts, settings: PosePredictSettings, source: Path, output: Path
+) -> Iterator[str]:
+    warnings: list[str] = []
+    is_project = source.is_file() and source.suffix.lower() == ".slp"
+    clips = (_of_project if is_project else _of_files)(source, settings, warnings)
+    sequences = {None if is_image_file(clip.file) else id(clip) for clip in clips}
+    output = destination(output, len(sequences), settings.tracking or facts.stage == "single")
+    results, errors, prepared = list[Result](), [], 0
+    for clip in bar(clips, "Predicting", disable=len(clips) == 1):
         own = []
         try:
-            for number, image in _frames(file):
+            for number, image in clip.frames():
                 if image.size > prepared:
                     estimator.prepare(image.shape[:2])
                     prepared = image.size
-                found = estimator.instances(image, file).astype(np.float32)
-                own.append(_Result(file, number, image.shape, found))
-            if not is_image_file(file) and (doubt := video.shortfall(file, len(own))):
-                yield f"Warning: {doubt}"
+                found = estimator.instances(image, clip.file).astype(np.float32)
+                own.append(Result(clip.file, number, image.shape, found, clip.video))
         except UserError as error:  # One bad file does not cost the others their results.
             errors.append(str(error))
         else:
             results += own
+    yield from (f"Warning: {text}" for text in warnings)
+    if settings.tracking:
+        most = 1 if facts.stage == "single" else estimator.settings.max_instances
+        count = _track(results, partial(Tracker, facts.reach, settings.max_gap, most))
+        yield f"Found {count} tracks"
     if results:
-        with replacing(output, "output") as file_out:
-            write(file_out, results, facts, source)
+        write(output, results, facts, source)
         count = sum(len(result.instances) for result in results)
         yield f"Wrote {count:,} instances in {len(results):,} frames to {output}"
     if faults := sum(stage.non_finite for stage in estimator.stages.values()):
@@ -63,79 +67,71 @@ def predict(estimator: Estimator, facts: Facts, source: Path, output: Path) -> I
         raise UserError(listed("The input has", errors))
 
 
-def _files(source: Path) -> Iterator[Path]:
+def _track(results: list[Result], new_tracker: Callable[[], Tracker]) -> int:
+    """A folder's images are the frames of one video. Returns the most tracks that any one has."""
+    trackers: dict[object, Tracker] = {}
+    for place, result in enumerate(results):
+        key = result.file.parent if result.frame is None else (result.file, id(result.video))
+        tracker = trackers.get(key) or trackers.setdefault(key, new_tracker())
+        frame = place if result.frame is None else result.frame
+        result.tracks = tracker.numbers(frame, result.instances[..., :2])
+    return max((max(result.tracks or [-1]) + 1 for result in results), default=0)
+
+
+def _of_files(source: Path, settings: PosePredictSettings, warnings: list[str]) -> list[_Clip]:
     files = [source]
     if source.is_dir():
         videos = (p for p in source.rglob("[!.]*") if p.suffix.lower() in video.SUFFIXES)
-        files = [*images_under(source), *sorted(videos)]
+        files = [*sorted(images_under(source), key=_in_natural_order), *sorted(videos)]
     if not files:
         raise UserError(f"input: {source} holds no images or videos. Check the path.")
-    yield from bar(files, "Predicting", disable=len(files) == 1)
+    if settings.frames is not None and (not settings.span or any(map(is_image_file, files))):
+        kind = "videos or " if settings.span else ""
+        raise UserError(f"predict.frames={settings.frames} is for {kind}a .slp file. Leave it out.")
+    return [_Clip(file, partial(_frames, file, settings.span, warnings)) for file in files]
 
 
-def _frames(file: Path) -> Iterator[tuple[int | None, np.ndarray]]:
+def _in_natural_order(path: Path) -> tuple[Path, str, int]:
+    stem = path.stem.rstrip("0123456789")
+    return path.parent, stem, int(path.stem[len(stem) :] or -1)
+
+
+def _frames(file: Path, span: range | None, warnings: list[str]) -> _Frames:
     if is_image_file(file):
         yield None, read_image(file)
+    elif span:
+        seeks, count = video.seeks_exactly(file), video.frame_count(file)
+        for index in bar(range(span.start, max(span.start + 1, min(span.stop, count))), file.name):
+            yield index, video.read_frame(file, index, seeks)
     else:
-        yield from enumerate(bar(video.frames_of(file), file.name, video.frame_count(file)))
+        count = 0
+        for count, frame in enumerate(
+            bar(video.frames_of(file), file.name, video.frame_count(file)), 1
+        ):
+            yield count - 1, frame
+        warnings += filter(None, [video.shortfall(file, count)])
 
 
-def _write_csv(out: IO[bytes], results: list[_Result], facts: Facts, source: Path) -> None:
-    """As DeepLabCut does. The individuals are in the order of their scores, and are not tracked."""
-    nodes, slots = facts.skeleton.nodes, max(1, *(len(result.instances) for result in results))
-    columns = [
-        (f"individual{i + 1}", n, c)
-        for i in range(slots)
-        for n in nodes
-        for c in ("x", "y", "likelihood")
-    ]
-    headers = zip(("individuals", "bodyparts", "coords"), zip(*columns, strict=True), strict=True)
-    write_csv(out, [["scorer", *[_SCORER] * len(columns)]])
-    write_csv(out, ([name, *cells] for name, cells in list(headers)[facts.stage == "single" :]))
-    write_csv(out, (_row(result, source, len(columns)) for result in results))
+def _of_project(file: Path, settings: PosePredictSettings, warnings: list[str]) -> list[_Clip]:
+    project, span = sleap.load(file), settings.span
+    finder = sleap.Finder(file, project.videos)
+    labelled = [frame for frame in project.labeled_frames if frame.user_instances]
+    choices = {"labelled": labelled, "suggested": project.suggestions}
+    chosen = choices.get(settings.frames, [*labelled, *project.suggestions])
+    if not (chosen or span):
+        raise UserError(
+            f"{file} has no {settings.frames or 'labelled or suggested'} frames. Give a range, as "
+            "in predict.frames=0-99"
+        )
 
+    def frames(own: Any, indices: list[int]) -> _Frames:
+        sources = finder.sources(own, indices, warnings)
+        for index, source in zip(bar(indices, file.name), sources, strict=True):
+            yield index, source.read(index)
 
-def _row(result: _Result, source: Path, width: int) -> list[str]:
-    name = result.file.relative_to(source if source.is_dir() else source.parent).as_posix()
-    if result.frame is not None:
-        name = f"{name}:{result.frame}" if source.is_dir() else str(result.frame)
-    cells = ["" if np.isnan(value) else f"{value:.3f}" for value in result.instances.ravel()]
-    return [name, *cells, *[""] * (width - len(cells))]
-
-
-def _write_slp(out: IO[bytes], results: list[_Result], facts: Facts, source: Path) -> None:
-    import sleap_io  # It is slow to load.
-
-    own = facts.skeleton
-    edges, symmetries = (
-        [(own.nodes[a], own.nodes[b]) for a, b in p] for p in (own.edges, own.symmetries)
-    )
-    skeleton = sleap_io.Skeleton(list(own.nodes), edges=edges, symmetries=symmetries)
-    groups: dict[Any, list[_Result]] = defaultdict(list)
-    for result in results:  # To SLEAP, images of one size are the frames of one video.
-        groups[result.shape if result.frame is None else result.file].append(result)
-    frames = []
-    for key, group in groups.items():
-        name = str(key) if isinstance(key, Path) else [str(result.file) for result in group]
-        try:
-            clip = sleap_io.Video.from_filename(name)
-        except ValueError:  # It opens fewer kinds of file than memfit does.
-            notes: dict[str, Any] = {"shape": [len(group), *group[0].shape], "grayscale": False}
-            if isinstance(name, list):
-                notes |= {"filename": name[0], "filenames": name}
-            clip = sleap_io.Video(name, backend_metadata=notes, open_backend=False)
-        for number, result in enumerate(group):
-            instances = [
-                sleap_io.PredictedInstance.from_numpy(
-                    points[:, :2],
-                    skeleton=skeleton,
-                    point_scores=np.nan_to_num(points[:, 2]),
-                    score=float(score),
-                )
-                for points, score in zip(result.instances, scores_of(result.instances), strict=True)
-            ]
-            frames.append(sleap_io.LabeledFrame(clip, number, instances))
-    labels = sleap_io.Labels(frames, skeletons=[skeleton], provenance={"writer": _SCORER})
-    with tempfile.TemporaryDirectory() as folder:  # sleap-io writes only to a path.
-        labels.save(f"{folder}/predictions.slp", verbose=False)
-        out.write(Path(folder, "predictions.slp").read_bytes())
+    clips = []
+    for own in project.videos:
+        indices = span or sorted({int(frame.frame_idx) for frame in chosen if frame.video is own})
+        if indices:
+            clips.append(_Clip(file, partial(frames, own, list(indices)), own))
+    return clips

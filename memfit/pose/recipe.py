@@ -22,9 +22,15 @@ from memfit.pose.estimator import Estimator, Stage
 from memfit.pose.facts import Facts
 from memfit.pose.learning import Learning
 from memfit.pose.pictures import drawn
-from memfit.pose.settings import DecodeSettings, PoseAugmentSettings, PoseDataSettings, PoseSettings
+from memfit.pose.settings import (
+    DecodeSettings,
+    PoseAugmentSettings,
+    PoseDataSettings,
+    PosePredictSettings,
+    PoseSettings,
+)
 from memfit.pose.skeleton import Skeleton
-from memfit.pose.targets import PoseLoss, Targets
+from memfit.pose.targets import HardMining, PoseLoss, Targets
 from memfit.pose.validation import PoseValidation
 from memfit.task.interface import Exportable, Model, Predictors, Workload
 
@@ -39,6 +45,7 @@ class PoseRecipe:
     data: PoseDataSettings
     augment: PoseAugmentSettings
     decoding: DecodeSettings
+    predicting: PosePredictSettings
     seed: int
 
     score_name = "oks"
@@ -84,6 +91,7 @@ class PoseRecipe:
 
         torch.manual_seed(self.seed)
         model, network = networks.build(self.model, self._heads(known), known.channels, download)
+        mining = HardMining(pose.hard_weight, pose.hard_ratio, pose.min_hard, pose.max_hard)
         loss_fn = PoseLoss(
             pose.output_stride,
             pose.sigma,
@@ -92,6 +100,8 @@ class PoseRecipe:
             pose.paf_stride,
             pose.paf_sigma,
             1.5 * known.reach * self.data.scale if self.stage == "bottomup" else None,
+            pose.paf_weight,
+            mining if pose.hard_weight else None,
         )
         return Workload(model, network, loss_fn, example, known.crop, self._stride)
 
@@ -156,7 +166,11 @@ class PoseRecipe:
                 "stage has a checkpoint."
             )
         return prediction.predict(
-            self.estimator(model, predictors), Facts.of(model.facts), source, output
+            self.estimator(model, predictors),
+            Facts.of(model.facts),
+            self.predicting,
+            source,
+            output,
         )
 
     def exportable(self, model: Model) -> Exportable:

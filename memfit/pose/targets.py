@@ -92,6 +92,24 @@ def _unknown(points: Tensor, missing: Tensor, grid: Grid, reach: float) -> Tenso
     return unknown
 
 
+@dataclass(frozen=True)
+class HardMining:
+    """SLEAP's online hard keypoint mining: more loss on the channels that the batch gets worst."""
+
+    weight: float
+    ratio: float
+    least: int
+    most: int | None
+
+    def __call__(self, errors: Tensor) -> Tensor:
+        losses = errors.square().mean((0, 2, 3))
+        order = losses.detach().sort(descending=True, stable=True).indices
+        count = (losses >= self.ratio * losses.min()).sum().clamp(min=self.least)
+        count = count.clamp(max=min(self.most or len(losses), len(losses)))
+        is_hard = torch.arange(len(losses), device=losses.device) < count
+        return self.weight * (losses.gather(0, order) * is_hard).sum() / count
+
+
 @dataclass(eq=False)
 class PoseLoss(nn.Module):
     """The mean squared error of each head, summed."""
@@ -105,6 +123,8 @@ class PoseLoss(nn.Module):
     paf_sigma: float
     reach: float | None
     """Among several animals, how far from one its missing points get no loss."""
+    paf_weight: float = 1.0
+    mining: HardMining | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -120,8 +140,16 @@ class PoseLoss(nn.Module):
         if self.ignore_missing and self.reach is None:
             present = _labelled(points[:, 0])
             counted = present if counted is None else present & counted
-        loss = _mean_squared(output[0] - maps, counted)
-        return loss + self._of_fields(output[1], points, unlabelled) if self.limbs else loss
+        loss = self._of_errors(output[0] - maps, counted)
+        if not self.limbs:
+            return loss
+        return loss + self.paf_weight * self._of_fields(output[1], points, unlabelled)
+
+    def _of_errors(self, errors: Tensor, counted: Tensor | None) -> Tensor:
+        loss = _mean_squared(errors, counted)
+        if self.mining is None:
+            return loss
+        return loss + self.mining((errors if counted is None else errors * counted).flatten(1, -3))
 
     def _of_fields(self, predicted: Tensor, points: Tensor, unlabelled: Tensor | None) -> Tensor:
         grid, unknown = Grid.of(predicted, self.paf_stride), _cells(unlabelled, self.paf_stride)
@@ -132,8 +160,8 @@ class PoseLoss(nn.Module):
             lacking = ~(_labelled(starts) & _labelled(ends))
             unknown = _either(unknown, _unknown(points, lacking, grid, self.reach))
         if unknown is None:
-            return _mean_squared(errors, None)
-        return _mean_squared(
+            return self._of_errors(errors, None)
+        return self._of_errors(
             errors, (~unknown | (fields.abs().amax(2) > _NEAR_A_LABEL))[:, :, None]
         )
 

@@ -169,7 +169,7 @@ class Trainer:
         if over.cut_short:  # A resumed run finds it still due.
             return
         self._outputs_are_finite = not evaluation.non_finite
-        progress.validated(evaluation, run.train.min_delta, run.optim.patience)
+        progress.validated(evaluation, run.train.min_delta, run.optim.patience, run.optim.cooldown)
         is_best = progress.best_step == progress.step
         self._reporter.evaluation(progress.step, evaluation, self._score_name, is_best)
         names = ["best.pt", "last.pt"] if is_best else ["last.pt"]

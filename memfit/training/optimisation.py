@@ -42,6 +42,7 @@ class OptimSettings:
     milestones: list[int] = field(default_factory=list)
     factor: float = 0.5
     patience: int = 3
+    cooldown: int = 0
 
     def __post_init__(self) -> None:
         require_choice("optim.name", self.name, ("sgd", "adam", "adamw"))
@@ -50,7 +51,7 @@ class OptimSettings:
         rules = {
             **{
                 key: (0 <= getattr(self, key) < math.inf, "0 or more")
-                for key in ("lr", "weight_decay", "eps", "power", "warmup_steps")
+                for key in ("lr", "weight_decay", "eps", "power", "warmup_steps", "cooldown")
             },
             "momentum": (0 <= self.momentum < 1, "from 0 to below 1"),
             "nesterov": (self.momentum > 0 or not self.nesterov, "false without momentum"),
@@ -81,7 +82,7 @@ class OptimSettings:
             "power": self.schedule == "polynomial",
             "milestones": self.schedule == "step",
             "factor": self.schedule in ("step", "plateau"),
-            "patience": self.schedule == "plateau",
+            **dict.fromkeys(("patience", "cooldown"), self.schedule == "plateau"),
         }
         return {key for key, is_used in used.items() if not is_used}
 

@@ -25,14 +25,20 @@ class Progress:
     """The score of the last gain of more than `train.min_delta`."""
     validations_without_gain: int = 0
     plateaus: int = 0
+    cooling: int = 0
+    """How many more validations do not count towards a plateau."""
+    uncounted: int = 0
+    """Of the validations without a gain."""
 
     def stepped(self, loss: float, skipped: bool) -> None:
         self.step, self.loss = self.step + 1, loss
         self.skipped_steps += skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
 
-    def validated(self, evaluation: Evaluation, min_delta: float, plateau: int) -> None:
-        """Every `plateau` validations without a gain count as one plateau."""
+    def validated(
+        self, evaluation: Evaluation, min_delta: float, plateau: int, cooldown: int
+    ) -> None:
+        """A plateau is `plateau` validations without a gain, not counting a cooldown after one."""
         score = None if evaluation.non_finite else evaluation.score
         self.validated_step, self.metrics = self.step, evaluation.metrics
         self.table = evaluation.table
@@ -41,7 +47,12 @@ class Progress:
         if score is not None and (
             self.score_to_beat is None or score > self.score_to_beat + min_delta
         ):
-            self.score_to_beat, self.validations_without_gain = score, 0
+            self.score_to_beat, self.validations_without_gain, self.uncounted = score, 0, 0
         else:
             self.validations_without_gain += 1
-            self.plateaus += self.validations_without_gain % plateau == 0
+            self.uncounted += self.cooling > 0
+        waited = self.validations_without_gain - self.uncounted
+        if self.cooling:
+            self.cooling -= 1
+        elif waited and waited % plateau == 0:
+            self.plateaus, self.cooling = self.plateaus + 1, cooldown

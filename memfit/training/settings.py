@@ -15,6 +15,7 @@ class TrainSettings:
     batch_size: int = 8
     steps: int = 2000
     epochs: int | None = None
+    min_epoch_steps: int | None = None
     val_every: Any = 500
     precision: str = "fp32"
     patience: int | None = None
@@ -24,7 +25,14 @@ class TrainSettings:
     save_minutes: float = 5.0
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "steps", "epochs", "patience", "max_non_finite"):
+        for key in (
+            "batch_size",
+            "steps",
+            "epochs",
+            "min_epoch_steps",
+            "patience",
+            "max_non_finite",
+        ):
             value = getattr(self, key)
             require(value is None or value >= 1, f"train.{key}", value, "at least 1")
         for key in ("min_delta", "min_steps", "save_minutes"):
@@ -39,9 +47,13 @@ class TrainSettings:
         return unused | {"steps"} if self.epochs else unused
 
     def total_steps(self, samples: int) -> int:
+        if self.epochs and self.min_epoch_steps:
+            return self.epochs * max(self.min_epoch_steps, samples // self.batch_size)
         return math.ceil(self.epochs * samples / self.batch_size) if self.epochs else self.steps
 
     def validates_after(self, step: int, samples: int) -> bool:
+        if self.val_every == "epoch" and self.min_epoch_steps:
+            return step % max(self.min_epoch_steps, samples // self.batch_size) == 0
         if self.val_every == "epoch":
             return step * self.batch_size // samples > (step - 1) * self.batch_size // samples
         return bool(step % self.val_every == 0)

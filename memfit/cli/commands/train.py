@@ -47,8 +47,6 @@ class _Pipeline:
 
     def fit(self) -> dict[str, Any]:
         config = self._config
-        if config.about.strip() and not config.weights:
-            say(config.about.strip())
         reused = config.reused_stages()
         for name, path in reused.items():
             self._records[name] = stage_record(Path(path).expanduser(), name)

@@ -12,10 +12,12 @@ from memfit.cli.stored import checkpoint_of, restored
 from memfit.data.destinations import output_file
 from memfit.data.feeding import Feeder
 from memfit.errors import UserError, require
+from memfit.pages.recipe import PageRecipe
 from memfit.task.interface import Model, Predictors
 from memfit.training.devices import choose_device, default_workers
 from memfit.training.export import SUFFIXES, write_model
 from memfit.training.passes import SharedPass
+from memfit.training.pretrained import read_pretrained
 from memfit.training.processes import Processes
 from memfit.training.reporting import say, warn
 from memfit.training.run_folder import RunFolder, read_checkpoint
@@ -23,6 +25,14 @@ from memfit.training.run_folder import RunFolder, read_checkpoint
 
 def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model, int]:
     """And the step that it is from."""
+    if config.uses_weights_alone:
+        given, recipe = read_pretrained(_path(config.weights, run_dir)), config.recipe()
+        assert isinstance(recipe, PageRecipe)
+        facts = recipe.facts_of(given)
+        model = Model(recipe, facts, recipe.workload(facts))
+        say(f"Weights: {recipe.start_from(given, model)[0]}")
+        model.workload.model.to(device, config.train.dtype)
+        return model, 0
     path = checkpoint_of(run_dir, config.checkpoint)
     checkpoint = read_checkpoint(path)
     step = checkpoint["progress"]["step"]
@@ -42,6 +52,8 @@ def _path(given: str | None, default: Path) -> Path:
 def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     device, split = choose_device(config.device), config.eval.split or "val"
     path = output_file(_path(config.output, run_dir), [".json"], "eval.json")
+    if config.uses_weights_alone and not config.input:  # No page of the set is the model's own.
+        config.input = config.data.root
     if config.input:
         config.read_from(config.input)
     model, step = _trained(config, run_dir, device)

@@ -11,14 +11,14 @@ from memfit.pose.readers import coco, deeplabcut, sleap
 
 
 def read_labels(key: str, given: str | None, every_label: bool = False) -> Labels:
-    """With `every_label`, a DeepLabCut project's settings leave nothing out."""
+    """`every_label` is for a run that was stored without `Facts.reads_every_label`."""
     expected = "a .slp file, a DeepLabCut project or CSV file, or COCO keypoints"
     if not given:
         raise UserError(f"{key} is not set. Add {key}=PATH, with {expected}.")
     root = Path(os.path.abspath(os.path.expanduser(given)))
     if not root.exists():
         raise UserError(f"{key}: {root} does not exist. Check the path.")
-    labels = sleap.read(root) or deeplabcut.read(root, every_label) or coco.read(root)
+    labels = sleap.read(root, every_label) or deeplabcut.read(root, every_label) or coco.read(root)
     if labels is None:
         raise UserError(
             f"{key}: {root} holds no labels that memfit knows.{other_format(root)} Give {expected}."

@@ -1,5 +1,6 @@
 """SLEAP's projects and packages. Only what a user has labelled counts, and no prediction."""
 
+import copy
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -16,16 +17,21 @@ from memfit.pose.skeleton import Skeleton
 _LEVELS_UP = 3
 
 
-def read(root: Path) -> Labels | None:
-    file = _project_in(root) if root.is_dir() else root
-    if file is None or file.suffix.lower() != ".slp":
-        return None
+def load(file: Path) -> Any:
     import sleap_io  # It is slow to load.
 
     try:
-        project = sleap_io.load_slp(str(file), open_videos=False)
+        return sleap_io.load_slp(str(file), open_videos=False)
     except Exception as error:  # A damaged file raises almost any type.
         raise UserError(f"{file} cannot be read ({error}). Save it again from SLEAP.") from None
+
+
+def read(root: Path, names_by_package: bool = False) -> Labels | None:
+    """A package's frames are named by the video that they are from, or else by the package."""
+    file = _project_in(root) if root.is_dir() else root
+    if file is None or file.suffix.lower() != ".slp":
+        return None
+    project = load(file)
     labelled = [frame for frame in project.labeled_frames if frame.user_instances]
     if not labelled:
         raise UserError(f"{file} has no instance that a user has labelled. Label some frames.")
@@ -35,17 +41,22 @@ def read(root: Path) -> Labels | None:
     by_video = defaultdict(list)
     for frame in sorted(labelled, key=lambda frame: frame.frame_idx):
         by_video[id(frame.video)].append(frame)
-    finder = _Finder(file, project.videos)
+    finder = Finder(file, project.videos)
     for number, video in enumerate(project.videos):
         try:
-            own_number = number if len(project.videos) > 1 else None
-            _add_video(labels, video, own_number, by_video[id(video)], finder)
+            sequence = _name_of(video, file, names_by_package)
+            sequence += f" (video {number})" if len(project.videos) > 1 else ""
+            frames = by_video[id(video)]
+            sources = finder.sources(video, [int(f.frame_idx) for f in frames], labels.warnings)
+            for frame, source in zip(frames, sources, strict=True):
+                points = np.array([_points(labels, each) for each in frame.user_instances])
+                labels.frames.append(Frame.of_video(source, sequence, int(frame.frame_idx), points))
         except UserError as error:
             labels.errors.append(str(error))
     return labels
 
 
-class _Finder:
+class Finder:
     """Finds a project's videos and images after it has moved, and never takes one for another."""
 
     def __init__(self, file: Path, videos: list[Any]) -> None:
@@ -53,6 +64,19 @@ class _Finder:
         for names in (video.filename for video in videos):
             for name in [names] if isinstance(names, str) else names:
                 self._stored[as_written(name).name].add(name)
+
+    def sources(self, video: Any, indices: list[int], warnings: list[str]) -> list[Source]:
+        """What each of these frames is read from."""
+        names = video.filename
+        if not indices:
+            return []
+        if isinstance(names, str):
+            return [_source(self.find(names), video, warnings)] * len(indices)
+        if max(indices) >= len(names):
+            raise UserError(
+                f"{self._file} has no frame {max(indices)} in its {len(names)} images. Remove it."
+            )
+        return [_cropped(ImageFile(self.find(names[index])), video) for index in indices]
 
     def find(self, stored: str) -> Path:
         """Of the places near the project, the one that has most of the stored folders."""
@@ -86,24 +110,14 @@ def _project_in(folder: Path) -> Path | None:
     return files[0] if files else None
 
 
-def _add_video(
-    labels: Labels, video: Any, number: int | None, frames: list[Any], finder: _Finder
-) -> None:
+def _name_of(video: Any, file: Path, names_by_package: bool) -> str:
     names = video.filename
-    shared = (
-        _source(labels, finder.find(names), video) if frames and isinstance(names, str) else None
+    name = as_written(names if isinstance(names, str) else names[0]).name
+    if name != file.name or names_by_package:
+        return name
+    return (
+        _name_of(video.source_video, file, False) if video.source_video is not None else "package"
     )
-    first = as_written(names if isinstance(names, str) else names[0]).name
-    sequence = first if number is None else f"{first} (video {number})"
-    for frame in frames:
-        index = int(frame.frame_idx)
-        if shared is None and index >= len(names):
-            raise UserError(
-                f"{labels.file} labels frame {index} of {len(names)} images. Remove it."
-            )
-        source = shared or _cropped(ImageFile(finder.find(names[index])), video)
-        points = np.array([_points(labels, instance) for instance in frame.user_instances])
-        labels.frames.append(Frame.of_video(source, sequence, index, points))
 
 
 def _points(labels: Labels, instance: Any) -> np.ndarray:
@@ -114,14 +128,15 @@ def _points(labels: Labels, instance: Any) -> np.ndarray:
     return points
 
 
-def _source(labels: Labels, path: Path, video: Any) -> Source:
+def _source(path: Path, video: Any, warnings: list[str]) -> Source:
     if path.suffix.lower() not in videos.SUFFIXES:
+        video = copy.deepcopy(video)
         video.close()
         video.replace_filename(str(path), open=False)
         return StoredFrames(path, video)
     seeks = videos.seeks_exactly(path)
     if not seeks:
-        labels.warnings.append(
+        warnings.append(
             f"Seeking in {path} is not exact, so memfit counts its frames from the start, which is "
             "slow. A program that seeks, as SLEAP does, may have shown other frames under the same "
             "numbers: look at the contact sheet. To label it reliably, encode it again: "
