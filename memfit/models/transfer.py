@@ -47,7 +47,7 @@ def transfer(
     rows = _rows(names, given.class_names)
     loaded = []
     for key, tensor in found.items():
-        if tensor.is_floating_point() and tensor.ndim > 1:
+        if tensor.is_floating_point():
             tensor = tensor.masked_fill(tensor.abs() < _NEGLIGIBLE, 0)
         if key in heads and rows is not None and tensor.shape[1:] == own[key].shape[1:]:
             own[key][list(rows)] = tensor[list(rows.values())].to(own[key])

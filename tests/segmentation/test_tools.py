@@ -229,3 +229,11 @@ def test_one_splits_image_is_not_replaced_by_anothers():
     write(cvat())
     Path("data/images/Validation/1.png").unlink()
     assert "val/1.png" in check("data")["errors"][0]
+
+
+@pytest.mark.parametrize("tool", [labelme, cvat])
+def test_a_name_with_its_accent_apart_is_the_same_class(tool):
+    files = tool()
+    last = list(files)[-1]
+    files[last] = files[last].replace("â", "a\u0302", 1)
+    assert check(write(files))["class_pixels"] == class_pixels()

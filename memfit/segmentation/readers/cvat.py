@@ -20,7 +20,13 @@ from memfit.data.text import read_xml
 from memfit.errors import UserError, malformed_refused
 from memfit.segmentation.corpus import Corpus
 from memfit.segmentation.masks import Colour
-from memfit.segmentation.readers.shapes import Annotated, Shape, is_background, legend_of
+from memfit.segmentation.readers.shapes import (
+    Annotated,
+    Shape,
+    class_name,
+    is_background,
+    legend_of,
+)
 
 _AREAS = ("polygon", "mask", "box", "ellipse")
 _ELLIPSE_CORNERS = 180
@@ -80,11 +86,11 @@ def _read_file(
 ) -> None:
     """Adds its classes to `colours`, in the order of its list of labels."""
     for label in tree.iterfind("meta//labels/label"):
-        name, colour = label.findtext("name").strip(), (label.findtext("color") or "").strip()
+        name, colour = class_name(label.findtext("name")), (label.findtext("color") or "").strip()
         has_area = (label.findtext("type") or "any").strip() in (*_AREAS, "any", "rectangle")
         if has_area and label.find("parent") is None and not is_background(name):
             colours.setdefault(name, ImageColor.getrgb(colour)[:3] if colour else None)
-    used = (e.attrib["label"].strip() for e in tree.iterfind("image/*") if e.tag in _AREAS)
+    used = (class_name(e.get("label")) for e in tree.iterfind("image/*") if e.tag in _AREAS)
     colours |= {name: None for name in used if name not in colours and not is_background(name)}
     limits.require_few_classes(file, len(colours) + 1)
     labels = {name: label for label, name in enumerate(colours, 1)}
@@ -110,7 +116,9 @@ def _shapes(image: Any, labels: dict[str, int]) -> list[Shape]:
     elements.sort(key=lambda element: int(element.get("z_order", 0)))
     return [
         Shape(
-            f"the {e.tag} on line {e.sourceline}", labels.get(e.get("label").strip(), 0), _region(e)
+            f"the {e.tag} on line {e.sourceline}",
+            labels.get(class_name(e.get("label")), 0),
+            _region(e),
         )
         for e in elements
     ]

@@ -108,7 +108,7 @@ def read(root: Path) -> Corpus | None:
 
 
 def _name(shape: dict[str, Any]) -> str:
-    return str(shape["label"]).strip()
+    return shapes.class_name(shape["label"])
 
 
 def _image_of(
@@ -127,7 +127,7 @@ def _image_of(
 
 def _number_classes(labels: dict[str, int], root: Path, corpus: Corpus) -> None:
     """In the order of the set's list of labels, and the rest by name."""
-    listed = find_legend(root, corpus).names or []
+    listed = map(shapes.class_name, find_legend(root, corpus).names or ())
     names = [
         name
         for name in dict.fromkeys([*listed, *sorted(labels)])

@@ -134,7 +134,7 @@ def _from_table(path: Path, headings: list[str | None], lines: list[str], mark: 
             cells[at : at + extra + 1] = [" ".join(cells[at : at + extra + 1])]
         own = dict(reversed(list(zip(headings, cells, strict=False))))
         try:
-            number = int(own["id"]) if "id" in headings else None
+            number = int(own["id"].removesuffix(".0")) if "id" in headings else None
             if "red" in headings:
                 colour: Colour | None = _triple(own["red"], own["green"], own["blue"])
             else:

@@ -1,5 +1,6 @@
 """Samples whose masks are drawn from the shapes that a labelling tool has saved."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +81,13 @@ def legend_of(source: Path, names: Iterable[str], colours: list[Colour] | None =
     limits.require_few_classes(source, len(given))
     unique = [name if name not in given[:i] else f"{name} {i}" for i, name in enumerate(given)]
     return Legend(str(source), unique, colours, {label: label for label in range(len(unique))})
+
+
+def class_name(label: object) -> str:
+    """The same however its accents were typed."""
+    if label is None or not str(label).strip():
+        raise ValueError("a shape has no label")
+    return unicodedata.normalize("NFC", str(label).strip())
 
 
 def is_background(name: str) -> bool:
