@@ -59,5 +59,8 @@ def test_the_commands_use_keys_that_they_accept():
     assert len(lines) > 10
     for command, rest in lines:
         overrides = [word for word in shlex.split(rest) if not word.startswith(("-", "hydra"))]
+        overrides = [
+            word for word in overrides if not re.match(r"conf=.*\.", word)
+        ]  # A user's file.
         for override in prepared(overrides, sweep=True):
             JOBS[command].require_effective(command, key_of(override))

@@ -64,7 +64,8 @@ class Planning:
             return self.prepare(auto)
         except BudgetError as error:
             cause = f"memory.budget={self.memory.budget}:"
-            say(f"{cause} {error}\nLooking for changes to the recipe that would fit.")
+            if _share(error):
+                say(f"{cause} {error}\nLooking for changes to the recipe that would fit.")
             try:
                 for change in self._changes(error, deadline):
                     changes.append(change)

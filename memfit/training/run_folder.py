@@ -10,7 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import fasteners
 import torch
 import yaml
 
@@ -41,12 +40,15 @@ class RunFolder:
             yield
             return
         was_there, path = self.path.exists(), self.path / ".lock"
-        lock = fasteners.InterProcessLock(path)
-        try:
-            is_taken = not lock.acquire(blocking=False)
-        except (OSError, threading.ThreadError):  # It cannot be written to, or has no locks.
-            is_taken = False
-        if is_taken:
+        lock = None
+        # The folder may be one that cannot be written to, or the system one without locks.
+        with suppress(OSError, ImportError, threading.ThreadError):
+            from fasteners import InterProcessLock
+
+            attempt = InterProcessLock(path)
+            attempt.acquire(blocking=False)
+            lock = attempt
+        if lock and not lock.acquired:
             raise UserError(
                 f"run_dir: {self.path} is in use by another run. Wait for that to end, or choose "
                 "another folder."
@@ -56,7 +58,7 @@ class RunFolder:
         finally:
             with suppress(OSError):
                 path.unlink()
-            if lock.acquired:
+            if lock:
                 lock.release()
             if not was_there:
                 with suppress(OSError):

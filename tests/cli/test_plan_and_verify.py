@@ -57,7 +57,7 @@ def test_verify_can_fail(monkeypatch):
     memfit("verify", *NET, "data.crop=16").refused("differ by more than 1e-09")
 
 
-@pytest.mark.parametrize(("budget", "words"), [("4GB", "Plan: "), ("20MB", "memory.budget=")])
+@pytest.mark.parametrize(("budget", "words"), [("4GB", "Plan: "), ("100MB", "memory.budget=")])
 def test_the_verdict_does_not_wait_for_the_advice(budget, words):
     small = "model.width=16", "data.crop=256", "data.num_classes=3", "memory.offload=false"
     text = memfit(
