@@ -121,6 +121,8 @@ class MaskWriter:
                 odds.descriptions = tuple(names)
             tiles = list(self._tiles(scene.size))
             if len(tiles) > 1:
+                rows, columns = (max(t[1][i].stop - t[1][i].start for t in tiles) for i in (0, 1))
+                self.segmenter = self.segmenter.frugal((rows, columns), bool(extra))
                 yield f"{source} is labelled in {len(tiles):,} tiles. predict.tile sets their side."
             for tile, seen, inner in bar(tiles, source.name):
                 raster = scene.read(seen, self._channels())

@@ -1,7 +1,8 @@
 """From an image to its labels, inside the memory budget."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from memfit.autoscale import BudgetError, Plan
 from memfit.data.geometry import Size, resize_image, scaled
 from memfit.data.preprocessing import Preprocessing
+from memfit.errors import UserError
 from memfit.segmentation.metrics import labels_from
 from memfit.segmentation.networks import FullSize, Labeller, padded
 from memfit.segmentation.settings import ValidationSettings
@@ -18,6 +20,7 @@ from memfit.task.interface import Predictor, Predictors
 from memfit.task.remedies import too_large
 
 _BAND_LOGITS = 1 << 19
+_FRUGAL_BYTES = 400 * 10**6
 
 
 @dataclass
@@ -32,6 +35,15 @@ class Segmenter:
         self._of_labels = self.predictor_for(Labeller(self.model))
         self._of_logits = self.predictor_for(self.model)
         self._dtype = next(self.model.parameters()).dtype
+
+    def frugal(self, size: Size, logits: bool) -> "Segmenter":
+        """For tiles, which are there to save host memory, and so should not take all of it."""
+        twin = replace(self, predictor_for=partial(self.predictor_for, on_host=_FRUGAL_BYTES))
+        try:
+            twin.prepare(size, logits)
+        except UserError:
+            return self
+        return twin
 
     def _scales(self, size: Sequence[int]) -> list[float]:
         return [self.scale_of(size) * factor for factor in self.settings.scales]

@@ -83,7 +83,8 @@ class Predictor(Protocol):
     def predict(self, inputs: Any) -> Any: ...
 
 
-Predictors = Callable[[nn.Module], Predictor]
+Predictors = Callable[..., Predictor]
+"""Takes a module. In `predict`, `on_host=` is the budget that a CPU's `auto` is to mean."""
 
 
 class Recipe(Protocol):

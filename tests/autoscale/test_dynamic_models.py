@@ -18,4 +18,4 @@ def test_is_staged_and_exact(name):
     assert error < EXACT
     assert (plan.batch_size, plan.micro_batch) == (3, 2)
     assert any(" takes " in note for note in plan.notes) == (name in IN_PART)
-    assert "R-CNN" not in name or "rpn.py:" in plan.notes[0] or "_utils.py:" in plan.notes[0]
+    assert "R-CNN" not in name or "torchvision" in plan.notes[0]

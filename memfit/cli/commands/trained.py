@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from memfit.autoscale import Autoscaler
 from memfit.cli.commands.check import require_sound
@@ -41,8 +42,13 @@ def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model
 
 
 def _predictors(config: Config, model: Model) -> Predictors:
-    options = config.memory.options(config.train)
-    return lambda module: Autoscaler(module, model.workload.loss_fn, **options)
+    def predictor(module: nn.Module, on_host: int | None = None) -> Autoscaler:
+        options = config.memory.options(config.train)
+        if on_host and options["budget"] == "auto" and next(module.parameters()).is_cpu:
+            options["budget"] = on_host
+        return Autoscaler(module, model.workload.loss_fn, **options)
+
+    return predictor
 
 
 def _path(given: str | None, default: Path) -> Path:
