@@ -58,13 +58,8 @@ def large_pose_step(folder: Path, data: Path) -> None:
     recipe += "model.width=64", "model.rate=1.5", "model.max_stride=64", "pose.output_stride=4"
     recipe += "train.batch_size=2", "train.steps=2"  # The first has no optimiser state yet.
     plain = _run("train", folder / "plain", *recipe)["peak_bytes"]
-    plans = {
-        "with offload": [f"memory.budget={plain // 2}"],
-        "the smallest plan without offload": ["memory.budget=min", "memory.offload=false"],
-    }
-    for number, (remark, keys) in enumerate(plans.items()):
-        summary = _run("train", folder / str(number), *recipe, *keys)
-        _row("pose_single, 64 filters, 2 x 1024 x 1024", summary, plain, remark)
+    summary = _run("train", folder / "half", *recipe, f"memory.budget={plain // 2}")
+    _row("pose_single, 64 filters, 2 x 1024 x 1024", summary, plain, "with offload")
 
 
 def main() -> None:
