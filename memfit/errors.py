@@ -1,8 +1,11 @@
 """The error for a fault that the user can mend."""
 
+import os
+import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -16,6 +19,21 @@ def require(condition: object, key: str, value: object, expected: str) -> None:
 
 def require_choice(key: str, value: object, choices: Collection[str]) -> None:
     require(value in choices, key, value, f"one of {', '.join(choices)}")
+
+
+def require_pattern(subject: str, pattern: str) -> None:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UserError(f"{subject} is not a regular expression ({error}).") from None
+
+
+def existing_path(key: str, given: str, remedy: str = "Check the path.") -> Path:
+    """Absolute, with its links not followed."""
+    path = Path(os.path.abspath(os.path.expanduser(given)))
+    if not path.exists():
+        raise UserError(f"{key}: {path} does not exist. {remedy}")
+    return path
 
 
 @contextmanager

@@ -56,8 +56,9 @@ def all_keys(task: str | None = None) -> list[str]:
     return list(dict.fromkeys([*own, *of_models]))
 
 
-def sections() -> set[str]:
-    return {key.rpartition(".")[0] for key in all_keys()} - {""}
+@cache
+def sections() -> frozenset[str]:
+    return frozenset(key.rpartition(".")[0] for key in all_keys()) - {""}
 
 
 def _is_among(key: str, keys: list[str]) -> bool:

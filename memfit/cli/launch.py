@@ -30,7 +30,6 @@ from memfit.training import stopping
 from memfit.training.peak import release_memory
 from memfit.training.processes import is_first
 
-_GOOD_ENDINGS = (stopping.FINISHED, stopping.STOPPED_EARLY)
 _WORST_SCORE = 0.0
 _FULL_ERROR = "HYDRA_FULL_ERROR"
 
@@ -72,7 +71,7 @@ def launch(command: str, arguments: Sequence[str]) -> int:
     except (HydraException, OmegaConfBaseException) as error:
         return _complain(explained(error))
     endings += [record["ended"] for record in Ranking.records]
-    return int(any(ending not in _GOOD_ENDINGS for ending in endings))
+    return int(any(ending not in stopping.GOOD_ENDINGS for ending in endings))
 
 
 def _resolve_paths(composed: DictConfig, start: str) -> None:

@@ -17,7 +17,7 @@ from memfit.tables import table, write_csv
 from memfit.training.processes import is_first
 from memfit.training.reporting import say
 from memfit.training.run_folder import RunFolder
-from memfit.training.stopping import FINISHED, STOPPED_EARLY
+from memfit.training.stopping import GOOD_ENDINGS
 
 _FOLD = "data.fold"
 _COLUMNS = ("score", "ended", "steps", "folder", "reason")
@@ -64,9 +64,7 @@ class Ranking(Callback):
             for rank, r in enumerate(records, 1)
         ]
         header = ["rank", *varied, *_COLUMNS]
-        text = io.BytesIO()
-        write_csv(text, [[*header, "format"], *([*row, records[0]["format"]] for row in rows)])
-        RunFolder(folder, is_first()).write_bytes("sweep.csv", text.getvalue())
+        _store(folder, "sweep.csv", header, rows)
         cells = [[*map(_shown, row[:-2]), Path(row[-2]).name] for row in rows]
         say(table(cells, "<" * len(cells[0]), header[:-1]))
         say(f"The ranking is in {folder / 'sweep.csv'}")
@@ -79,20 +77,25 @@ def _summarise_folds(folder: Path, records: list[dict[str, Any]], varied: list[s
     scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
     for record in records:
         own = scores[tuple(record["overrides"].get(key, "") for key in varied)]
-        own.append(record["score"] if record["ended"] in (FINISHED, STOPPED_EARLY) else None)
+        own.append(record["score"] if record["ended"] in GOOD_ENDINGS else None)
     rows: list[list[Any]] = []
     for values, each in scores.items():
         known = [score for score in each if score is not None]
         mean, deviation = fmean(known) if known else None, stdev(known) if known[1:] else None
         rows.append([*values, len(known), len(each) - len(known), mean, deviation])
     rows.sort(key=lambda row: -(row[-2] or 0))
-    header, text = [*varied, "folds", "failed", "mean", "deviation"], io.BytesIO()
-    write_csv(text, [[*header, "format"], *([*row, FORMAT] for row in rows)])
-    RunFolder(folder, is_first()).write_bytes("folds.csv", text.getvalue())
+    header = [*varied, "folds", "failed", "mean", "deviation"]
+    _store(folder, "folds.csv", header, rows)
     say(
         "Over the folds:\n"
         + table([[*map(_shown, row)] for row in rows], "<" * len(header), header)
     )
+
+
+def _store(folder: Path, name: str, header: list[str], rows: list[list[Any]]) -> None:
+    text = io.BytesIO()
+    write_csv(text, [[*header, "format"], *([*row, FORMAT] for row in rows)])
+    RunFolder(folder, is_first()).write_bytes(name, text.getvalue())
 
 
 def _shown(value: Any) -> str:

@@ -76,7 +76,8 @@ _KEYS_FOR_A_RUN = {
   input=FILE_OR_FOLDER    the images, or for pose also videos
   output=FOLDER           by default in run_dir; for pose a .slp or .csv file
   predict.overlays=true   also draw the masks over the images
-  predict.probabilities=true  also write each class's probabilities
+  predict.probabilities=true
+                          also write each class's probabilities
   predict.ids=cityscapes  write labelIds, as the benchmark's server wants them
   predict.frames=100-199  for pose; of a .slp file also labelled or suggested
   predict.tracking=true   for pose: keep identities

@@ -7,6 +7,9 @@ XML_BYTES = 500 * 10**6
 PAGE_BYTES = 64 * 10**6
 TABLE_BYTES = 256 * 10**6
 """Of a list or a CSV file."""
+LIST_LINE = 4096
+LEGEND_LINE = 1000
+"""In characters, as a list's is."""
 SETTINGS_BYTES = 10**6
 """Of a YAML file or a legend."""
 SETTINGS_VALUES = 100_000

@@ -21,6 +21,7 @@ Part = tuple[slice, slice]
 
 _GEOREFERENCES = (33550, 33922, 34264, 50844)
 """The tags for a pixel's size, tie points, a matrix, and rational polynomials."""
+_GREY_RGB_OR_PALETTE = (0, 1, 2, 3)
 _WORLD_FILES = (".tfw", ".tifw", ".wld")
 _GDAL = dict(GDAL_CACHEMAX=128, GDAL_PAM_ENABLED="NO")
 
@@ -29,30 +30,31 @@ def has_rasterio() -> bool:
     return importlib.util.find_spec("rasterio") is not None
 
 
-def is_georeferenced(path: Path) -> bool:
-    page = _first_page(path)
-    if page is None:
+def is_map(path: Path) -> bool:
+    """Whether it is georeferenced, and can be read by windows."""
+    tags = _tags_if_plain(path)
+    if tags is None:
         return False
     has_world_file = any(path.with_suffix(suffix).exists() for suffix in _WORLD_FILES)
-    return has_world_file or any(tag in page["tags"] for tag in _GEOREFERENCES)
+    return has_world_file or any(tag in tags for tag in _GEOREFERENCES)
 
 
 def reads_by_windows(path: Path) -> bool:
-    """Whether GDAL gives the values that the whole file's decoder does."""
-    page = _first_page(path)
-    return page is not None and page["is_plain"]
+    return _tags_if_plain(path) is not None
 
 
-def _first_page(path: Path) -> dict[str, Any] | None:
+def _tags_if_plain(path: Path) -> set[int] | None:
+    """A plain TIFF is one for which GDAL gives the values that the whole file's decoder does."""
     if path.suffix.lower() not in (".tif", ".tiff"):
         return None
     try:
         with tifffile.TiffFile(path) as file:
             page = file.series[0].keyframe
-            is_plain = len(file.series[0].pages) == 1 and page.tags.valueof(274, 1) == 1
-            is_plain &= page.photometric in (0, 1, 2, 3) or page.compression == 7
+            is_plain = len(file.series[0].pages) == 1 and page.tags.valueof("Orientation", 1) == 1
+            is_jpeg = page.compression == tifffile.COMPRESSION.JPEG
+            is_plain &= page.photometric in _GREY_RGB_OR_PALETTE or is_jpeg
             is_plain &= page.bitspersample > 1
-            return {"tags": set(page.tags.keys()), "is_plain": is_plain}
+            return set(page.tags.keys()) if is_plain else None
     except Exception:  # The decoder will say what is wrong with it.
         return None
 

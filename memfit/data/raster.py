@@ -58,11 +58,12 @@ class Raster:
     def _declared(self, bands: np.ndarray) -> np.ndarray:
         if self.no_data is None:
             return np.zeros(bands.shape, bool)
-        # The tag is decimal text, which for the lowest float32 is often cut short.
-        tolerance = 1e-5 if bands.dtype.kind == "f" and abs(self.no_data) > 1e30 else 0
         with np.errstate(over="ignore", invalid="ignore"):
             equal = bands == self.no_data
-            return np.asarray(equal | np.isclose(bands, self.no_data, tolerance, 0))
+            # The tag is decimal text, which for the lowest float32 is often cut short.
+            if bands.dtype.kind == "f" and abs(self.no_data) > 1e30:
+                equal |= np.isclose(bands, self.no_data, 1e-5, 0)
+            return np.asarray(equal)
 
 
 def resizable(pixels: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ from typing import Any
 import cv2
 import numpy as np
 
-from memfit.data import containers
 from memfit.data.cache import Cache, stamp_of
 from memfit.data.surveying import pixel_digest
 from memfit.errors import UserError
@@ -58,8 +57,10 @@ def shortfall(path: Path, decoded: int) -> str | None:
     stated = frame_count(path)
     if decoded >= stated:
         return None
+    from memfit.data.containers import has_lost_frames  # PyAV is slow to load.
+
     counts = f"{path} should have {stated:,} frames, and {decoded:,} could be read"
-    if containers.has_lost_frames(path, decoded):
+    if has_lost_frames(path, decoded):
         raise UserError(
             f"{counts}. It is cut off or damaged, so their numbers cannot be trusted. Restore it "
             f"from a copy, or keep what is left with: {encoding_advice(path)}"
@@ -72,8 +73,10 @@ def seeks_exactly(path: Path) -> bool:
     stamp = stamp_of(path) or ""
     with closing(Cache("videos", version=1)) as cache:
         if (exact := cache.get(stamp)) is None:
+            from memfit.data.containers import is_evenly_spaced
+
             rate = _capture(path).get(cv2.CAP_PROP_FPS)
-            exact = containers.is_evenly_spaced(path, rate, frame_count(path)) and _probe(path)
+            exact = is_evenly_spaced(path, rate, frame_count(path)) and _probe(path)
             if not exact:
                 shortfall(path, sum(iter(_capture(path).grab, False)))
             cache.put(stamp, exact)

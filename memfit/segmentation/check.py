@@ -1,6 +1,7 @@
 """Finds every fault in a set before training does, and learns what training needs of it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,7 @@ class Checked(CheckedSet[Labelled, Facts]):
         self.corpus, self.masks = corpus, masks
 
     def overview(self) -> list[str]:
-        pixels = _pixels(self.entries, self.facts.classes)
+        pixels = pixels_by_class(self.entries, self.facts.classes)
         rows = [
             (name, f"{count:,}", f"{count / pixels.sum():.2%}")
             for name, count in zip(self.facts.classes.names, pixels, strict=True)
@@ -45,7 +46,7 @@ class Checked(CheckedSet[Labelled, Facts]):
         return [f"Crop: {shown(self.facts.crop)}", table(rows, "<>>")]
 
     def counts(self, entries: list[Labelled]) -> Record:
-        return {"class_pixels": _pixels(entries, self.facts.classes).tolist()}
+        return {"class_pixels": pixels_by_class(entries, self.facts.classes).tolist()}
 
     def details(self) -> Record:
         facts = self.facts.plain()
@@ -84,7 +85,7 @@ def check(
     return checked
 
 
-def _pixels(entries: list[Labelled], classes: Classes) -> np.ndarray:
+def pixels_by_class(entries: Iterable[Labelled], classes: Classes) -> np.ndarray:
     return sum((classes.pixels(entry.found.values) for entry in entries), classes.pixels({}))
 
 
@@ -124,7 +125,7 @@ def _learn(checked: Checked, classes: Classes, data: DataSettings, stride: int) 
     crop = data.crop_size or automatic_crop(
         [scaled(f.size, data.scale_of(f.size)) for f in readable], stride
     )
-    pixels = _pixels(checked.splits["train"], classes).tolist()
+    pixels = pixels_by_class(checked.splits["train"], classes).tolist()
     digest = checked.training_digest()
     return Facts(classes, pixels, channels, window, crop, digest, checked.held_out)
 
@@ -168,7 +169,7 @@ def note_balance(checked: Checked) -> None:
         checked.errors.append(f"{checked.corpus.root} holds no labelled image. Add some.")
     checked.note_if_few()
     for name in ("train", "val"):
-        split, pixels = checked.splits[name], _pixels(checked.splits[name], classes)
+        split, pixels = checked.splits[name], pixels_by_class(checked.splits[name], classes)
         missing = [text for text, count in zip(classes.names, pixels, strict=True) if not count]
         if split and not pixels.any():
             (checked.errors if name == "train" else checked.warnings).append(

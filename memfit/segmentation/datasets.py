@@ -1,6 +1,6 @@
 """Training samples as tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -114,3 +114,11 @@ def _is_mixed(labels: np.ndarray, largest_share: float) -> bool:
 def _pixel_of(region: np.ndarray, rng: np.random.Generator) -> Size | None:
     places = np.flatnonzero(region)
     return divmod(int(rng.choice(places)), region.shape[1]) if len(places) else None
+
+
+def random_batch(
+    classes: int, channels: int, batch: int, size: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Images or volumes, and masks in which some pixels are ignored."""
+    masks = torch.randint(classes + 1, (batch, *size), dtype=torch.int16)
+    return torch.randn(batch, channels, *size), masks.masked_fill_(masks == classes, IGNORE)

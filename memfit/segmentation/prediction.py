@@ -75,17 +75,18 @@ class MaskWriter:
         if extra and is_somebodys(extra):
             raise UserError(f"{extra} exists, and memfit did not write it. Choose another output.")
         geotiff = target.with_suffix(".tif") if target.suffix.lower() == ".png" else target
-        is_map = maps.is_georeferenced(source) and maps.reads_by_windows(source)
-        if is_map and not maps.has_rasterio():
+        if not maps.is_map(source):
+            self._write_image(source, target, extra)
+        elif not maps.has_rasterio():
             yield f'{source} is georeferenced. To keep that, run: pip install ".[geo]"'
-        elif is_map and is_somebodys(geotiff):
+            self._write_image(source, target, extra)
+        elif is_somebodys(geotiff):
             yield f"{geotiff} is not memfit's, so no map is written. Choose another output."
-        elif is_map:
+            self._write_image(source, target, extra)
+        else:
             yield from self._write_map(source, geotiff, extra)
             if geotiff != target:
                 maps.copy_as_png(geotiff, target)
-        if not (is_map and maps.has_rasterio()) or is_somebodys(geotiff):
-            self._write_image(source, target, extra)
         if self._was_scaled_down:
             yield f"{source} has 16 bits and the training images had 8, so it is scaled down."
         if self._non_finite:
@@ -145,11 +146,13 @@ class MaskWriter:
         is_small = size[0] * size[1] <= _MOST_PIXELS_WHOLE
         scaled_alike = self.segmenter.scale_of(size) == self.segmenter.scale_of((1, 1))
         step = self.settings.tile or (max(size) if is_small else _TILE)
+        if not scaled_alike:
+            step = max(size)
         sides = []
         for length in size:
             own = []
-            for start in range(0, length, step if scaled_alike else length):
-                stop = min(start + step, length) if scaled_alike else length
+            for start in range(0, length, step):
+                stop = min(start + step, length)
                 low, high = max(0, start - _CONTEXT), min(length, stop + _CONTEXT)
                 own.append((slice(start, stop), slice(low, high), slice(start - low, stop - low)))
             sides.append(own)

@@ -7,20 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from memfit.data.augmentation import AugmentSettings
-from memfit.data.geometry import Size, automatic_crop
+from memfit.data.geometry import automatic_crop
 from memfit.data.preprocessing import as_rgb
 from memfit.data.sheets import sheet, spread_over
 from memfit.files import Record
 from memfit.models.outputs import class_tensors
 from memfit.models.settings import ModelSettings
 from memfit.models.transfer import Pretrained, transfer
-from memfit.segmentation import IGNORE
 from memfit.segmentation.check import Checked, check
 from memfit.segmentation.classes import Classes
-from memfit.segmentation.datasets import TrainingSet
+from memfit.segmentation.datasets import TrainingSet, random_batch
 from memfit.segmentation.facts import Facts
 from memfit.segmentation.loss_settings import LossSettings
 from memfit.segmentation.networks import FullSize, Logits
@@ -60,11 +58,7 @@ class SegmentationRecipe:
     def workload(self, facts: Record, download: bool = False) -> Workload:
         known, stride = Facts.of(facts), self.model.input_stride()
         classes, channels = len(known.classes.names), known.channels
-
-        def example(batch: int, size: Size) -> tuple[Tensor, Tensor]:
-            masks = torch.randint(classes + 1, (batch, *size), dtype=torch.int16)
-            return torch.randn(batch, channels, *size), masks.masked_fill_(masks == classes, IGNORE)
-
+        example = partial(random_batch, classes, channels)
         torch.manual_seed(self.seed)
         network = self.model.build(classes, channels, download)
         model = FullSize(network, classes, self.model.padded_size, bool(self.loss.aux_weights))

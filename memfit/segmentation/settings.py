@@ -1,7 +1,6 @@
 """The `data.*` and `validation.*` keys of segmentation."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from memfit.data import limits
 from memfit.data.geometry import Size, parse_size
 from memfit.data.settings import SharedDataSettings
-from memfit.errors import UserError, require, require_choice
+from memfit.errors import require, require_choice, require_pattern
 
 FORMATS = ("auto", "folders", "list", "coco", "cityscapes", "labelme", "cvat", "yolo")
 _LONGEST_SIDE = 4
@@ -47,10 +46,7 @@ class DataSettings(SharedDataSettings):
         require_choice("data.format", self.format, FORMATS)
         self._require("args", self._target_, "empty unless data._target_ is set")
         self._check_classes()
-        try:
-            re.compile(self.group_by or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UserError(f"data.group_by is not a regular expression ({error}).") from None
+        require_pattern("data.group_by", self.group_by or "")
         self._check_pixels()
 
     def _require(self, key: str, condition: object, expected: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from memfit.errors import UserError, first_of, require
+from memfit.errors import UserError, first_of, require, require_pattern
 
 _BLOCK = re.compile(r"(?:.*\.)?(?:blocks?|layers?|stages?)\d*\.\d+(?=\.)")
 
@@ -26,15 +26,9 @@ class Rule:
         valid = all(isinstance(f, int | float) and 0 <= f < math.inf for f in factors)
         expected = "a list of entries such as {match: head, lr_mult: 10, decay_mult: 0}"
         require(valid, "optim.groups", entry, expected)
-        require_pattern("optim.groups", str(entry["match"]))
-        return cls(**entry | {"match": str(entry["match"])})
-
-
-def require_pattern(key: str, pattern: str) -> None:
-    try:
-        re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise UserError(f"{key}: {pattern} is not a regular expression ({error}).") from None
+        pattern = str(entry["match"])
+        require_pattern(f"optim.groups: {pattern}", pattern)
+        return cls(**entry | {"match": pattern})
 
 
 def freeze(network: nn.Module, patterns: list[str]) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from memfit.errors import require, require_choice
+from memfit.errors import require, require_choice, require_pattern
 from memfit.importing import call_target, import_target, takes
-from memfit.training.groups import Rule, freeze, multipliers, require_pattern
+from memfit.training.groups import Rule, freeze, multipliers
 
 _SCHEDULES = ("polynomial", "cosine", "constant", "step", "plateau")
 
@@ -70,7 +70,7 @@ class OptimSettings:
         for entry in self.groups:
             Rule.of(entry)
         for pattern in self.frozen:
-            require_pattern("optim.frozen", pattern)
+            require_pattern(f"optim.frozen: {pattern}", pattern)
 
     def unused(self) -> set[str]:
         is_ours = not self._target_

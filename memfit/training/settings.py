@@ -46,14 +46,17 @@ class TrainSettings:
         unused = set() if self.patience else {"min_steps"}
         return unused | {"steps"} if self.epochs else unused
 
+    def _epoch_steps(self, samples: int) -> int:
+        return max(self.min_epoch_steps or 0, samples // self.batch_size)
+
     def total_steps(self, samples: int) -> int:
         if self.epochs and self.min_epoch_steps:
-            return self.epochs * max(self.min_epoch_steps, samples // self.batch_size)
+            return self.epochs * self._epoch_steps(samples)
         return math.ceil(self.epochs * samples / self.batch_size) if self.epochs else self.steps
 
     def validates_after(self, step: int, samples: int) -> bool:
         if self.val_every == "epoch" and self.min_epoch_steps:
-            return step % max(self.min_epoch_steps, samples // self.batch_size) == 0
+            return step % self._epoch_steps(samples) == 0
         if self.val_every == "epoch":
             return step * self.batch_size // samples > (step - 1) * self.batch_size // samples
         return bool(step % self.val_every == 0)

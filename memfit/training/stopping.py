@@ -20,6 +20,7 @@ INTERRUPTED = "interrupted"
 DIVERGED = "diverged"
 OUT_OF_HOST_MEMORY = "out of host memory"
 FAILED = "failed"
+GOOD_ENDINGS = (FINISHED, STOPPED_EARLY)
 
 _RESERVE_BYTES = 200 * 10**6
 _RESERVE_SHARE = 0.02

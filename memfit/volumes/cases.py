@@ -1,6 +1,5 @@
 """Finds the volumes under `data.root` with their labels, in any of the usual layouts."""
 
-import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from memfit.data.images import files_under
 from memfit.data.naming import MASK, OTHER, folder_meaning, stem_meaning
 from memfit.data.other_formats import other_format
 from memfit.data.text import folded, read_json
-from memfit.errors import UserError, first_of, malformed_refused
+from memfit.errors import UserError, existing_path, first_of, malformed_refused
 from memfit.segmentation import IGNORE
 from memfit.segmentation.corpus import Corpus, Legend
 from memfit.volumes.files import Volume, is_volume_file, read_volume, stem_of
@@ -90,9 +89,7 @@ def find_cases(given: str | None) -> VolumeSet:
         raise UserError(
             "data.root is not set. Add data.root=FOLDER, with volumes and their labels."
         )
-    root = Path(os.path.abspath(os.path.expanduser(given)))
-    if not root.exists():
-        raise UserError(f"data.root: {root} does not exist. Check the path.")
+    root = existing_path("data.root", given)
     if root.is_file() or folded(root.name) in _DECATHLON:
         root = root.parent
     corpus, files = Corpus("volumes", root), _Files(root)

@@ -144,7 +144,7 @@ def _learn(
     wanted = data.crop_size or shapes.automatic_patch(sizes or [(32, 32, 32)], spacing)
     names = [*found.modalities, *[""] * channels]
     windows = [_window(entries, channel, names[channel], data) for channel in range(channels)]
-    pixels = sum((classes.pixels(entry.found.values) for entry in entries), classes.pixels({}))
+    pixels = images.pixels_by_class(entries, classes)
     crop, kernels, strides = patch_and_levels(wanted, spacing, stride, bool(data.crop_size))
     shared = classes, pixels.tolist(), channels, None, crop, checked.training_digest()
     return Facts(*shared, checked.held_out, spacing, windows, found.tags, kernels, strides)

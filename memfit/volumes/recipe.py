@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from memfit.data.geometry import shown
 from memfit.data.preprocessing import Preprocessing
@@ -18,8 +18,8 @@ from memfit.files import Record
 from memfit.models.outputs import class_tensors
 from memfit.models.settings import CustomSettings, DynUNetSettings, ModelSettings
 from memfit.models.transfer import Pretrained, transfer
-from memfit.segmentation import IGNORE
 from memfit.segmentation.classes import Classes
+from memfit.segmentation.datasets import random_batch
 from memfit.segmentation.loss_settings import LossSettings
 from memfit.segmentation.networks import Logits
 from memfit.task.interface import Exportable, Model, Predictors, Workload
@@ -28,7 +28,7 @@ from memfit.volumes.datasets import TrainingSet
 from memfit.volumes.facts import Facts, monai
 from memfit.volumes.pictures import three_planes
 from memfit.volumes.segmenter import Segmenter
-from memfit.volumes.settings import Sides, VolumeAugmentSettings, VolumeDataSettings, WindowSettings
+from memfit.volumes.settings import VolumeAugmentSettings, VolumeDataSettings, WindowSettings
 from memfit.volumes.shapes import fitted, total_strides
 from memfit.volumes.validation import SCORE, VolumeValidation
 
@@ -72,20 +72,20 @@ class VolumeRecipe:
     def workload(self, facts: Record, download: bool = False) -> Workload:
         known = Facts.of(facts)
         classes, strides = len(known.classes.names), total_strides(known.strides)
-
-        def example(batch: int, size: Sides) -> tuple[Tensor, Tensor]:
-            labels = torch.randint(classes + 1, (batch, *size), dtype=torch.int16)
-            images = torch.randn(batch, known.channels, *size)
-            return images, labels.masked_fill_(labels == classes, IGNORE)
-
+        example = partial(random_batch, classes, known.channels)
         torch.manual_seed(self.seed)
         network = self._network(known, classes)
         model = Logits(network, classes, bool(self.loss.aux_weights))
-        work = Workload(
-            model, network, self.loss.build(known.class_pixels), example, known.crop, max(strides)
+        return Workload(
+            model,
+            network,
+            self.loss.build(known.class_pixels),
+            example,
+            known.crop,
+            max(strides),
+            smallest_crop=fitted((2, 2, 2), strides, upwards=True),
+            notices=model.notices,
         )
-        work.smallest_crop, work.notices = fitted((2, 2, 2), strides, upwards=True), model.notices
-        return work
 
     def _network(self, facts: Facts, classes: int) -> nn.Module:
         if not isinstance(self.model, DynUNetSettings):

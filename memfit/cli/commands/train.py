@@ -58,7 +58,7 @@ class _Pipeline:
         summaries = {}
         for name in earlier:
             summary = summaries[name] = trainers.pop(name).fit()
-            if summary["ended"] not in (stopping.FINISHED, stopping.STOPPED_EARLY):
+            if summary["ended"] not in stopping.GOOD_ENDINGS:
                 summary["reason"] = f"in the {name} stage, {summary['reason']}"
                 return self._folder().write_json("summary.json", summary | {"best": None})
             own = stage_record(self._run_dir / name, name) if self._processes.rank == 0 else {}

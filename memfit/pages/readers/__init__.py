@@ -7,7 +7,7 @@ from memfit.data import limits
 from memfit.data.file_index import as_written
 from memfit.data.other_formats import other_format
 from memfit.data.text import folded, read_text, read_xml
-from memfit.errors import UserError
+from memfit.errors import UserError, existing_path
 from memfit.pages.readers import alto, page_xml
 from memfit.pages.readers.documents import Document, local_name
 from memfit.pages.readers.images import PageImages
@@ -21,9 +21,7 @@ def read_documents(
     """From a folder tree, one XML file, or a text file that lists some."""
     if not given:
         raise UserError(f"{key} is not set. Add {key}=FOLDER, with PAGE or ALTO files and images.")
-    root = Path(os.path.abspath(os.path.expanduser(given)))
-    if not root.exists():
-        raise UserError(f"{key}: {root} does not exist. Check the path.")
+    root = existing_path(key, given)
     folder = root if root.is_dir() else root.parent
     documents, images = list[Document](), PageImages()
     for file in _files(root):

@@ -8,7 +8,7 @@ from memfit.pose.profiles import sleap, sleap_nn
 from memfit.pose.profiles.profile import Profile
 
 _RECIPES = {"single": "pose_single", "bottomup": "pose_bottomup"}
-_OF_BOTH_STAGES = ("pose.anchor", "pose.missing", "data.root", "data.val", "data.colour", "seed")
+_OF_BOTH_STAGES = ("pose.anchor", "pose.missing", "data.val", "data.colour", "seed")
 
 
 def is_profile(content: Any) -> bool:

@@ -1,11 +1,8 @@
 """Finds the labels at `data.root`, whichever tool made them."""
 
-import os
-from pathlib import Path
-
 from memfit.data import limits
 from memfit.data.other_formats import other_format
-from memfit.errors import UserError
+from memfit.errors import UserError, existing_path
 from memfit.pose.labels import Labels
 from memfit.pose.readers import coco, deeplabcut, sleap
 
@@ -15,9 +12,7 @@ def read_labels(key: str, given: str | None, every_label: bool = False) -> Label
     expected = "a .slp file, a DeepLabCut project or CSV file, or COCO keypoints"
     if not given:
         raise UserError(f"{key} is not set. Add {key}=PATH, with {expected}.")
-    root = Path(os.path.abspath(os.path.expanduser(given)))
-    if not root.exists():
-        raise UserError(f"{key}: {root} does not exist. Check the path.")
+    root = existing_path(key, given)
     labels = sleap.read(root, every_label) or deeplabcut.read(root, every_label) or coco.read(root)
     if labels is None:
         raise UserError(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from memfit.data.geometry import scaled
 from memfit.data.other_formats import other_format
-from memfit.errors import UserError
+from memfit.errors import UserError, existing_path
 from memfit.segmentation.corpus import Corpus
 from memfit.segmentation.readers import (
     cityscapes,
@@ -76,8 +76,6 @@ def _root(settings: DataSettings) -> Path:
             "data.root is not set. Add data.root=FOLDER, or data.generated=true to try the recipe "
             "on generated scenes."
         )
-    root = Path(os.path.abspath(os.path.expanduser(given)))
-    if not root.exists():
-        remedy = cityscapes.HOW_TO_GET_IT if is_cityscapes else "Check the path."
-        raise UserError(f"data.root: {root} does not exist. {remedy}")
-    return root
+    if is_cityscapes:
+        return existing_path("data.root", given, cityscapes.HOW_TO_GET_IT)
+    return existing_path("data.root", given)

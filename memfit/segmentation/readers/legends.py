@@ -31,7 +31,6 @@ _HEADINGS = {
     "blue": "b|blue",
     "colour": "(colou?r|rgb|hex)+(code)?",
 }
-_LONGEST_LINE = 1000
 _GAP = r"""[\s,;:|"()\[\]]+"""
 _COLOUR = re.compile(rf"(?:^|{_GAP})(\d+){_GAP}(\d+){_GAP}(\d+)(?:{_GAP}|$)")
 _NUMBERED = re.compile(r"(\d+)\s*[\s,;:|]\s*(.+)")
@@ -101,7 +100,9 @@ def _from_text(path: Path) -> list[_Row]:
     lines = [s for s in lines if s.strip(',;|"') and not s.startswith(("#", "__ignore__", "sep="))]
     limits.require_few_classes(path, len(lines) - 1)
     longest = max(map(len, lines), default=0)
-    limits.require_within(f"A line of {path}", longest, _LONGEST_LINE, "characters", "Mend it.")
+    limits.require_within(
+        f"A line of {path}", longest, limits.LEGEND_LINE, "characters", "Mend it."
+    )
     for position, line in enumerate(lines[:10]):
         for mark in ",;\t| ":
             headings = [_heading(cell) for cell in _cells(line, mark)]

@@ -17,7 +17,6 @@ _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _ENDING = "|".join(re.escape(suffix) for suffix in sorted(SUFFIXES))
 _VOC_LISTS = re.compile(r"imagesets/segmentation(aug)?$")
 _AUG = re.compile(r"(train_?)?aug\.txt")
-_LONGEST_LINE = 4096
 # Only an image's suffix ends a path, so paths may hold spaces, commas and semicolons.
 _PATH = re.compile(rf"""[\s,;|"']*(.+?(?:{_ENDING}))(?=$|[\s,;|"'])""", re.IGNORECASE)
 
@@ -77,7 +76,7 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
         line = line.strip()
         limits.require_within(
-            f"{file}, line {number}", len(line), _LONGEST_LINE, "characters", "Mend it."
+            f"{file}, line {number}", len(line), limits.LIST_LINE, "characters", "Mend it."
         )
         if line.strip(",;\"' \t") and not line.startswith("#"):
             yield number, line
