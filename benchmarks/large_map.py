@@ -5,7 +5,6 @@ It fails at 2 GB of host memory, or if the result does not lie exactly over its 
 
 import argparse
 import resource
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,6 +15,7 @@ import rasterio
 from PIL import Image
 
 import memfit
+from benchmarks import commands
 
 _BLOCK, _CELL = 1000, 25
 _PLACE = dict(crs="EPSG:32633", transform=rasterio.Affine(0.3, 0, 400_000, 0, -0.3, 5_800_000))
@@ -52,7 +52,7 @@ def main() -> None:
                 file.write(np.moveaxis(block(*start)[0], 2, 0), window=window)
         began = time.perf_counter()
         keys = f"run_dir={run}", f"input={scene}", f"output={out}"
-        subprocess.run([sys.executable, "-m", "memfit", "predict", *keys], check=True)
+        commands.memfit("predict", *keys)
         minutes = (time.perf_counter() - began) / 60
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
         with rasterio.open(out / "scene.tif") as file:

@@ -1,6 +1,7 @@
 """The page network: a full-size step inside 2 GB, and what it learns from real manuscripts."""
 
 import argparse
+import json
 import tempfile
 import time
 from dataclasses import dataclass
@@ -10,14 +11,16 @@ import torch
 from torch import Tensor, nn
 
 import memfit
-from benchmarks import measure
+from benchmarks import commands, measure
 from benchmarks.cases import Problem, Stepper, Variant
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
 from memfit.pages.targets import PageLoss
 
 _MAPS = 4
+_MERGED = ["pages.merge_lines=default", "pages.merge_regions=text"]
+_FINE_TUNING = ["train.epochs=2", "train.val_every=1000"]
 _TRAINING = [
-    *("data.scale=0.3", "pages.merge_lines=default", "pages.merge_regions=text"),
+    *("data.scale=0.3", *_MERGED),
     *("optim.lr=2e-3", "optim.schedule=cosine", "optim.warmup_steps=20", "train.val_every=200"),
 ]
 
@@ -69,19 +72,46 @@ def accuracy(data: Path, steps: int, folder: Path) -> None:
     print(f"F-measure {summary['metrics']['f_measure']:.3f} after {summary['seconds']:.0f} s")
 
 
+def fine_tuning(data: Path, weights: Path, folder: Path) -> None:
+    """Every fifth page is kept from the run, and only scored."""
+    pages = sorted((data / "alto-medieval-italian").absolute().rglob("*.xml"))
+    for name, own in (("kept", pages[::5]), ("given", [p for p in pages if p not in pages[::5]])):
+        (folder / f"{name}.txt").write_text("\n".join(map(str, own)))
+    start, run, budget = f"weights={weights}", f"run_dir={folder / 'run'}", "memory.budget=1.5GB"
+    given = f"data.root={folder / 'given.txt'}"
+    commands.memfit("train", "conf=seg_pages", start, run, given, budget, *_MERGED, *_FINE_TUNING)
+    lines = []
+    for name, model in (("Before", [start, *_MERGED]), ("After", [run])):
+        place = f"input={folder / 'kept.txt'}", f"output={folder / name}.json"
+        commands.memfit("eval", *model, *place, budget)
+        metrics = json.loads((folder / f"{name}.json").read_text())["metrics"]
+        scores = (
+            f"{key} {metrics[key]:.3f}" for key in ("f_measure", "precision", "recall", "miou")
+        )
+        lines.append(f"{name}, on {len(pages[::5])} pages: {', '.join(scores)}")
+    peak = json.loads((folder / "run" / "summary.json").read_text())["peak_bytes"]
+    print(*lines, f"Training took {peak / 1e6:,.0f} MB", sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=["step", "accuracy"])
+    parser.add_argument("case", choices=["step", "accuracy", "fine-tuning"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--steps", type=int, default=700)
+    parser.add_argument("--weights", type=Path, default=Path("blla.mlmodel"), help="kraken's")
     parser.add_argument("--keep", type=Path, help="a folder for the run")
     args = parser.parse_args()
     if args.case == "step":
         step(args.device)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        accuracy(args.data, args.steps, args.keep or Path(scratch))
+        folder = args.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        if args.case == "accuracy":
+            accuracy(args.data, args.steps, folder)
+        else:
+            fine_tuning(args.data, args.weights, folder)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,14 @@ from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
+from sleap_nn.config.get_config import get_trainer_config
+from sleap_nn.config.trainer_config import CosineAnnealingWarmupConfig
 from sleap_nn.inference.run import predict
 from sleap_nn.train import train
 from sleap_nn.training.lightning_modules import LightningModel
 
-_STEPS_AN_EPOCH = 50
+_STEPS_AN_EPOCH = 25
+"""Its rate changes once an epoch."""
 
 
 def _heads(stage: dict) -> dict:
@@ -37,10 +40,21 @@ def _train(stage: dict, folder: Path) -> float:
     def on_start(*arguments: object) -> None:
         starts.append(time.perf_counter())
 
-    with mock.patch.object(LightningModel, "on_train_batch_start", on_start):
+    def with_our_schedule(**settings: object) -> object:
+        """`train` offers no cosine schedule, although the configuration has one."""
+        config, warmup = get_trainer_config(**settings), optim["warmup_steps"] // _STEPS_AN_EPOCH
+        config.lr_scheduler.cosine_annealing_warmup = CosineAnnealingWarmupConfig(
+            warmup_epochs=warmup, warmup_start_lr=optim["lr"] / warmup / 2
+        )
+        return config
+
+    with (
+        mock.patch.object(LightningModel, "on_train_batch_start", on_start),
+        mock.patch("sleap_nn.train.get_trainer_config", with_our_schedule),
+    ):
         train(
             train_labels_path=[str(folder / "train.slp")],
-            val_labels_path=[str(folder / "val.slp")],
+            val_labels_path=[str(folder / "watched.slp")],
             data_pipeline_fw="torch_dataset_cache_img_memory",
             ensure_grayscale=True,
             scale=stage["data"]["scale"],
@@ -57,10 +71,14 @@ def _train(stage: dict, folder: Path) -> float:
             amsgrad=optim["amsgrad"],
             trainer_accelerator="cpu",
             enable_progress_bar=False,
+            seed=stage["seed"],
             save_ckpt=True,
+            ckpt_save_last=True,
             ckpt_dir=str(folder),
             run_name=stage["stage"],
         )
+    run = folder / stage["stage"]
+    (run / "last.ckpt").replace(run / "best.ckpt")  # Which is what `predict` reads.
     return statistics.median(after - before for before, after in pairwise(starts))
 
 

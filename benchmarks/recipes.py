@@ -2,19 +2,15 @@
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import commands
 from benchmarks.data import write_cityscapes
 
 
 def _run(command: str, folder: Path, *overrides: str) -> dict:
-    arguments = [sys.executable, "-m", "memfit", command, f"run_dir={folder}", *overrides]
-    result = subprocess.run(arguments, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
+    commands.memfit(command, f"run_dir={folder}", *overrides)
     return json.loads(
         (folder / ("summary.json" if command == "train" else "eval.json")).read_text()
     )

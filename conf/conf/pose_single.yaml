@@ -11,7 +11,11 @@ optim:
   eps: 1e-7
   warmup_steps: 50
   schedule: cosine
+  hold: 0.8
+  ema_decay: 0.96
 train:
   batch_size: 4
   steps: 10000
   val_every: 200
+pose:
+  peak_weight: 10

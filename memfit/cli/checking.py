@@ -20,6 +20,8 @@ _WORDS = (
     *("pages.resize", "pages.line_position", "predict.format"),
 )
 _SWITCHES = ("name", "schedule", "patience", "window", "method", "_target_", "fold")
+_LAPSING = ("train.steps", "optim.hold")
+"""Our recipes set them, and a recipe that builds on ours may leave them without effect."""
 
 
 def validated(composed: DictConfig | dict[str, Any], overridden: Collection[str] = ()) -> Config:
@@ -104,7 +106,7 @@ def _refuse_unused(config: Config, overridden: Collection[str]) -> None:
         switched = any(f"{section}.{key}" in overridden for key in _SWITCHES)
         for name in sorted(settings.unused() if hasattr(settings, "unused") else ()):
             default = getattr(type(settings)(), name)
-            changed = getattr(settings, name) != default and (section, name) != ("train", "steps")
+            changed = getattr(settings, name) != default and f"{section}.{name}" not in _LAPSING
             if f"{section}.{name}" in overridden or (changed and not switched):
                 raise UserError(
                     f"{section}.{name} has no effect with the other {section}.* keys as they are. "

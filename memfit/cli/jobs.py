@@ -11,7 +11,7 @@ from memfit.cli.checking import validated
 from memfit.cli.commands import check, plan, train, trained, verify
 from memfit.cli.keys import is_under
 from memfit.cli.schema import USE_KEYS, Config, built
-from memfit.cli.stored import checkpoint_of, over_stored, stored_recipe
+from memfit.cli.stored import checkpoint_of, drop_later_keys, over_stored, stored_recipe
 from memfit.errors import UserError
 from memfit.training.reporting import say
 from memfit.training.run_folder import read_checkpoint
@@ -68,6 +68,7 @@ def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir:
     """`keys` are those that the command line has set."""
     command = JOBS[name]
     run_dir = Path(composed.run_dir or default_dir).expanduser().absolute()
+    stored = stored_recipe(run_dir) if composed.resume and not command.keys else None
     if command.keys and "weights" in keys:
         pages = built({"task": "pages", "model": {"name": "vgsl"}})
         config = over_stored(pages.stored(), composed, keys)
@@ -77,9 +78,11 @@ def run_job(name: str, composed: DictConfig, keys: Collection[str], default_dir:
             raise UserError(f"run_dir is not set. {name} needs the folder that train wrote.")
         path = checkpoint_of(run_dir, composed.checkpoint)
         config = over_stored(read_checkpoint(path)["config"], composed, keys)
-    elif composed.resume and "conf" not in keys and (stored := stored_recipe(run_dir)):
+    elif stored and "conf" not in keys:
         config = over_stored(stored, composed, keys)
     else:
+        if stored:
+            drop_later_keys(composed, stored, keys)
         config = validated(composed, keys)
     if config.about.strip() and name != "verify" and not (command.keys or config.weights):
         say(config.about.strip())

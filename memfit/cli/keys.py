@@ -14,6 +14,7 @@ from memfit.training.reporting import flattened
 _PER_STAGE = (
     *("reuse", "weights", "model", "optim", "train", "memory", "augment"),
     *("data.crop", "data.scale", "data.workers", "pose.sigma", "pose.output_stride"),
+    "pose.peak_weight",
     *("pose.hard_weight", "pose.hard_ratio", "pose.min_hard", "pose.max_hard"),
 )
 _OTHER_NAMES = {

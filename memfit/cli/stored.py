@@ -14,7 +14,7 @@ from memfit.cli.schema import STAGES, Config
 from memfit.data.text import read_yaml
 from memfit.errors import UserError
 from memfit.task.interface import Model
-from memfit.training.reporting import flattened
+from memfit.training.reporting import flattened, say
 from memfit.training.run_folder import RunFolder, read_checkpoint
 
 _PLAN_KEYS = (
@@ -112,6 +112,18 @@ def over_stored(
     if "data.scale" in overridden and len(config.stages()) > 1 and not composed.resume:
         raise UserError("data.scale cannot be set, as each stage has its own. Resize the input.")
     return config
+
+
+def drop_later_keys(
+    composed: DictConfig, stored: dict[str, Any], overridden: Collection[str]
+) -> None:
+    """A recipe may have come to set a key that the run's memfit did not have."""
+    then = dict(flattened(stored))
+    for key, default in flattened(validated(stored).stored()):
+        is_later = key not in then and not is_under(key, [*overridden, *_PLAN_KEYS])
+        if is_later and OmegaConf.select(composed, key, default=default) != default:
+            say(f"The run began before there was {key}, and goes on with {key}={default}.")
+            OmegaConf.update(composed, key, default)
 
 
 def require_same_recipe(config: Config, stored: dict[str, Any], path: Path) -> None:

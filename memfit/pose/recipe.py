@@ -102,6 +102,7 @@ class PoseRecipe:
             1.5 * known.reach * self.data.scale if self.stage == "bottomup" else None,
             pose.paf_weight,
             mining if pose.hard_weight else None,
+            pose.peak_weight,
         )
         return Workload(model, network, loss_fn, example, known.crop, self._stride)
 

@@ -23,6 +23,7 @@ class PoseSettings:
     paf_stride: int = 8
     paf_sigma: float = 75.0
     paf_weight: float = 1.0
+    peak_weight: float = 0.0
     hard_weight: float = 0.0
     hard_ratio: float = 2.0
     min_hard: int = 2
@@ -38,7 +39,7 @@ class PoseSettings:
             require(value in _STRIDES, f"pose.{key}", value, "1, 2, 4, 8, 16 or 32")
         require(0.5 <= self.sigma < math.inf, "pose.sigma", self.sigma, "at least 0.5 cells")
         require(0 < self.paf_sigma < math.inf, "pose.paf_sigma", self.paf_sigma, "above 0")
-        for key in ("paf_weight", "hard_weight", "hard_ratio"):
+        for key in ("paf_weight", "peak_weight", "hard_weight", "hard_ratio"):
             require(
                 0 <= getattr(self, key) < math.inf, f"pose.{key}", getattr(self, key), "0 or more"
             )

@@ -125,6 +125,8 @@ class PoseLoss(nn.Module):
     """Among several animals, how far from one its missing points get no loss."""
     paf_weight: float = 1.0
     mining: HardMining | None = None
+    peak_weight: float = 0.0
+    """A cell counts 1 plus this times its target, or the empty cells would drown the few others."""
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -140,7 +142,10 @@ class PoseLoss(nn.Module):
         if self.ignore_missing and self.reach is None:
             present = _labelled(points[:, 0])
             counted = present if counted is None else present & counted
-        loss = self._of_errors(output[0] - maps, counted)
+        errors = output[0] - maps
+        if self.peak_weight:
+            errors = errors * (1 + self.peak_weight * maps).sqrt()
+        loss = self._of_errors(errors, counted)
         if not self.limbs:
             return loss
         return loss + self.paf_weight * self._of_fields(output[1], points, unlabelled)

@@ -37,6 +37,7 @@ class OptimSettings:
 
     schedule: str = "polynomial"
     warmup_steps: int = 0
+    hold: float = 0.0
     min_lr: float = 0.0
     power: float = 0.9
     milestones: list[int] = field(default_factory=list)
@@ -57,6 +58,7 @@ class OptimSettings:
             "nesterov": (self.momentum > 0 or not self.nesterov, "false without momentum"),
             "betas": (betas, "two numbers from 0 to below 1"),
             "clip_norm": (self.clip_norm is None or self.clip_norm > 0, "above 0"),
+            "hold": (0 <= self.hold < 1, "a share from 0 to below 1"),
             "min_lr": (0 <= self.min_lr <= self.lr, "from 0 to optim.lr"),
             "milestones": (self.schedule != "step" or bool(self.milestones), "a list of steps"),
             "factor": (0 < self.factor < 1, "above 0 and below 1"),
@@ -79,6 +81,7 @@ class OptimSettings:
             **dict.fromkeys(("momentum", "nesterov"), is_ours and self.name == "sgd"),
             **dict.fromkeys(("betas", "eps", "amsgrad"), is_ours and self.name != "sgd"),
             "min_lr": self.schedule != "constant",
+            "hold": self.schedule in ("polynomial", "cosine"),
             "power": self.schedule == "polynomial",
             "milestones": self.schedule == "step",
             "factor": self.schedule in ("step", "plateau"),
@@ -130,6 +133,7 @@ class OptimSettings:
         if done < self.warmup_steps:
             return self.lr * (done + 1) / self.warmup_steps
         passed = (done - self.warmup_steps) / (steps - self.warmup_steps)
+        passed = max(0, passed - self.hold) / (1 - self.hold)
         span = self.lr - self.min_lr
         if self.schedule == "polynomial":
             return self.min_lr + span * math.pow(1 - passed, self.power)

@@ -62,6 +62,7 @@ def test_sleaps_json_trains_for_its_epochs_with_all_its_augmentations():
     )
     assert (whole.optim.lr, whole.optim.patience, whole.optim.cooldown) == (1e-4, 5, 2)
     assert (whole.augment.rotation, len(whole.augment.steps)) == (180, 4)
+    assert (whole.pose.peak_weight, whole.optim.ema_decay) == (0, None)
     memfit("verify", f"conf={profile}").succeeded()
 
 

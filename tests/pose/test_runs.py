@@ -163,3 +163,23 @@ def test_predict_overwrites_nobodys_labels():
         "train", "conf=pose_single", f"data.root={make_slp()}", *TINY, "train.steps=1", "run_dir=r"
     ).succeeded()
     memfit("predict", "run_dir=r", "input=a.mp4", "output=labels.slp").refused("did not write it")
+
+
+def test_a_run_from_before_a_key_existed_resumes_under_the_recipe_that_now_sets_it():
+    make_project(6, 2)
+    memfit("train", *BRIEF, "run_dir=run", "pose.peak_weight=0").succeeded()
+    for path in Path("run").rglob("*.pt"):
+        checkpoint = torch.load(path, weights_only=True)
+        del checkpoint["config"]["pose"]["peak_weight"]
+        torch.save(checkpoint, path)
+    longer = (each.replace("train.steps=4", "train.steps=5") for each in BRIEF)
+    again = "train", *longer, "run_dir=run", "resume=true"
+    memfit(*again, "pose.peak_weight=5").refused("pose.peak_weight was 0.0 and is now 5.0")
+    assert "goes on with pose.peak_weight=0.0" in memfit(*again).succeeded().text
+    assert read_json("run/summary.json")["steps"] == 5
+
+
+def test_a_recipe_that_builds_on_ours_may_have_another_schedule():
+    Path("mine.yaml").write_text("defaults: [pose_single, _self_]\noptim: {schedule: plateau}\n")
+    assert config(conf="mine.yaml").optim.hold == 0
+    memfit("plan", "conf=mine.yaml", "optim.hold=0.5").refused("optim.hold has no effect")

@@ -128,6 +128,14 @@ def test_among_animals_it_gets_none_near_its_own():
         assert gradient[:, 21:].all()
 
 
+def test_a_cell_counts_more_the_higher_its_target():
+    points = torch.tensor([[[[2.0, 2]]]]).double()
+    targets = confidence_maps(points, grid((16, 16), 1), 1)
+    maps = (targets + 1).requires_grad_()
+    PoseLoss(1, 1, True, [], 1, 1, None, peak_weight=10)([maps], points).backward()
+    assert maps.grad[0, 0, [2, 15], [2, 15]].tolist() == pytest.approx([22 / 256, 2 / 256])
+
+
 @pytest.mark.parametrize("model", [("model.width=2", "model.max_stride=8"), ("model=unet_small",)])
 @pytest.mark.parametrize("recipe", ["pose_single", "pose_topdown", "pose_bottomup"])
 def test_every_step_is_split_and_exact(recipe, model):

@@ -77,6 +77,7 @@ def test_the_schedule_counts_steps_and_not_micro_batches():
         (dict(schedule="cosine", min_lr=0.2), [1, 0.8828, 0.6, 0.3172]),
         (dict(schedule="constant", warmup_steps=2), [0.5, 1, 1, 1]),
         (dict(power=1, warmup_steps=2), [0.5, 1, 1, 0.5]),
+        (dict(schedule="cosine", hold=0.5), [1, 1, 1, 0.5]),
         (dict(schedule="step", milestones=[1, 3], factor=0.1), [1, 0.1, 0.1, 0.01]),
     ],
 )

@@ -5,10 +5,10 @@ from typing import Any
 
 from memfit.errors import UserError, malformed_refused
 from memfit.pose.profiles import sleap, sleap_nn
-from memfit.pose.profiles.profile import Profile
+from memfit.pose.profiles.profile import AS_IN_SLEAP, Profile
 
 _RECIPES = {"single": "pose_single", "bottomup": "pose_bottomup"}
-_OF_BOTH_STAGES = ("pose.anchor", "pose.missing", "data.val", "data.colour", "seed")
+_OF_BOTH_STAGES = (*AS_IN_SLEAP, "pose.anchor", "data.val", "data.colour", "seed")
 
 
 def is_profile(content: Any) -> bool:

@@ -15,6 +15,14 @@ _STAGES = {
     "multi_instance": "bottomup",
     "bottomup": "bottomup",
 }
+AS_IN_SLEAP = {
+    "pose.missing": "zero",
+    "pose.peak_weight": 0.0,
+    "optim.warmup_steps": 0,
+    "optim.hold": 0.0,
+    "optim.ema_decay": None,
+}
+"""Where memfit's recipes differ, and a profile has no key."""
 _DIFFERENCE = (
     "Plateaus, early stopping and the best weights follow the validation score, not a loss."
 )
@@ -32,7 +40,7 @@ class Profile:
     def __init__(self, file: Path, content: dict[str, Any]) -> None:
         self.file, self._given = file, dict(_leaves(content))
         self.stage = ""
-        self.keys: dict[str, Any] = {"pose.missing": "zero", "optim.warmup_steps": 0}
+        self.keys: dict[str, Any] = dict(AS_IN_SLEAP)
         self._taken: set[str] = set()
         self._sources: dict[str, str] = {}
         self._refusals: list[str] = []
