@@ -19,7 +19,7 @@ KEYS = {
         "train": "batch_size steps epochs min_epoch_steps val_every precision patience min_delta "
         "min_steps max_non_finite save_minutes",
         "optim": "name lr weight_decay momentum nesterov betas eps amsgrad clip_norm schedule "
-        "warmup_steps min_lr power milestones factor patience cooldown groups "
+        "warmup_steps hold min_lr power milestones factor patience cooldown groups "
         "decay_norms_and_biases layer_decay frozen ema_decay _target_ args",
         "data": "root val_share split_seed fold folds scale workers",
         "augment": "scale_range steps",
@@ -45,7 +45,7 @@ KEYS = {
     },
     "of pose": {
         "pose": "method output_stride sigma missing anchor paf_stride paf_sigma edges symmetries "
-        "paf_weight hard_weight hard_ratio min_hard max_hard",
+        "paf_weight peak_weight hard_weight hard_ratio min_hard max_hard",
         "data": "val_root far_points colour num_nodes crop",
         "augment": "rotation shift horizontal_flip vertical_flip",
         "validation": "threshold max_instances oks_sigma",
