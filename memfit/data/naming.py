@@ -1,7 +1,9 @@
-"""What the names of folders and files usually mean."""
+"""What the names of folders, files and classes usually mean."""
 
 import re
+from collections import Counter
 from functools import lru_cache
+from pathlib import Path
 
 from memfit.data.text import folded
 
@@ -27,6 +29,15 @@ _FOLDER_ROLES = {
 _AFFIX_ROLES = {MASK: _MASK_WORDS, IMAGE: _IMAGE_WORDS}
 
 
+def distinct_class_names(names: list[str]) -> list[str]:
+    """One that is empty, or that several classes have, gets its class's number."""
+    counts = Counter(names)
+    return [
+        name if name and counts[name] == 1 else f"{name or 'class'} {label}"
+        for label, name in enumerate(names)
+    ]
+
+
 def split_in(name: str) -> str | None:
     """The split that a file's name mentions, as `instances_val2017` does."""
     return next(
@@ -50,6 +61,12 @@ def folder_meaning(name: str) -> tuple[str | None, str | None]:
             if not rest or _folder_role(rest):
                 return split, _folder_role(rest or "")
     return None, _folder_role(name)
+
+
+def split_of_folders(path: Path, root: Path) -> str | None:
+    """That of the first folder between the two which names one."""
+    folders = path.relative_to(root).parent.parts
+    return next(filter(None, (folder_meaning(name)[0] for name in folders)), None)
 
 
 def _folder_role(name: str) -> str | None:

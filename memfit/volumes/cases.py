@@ -10,7 +10,7 @@ import numpy as np
 from memfit.data import limits
 from memfit.data.cache import stamp_of
 from memfit.data.images import files_under
-from memfit.data.naming import MASK, OTHER, folder_meaning, stem_meaning
+from memfit.data.naming import MASK, OTHER, distinct_class_names, folder_meaning, stem_meaning
 from memfit.data.other_formats import other_format
 from memfit.data.text import folded, read_json
 from memfit.errors import UserError, existing_path, first_of, malformed_refused
@@ -180,9 +180,8 @@ def _read_description(file: Path, corpus: Corpus) -> list[str]:
     values = sorted(value for value, name in names.items() if name != "ignore")
     if len(values) >= 2:
         table = dict.fromkeys([*names, 255], IGNORE) | {value: k for k, value in enumerate(values)}
-        own = [names[value] for value in values]
-        unique = [name if own.count(name) == 1 else f"{name} {k}" for k, name in enumerate(own)]
-        corpus.legend = Legend(str(file), unique, None, table)
+        own = distinct_class_names([names[value] for value in values])
+        corpus.legend = Legend(str(file), own, None, table)
     return modalities
 
 

@@ -28,7 +28,7 @@ _AIR = -900
 
 @dataclass
 class Labelled(images.Labelled):
-    case: Case
+    sample: Case  # type: ignore[assignment]
     spacing: list[float]
     lowest: list[float]
     foreground: np.ndarray
@@ -121,7 +121,6 @@ def _entry(name: str, case: Any, found: Found) -> Labelled:
     identity = name, case.image_name, size, found["digest"], case, findings
     return Labelled(
         *identity,
-        case,
         found["spacing"],
         found["lowest"],
         np.array(found["foreground"], np.float32),

@@ -32,7 +32,7 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
             Path(data.cache_dir).expanduser() if data.cache_dir else cache_folder() / "prepared"
         )
         self._volumes = [
-            Prepared.of(entry.case, facts, data.binary_threshold, folder.absolute())
+            Prepared.of(entry.sample, facts, data.binary_threshold, folder.absolute())
             for entry in bar(checked.volumes("train"), "Preparing the volumes")
         ]
         self._crop, self._spacing = np.array(facts.crop), np.array(facts.spacing)

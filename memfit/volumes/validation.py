@@ -39,7 +39,7 @@ class VolumeScores(Scores):
 class VolumeValidation(Validation[Loaded, Scores]):
     def __init__(self, checked: Checked, split: str, segmenter: Segmenter) -> None:
         self._classes, self._segmenter = checked.facts.classes, segmenter
-        cases = [entry.case for entry in checked.volumes(split)]
+        cases = [entry.sample for entry in checked.volumes(split)]
         super().__init__(cases, partial(_load, self._classes, checked.masks.threshold))
 
     def prepare(self) -> Plan:

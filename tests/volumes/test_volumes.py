@@ -123,9 +123,9 @@ def test_a_label_that_is_stored_the_other_way_round_is_on_the_same_grid():
     make_volumes()
     flipped = nibabel.load("data/labelsTr/c0.nii.gz").slicer[::-1]
     before = config("data.root=data", conf="seg_volumes").recipe().check().entries
-    expected = [entry.case.values(entry.case.image(), None) for entry in before]
+    expected = [entry.sample.values(entry.sample.image(), None) for entry in before]
     nibabel.save(flipped, "data/labelsTr/c0.nii.gz")
-    np.testing.assert_equal([e.case.values(e.case.image(), None) for e in before], expected)
+    np.testing.assert_equal([e.sample.values(e.sample.image(), None) for e in before], expected)
 
 
 class Threshold:

@@ -17,7 +17,7 @@ from memfit.data.decoding import read_raster, with_pillow
 from memfit.data.file_index import as_written
 from memfit.data.images import files_under, is_image_file
 from memfit.data.named_images import NamedImages
-from memfit.data.naming import folder_meaning
+from memfit.data.naming import split_of_folders
 from memfit.data.outlines import require_drawable
 from memfit.data.raster import Raster
 from memfit.data.text import folded, read_json
@@ -79,8 +79,7 @@ def read(root: Path) -> Corpus | None:
             if not (isinstance(document, dict) and "shapes" in document):
                 continue
             recognised = True
-            folders = file.relative_to(root).parent.parts
-            split = next(filter(None, (folder_meaning(name)[0] for name in folders)), None)
+            split = split_of_folders(file, root)
             with malformed_refused(file, "LabelMe"):
                 labels |= dict.fromkeys(map(_name, document["shapes"]), 0)
                 image = _image_of(file, document, split, images, corpus)

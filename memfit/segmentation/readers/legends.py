@@ -2,13 +2,13 @@
 
 import csv
 import re
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import ImageColor
 
 from memfit.data import limits
+from memfit.data.naming import distinct_class_names
 from memfit.data.text import folded, read_json, read_text
 from memfit.errors import UserError
 from memfit.segmentation.corpus import Corpus, Legend
@@ -63,11 +63,7 @@ def read_legend(path: Path) -> Legend:
     colours = [row.colour for row in rows if row.colour]
     if not all(0 <= level <= 255 for colour in colours for level in colour):
         raise UserError(f"{path} has a colour above 255. Give red, green and blue from 0 to 255.")
-    counts = Counter(row.name for row in rows)
-    names = [
-        row.name if row.name and counts[row.name] == 1 else f"{row.name or 'class'} {label}"
-        for label, row in enumerate(rows)
-    ]
+    names = distinct_class_names([row.name for row in rows])
     return Legend(str(path), names, colours if len(colours) == len(rows) else None)
 
 

@@ -13,7 +13,7 @@ from memfit.data import limits
 from memfit.data.cache import stamp_of
 from memfit.data.decoding import read_raster
 from memfit.data.images import files_under, is_image_file
-from memfit.data.naming import folder_meaning
+from memfit.data.naming import folder_meaning, split_of_folders
 from memfit.data.outlines import require_drawable
 from memfit.data.text import folded, read_text, read_yaml
 from memfit.errors import UserError, malformed_refused
@@ -65,9 +65,7 @@ def read(root: Path) -> Corpus | None:
     for image, file in _in_labelled_folders(files, corpus).items():
         if file and (twin := seen.setdefault(file, image)) != image:
             corpus.errors.append(f"{twin} and {image} have the same name. Remove or rename one.")
-        parts = image.relative_to(folder).parent.parts
-        split = next(filter(None, (folder_meaning(name)[0] for name in parts)), None)
-        split = split or listed.get(folded(image.stem), "train")
+        split = split_of_folders(image, folder) or listed.get(folded(image.stem), "train")
         corpus.splits[split].append(Labelled(str(image), file))
     places = {file.parent for file in seen} - {folder}
     corpus.warnings += [
