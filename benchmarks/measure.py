@@ -43,7 +43,7 @@ class Time:
     calls: int
 
 
-class _Work(private.TorchDispatchMode):
+class Work(private.TorchDispatchMode):
     """Counts the operators that launch work, and the arithmetic of the heavy ones."""
 
     flops = calls = 0
@@ -54,7 +54,8 @@ class _Work(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if not op.is_view and "empty" not in str(op):
+        touches_data = tensors_in(result) or private.written_arguments(op)
+        if touches_data and not op.is_view and "empty" not in str(op):
             self.flops += flops(node_of_call(op, args, kwargs or {}, tensors_in(result)))
             self.calls += 1
         return result
@@ -154,7 +155,7 @@ def _times(problem: Problem, variants: list[Variant], rounds: int) -> list[Time]
     for variant, model in zip(variants, models, strict=True):
         steps.append(Stepper(problem, variant, model))
         planning.append(timed(steps[-1].prepare))
-        with _Work() as work:  # This is also the warm-up.
+        with Work() as work:  # This is also the warm-up.
             steps[-1](*batch)
         model.zero_grad()
         counts.append((work.flops, work.calls))

@@ -72,6 +72,6 @@ def replay(step: Planned, watch: AbstractContextManager) -> list[Tensor]:
 
 
 def _statistics(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Torch has no such kernel for fake tensors."""
+    """Torch has no such kernel for fake tensors. The zeros count as its one call."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    return tuple(x.new_empty(x.shape[1], dtype=dtype) for _ in range(2))
+    return x.new_zeros(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)

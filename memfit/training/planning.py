@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from memfit.autoscale import Autoscaler, BudgetError, Plan
 from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.errors import UnsplittableError
+from memfit.autoscale.schedule import stored
 from memfit.autoscale.schedule.search import OutOfTimeError, until
+from memfit.data.cache import Cache
 from memfit.errors import UserError
 from memfit.task.interface import Workload
 from memfit.task.remedies import over_budget
@@ -49,10 +52,20 @@ class Planning:
 
     def prepare(self, auto: Autoscaler) -> Plan:
         try:
-            return auto.prepare(*self.example())
+            with self._schedules_kept():
+                return auto.prepare(*self.example())
         except UnsplittableError as error:
             keys = str(error).replace("micro_batch", "memory.micro_batch")
             raise UserError(keys.replace("exact=False", "memory.exact=false")) from None
+
+    @contextmanager
+    def _schedules_kept(self) -> Iterator[None]:
+        """Not among several processes, which need one plan and may each have another cache."""
+        if self.processes.count > 1:
+            yield
+            return
+        with closing(Cache("schedules", stored.FORMAT)) as cache, stored.schedules_kept_in(cache):
+            yield
 
     def plan(self, auto: Autoscaler, seconds: float = ADVICE_SECONDS) -> Plan:
         """Raises a `UserError` with overrides to paste if nothing fits.

@@ -1,23 +1,34 @@
 """Each layer of the compiler by itself, on a graph of five nodes."""
 
+import json
 import math
 
 import pytest
 import torch
+from torch import nn
 
+from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
 from memfit.autoscale.ir.graph import Graph, Value, aten
 from memfit.autoscale.ir.printer import Printer
+from memfit.autoscale.ops.allocation import handed_over
+from memfit.autoscale.ops.batch_norm import bn_invstd
+from memfit.autoscale.ops.reductions import SumOfVectors
 from memfit.autoscale.partition.axes import partition_graph
 from memfit.autoscale.partition.stages import cut_into_stages
+from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.runtime.stores import store_for
+from memfit.autoscale.schedule import scheduler
 from memfit.autoscale.schedule.actions import Kind, list_actions
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.printer import format_schedule
 from memfit.autoscale.schedule.schedule import Schedule
 from memfit.autoscale.schedule.scheduler import find_schedule
 from memfit.autoscale.schedule.search import Search, SearchSpace
+from memfit.autoscale.schedule.stored import schedules_kept_in
+from memfit.models import FCHarDNet70
+from tests.parity import assert_fully_split, assert_parity, cross_entropy, images, labels
 
 HOST = torch.device("cpu")
 BATCH, WIDTH = 8, 1000
@@ -142,3 +153,87 @@ def test_the_printers_show_the_cut_axis_and_what_is_kept(partition, schedule):
     first_stage = format_schedule(schedule, printer)[:3]
     assert first_stage[0].startswith("stage 0: micro-batches of 1, 0 bytes held")
     assert first_stage[1:] == ["  compute exp -> %2 keep %2", "  compute sum reduce %3"]
+
+
+def inverse_deviations(graph, var):
+    return graph.call(bn_invstd, var, var=[var], eps=[0.5])
+
+
+def test_small_calls_are_joined_unless_one_needs_the_other_or_a_pause_parts_them():
+    a, b, late = (Value.of(X[0]) for _ in range(3))
+    graph = Graph(captured=[a, b, late])
+    first = inverse_deviations(graph, a)
+    again = inverse_deviations(graph, first)
+    read = graph.call(aten.neg.default, a, self=again)
+    beside = inverse_deviations(graph, b)
+    graph.add(handed_over, [a], values=[read], workspace=0).pauses = True
+    graph.outputs = [again, beside, inverse_deviations(graph, late)]
+    nodes = join_calls(graph).nodes
+    assert names(nodes) == ["bn_invstd", "bn_invstd", "neg", "handed_over", "bn_invstd"]
+    assert [nodes[at].args["var"] for at in (0, 1, 4)] == [[a, b], nodes[0].outputs[:1], [late]]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 40])
+def test_vectors_that_wait_add_up(count):
+    total, rows = SumOfVectors(Value.of(X[0]), count, 0), X.repeat(5, 1)[:count]
+    for number, row in enumerate(rows):
+        total.add(row.clone(), number, number + 1)
+    total.summand(0, 2).mul_(2)  # As another process with the same parts would.
+    torch.testing.assert_close(total.result(), 2 * rows.sum(0))
+
+
+def normalised_layers(count):
+    torch.manual_seed(0)
+    layers = [
+        (nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4, 10.0**-n, n / 20, n % 3 > 0), nn.ReLU())
+        for n in range(1, count + 1)
+    ]
+    return nn.Sequential(*(layer for block in layers for layer in block)).double()
+
+
+def test_joined_layers_keep_their_own_settings_and_a_shared_one_is_updated_twice():
+    model = normalised_layers(5)
+    model[4].eval()
+    model[7].momentum = None
+    model.append(model[1])
+    batch = images(5, 4, 6, 6), labels(5, (6, 6), 4)
+    assert_fully_split(assert_parity(model, cross_entropy, *batch, 3, micro_batch=2).plan, 2)
+
+
+def test_searching_again_finds_a_faster_plan_under_the_same_budget(monkeypatch):
+    model, batch = FCHarDNet70(19), (torch.empty(8, 3, 256, 256), labels(8, (256, 256), 19))
+    seconds, improve = [], Search.improve
+
+    def watched(search, limit):
+        seconds.append(search.schedule.total_seconds)
+        improve(search, limit)
+        seconds.append(search.schedule.total_seconds)
+        assert search.schedule.peak <= limit
+
+    monkeypatch.setattr(Search, "improve", watched)
+    Autoscaler(model, cross_entropy, budget="115MB", offload=False, bands=1).prepare(*batch)
+    assert seconds[1] < seconds[0]
+
+
+class Remembering(dict):
+    def put(self, key, content):
+        self[key] = json.loads(json.dumps(content))
+
+
+@pytest.mark.parametrize("bands", [None, 2])
+def test_a_stored_schedule_is_exact_and_serves_only_its_own_search(monkeypatch, bands):
+    def step(size=8, **options):
+        batch = images(5, 4, size, size), labels(5, (size, size), 4)
+        options |= dict(budget="min", bands=bands)
+        return assert_parity(normalised_layers(3), cross_entropy, *batch, **options).plan
+
+    searches, searched = [], scheduler._searched
+    monkeypatch.setattr(scheduler, "_searched", lambda *a: searches.append(a) or searched(*a))
+    with schedules_kept_in(cache := Remembering()):
+        assert step() == step()
+        assert len(searches) == 1
+        step(10), step(offload=False)
+        assert len(searches) == 3
+        next(iter(cache.values()))["peak"] += 1  # As if the model of memory had changed since.
+        step()
+        assert len(searches) == 4

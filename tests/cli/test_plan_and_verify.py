@@ -70,3 +70,11 @@ def test_the_verdict_does_not_wait_for_the_advice(budget, words):
     ).text
     assert text.index(words) < text.index("plan.seconds=600")
     assert "trying" not in text
+
+
+def test_a_second_run_takes_its_schedule_from_the_first(monkeypatch):
+    recipe = "plan", "data.crop=16", "memory.budget=min", "plan.seconds=0"
+    memfit(*recipe, "run_dir=first").succeeded()
+    monkeypatch.delattr("memfit.autoscale.schedule.scheduler._searched")
+    memfit(*recipe, "run_dir=second").succeeded()
+    assert read_json("second/plan.json") == read_json("first/plan.json")

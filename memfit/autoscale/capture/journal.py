@@ -1,6 +1,6 @@
 """What a step has done to things that outlive it, so that it can be taken back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import torch
@@ -12,24 +12,33 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.state.snapshot import is_writable
 
 
+def _place(tensor: Tensor) -> Hashable:
+    return private.storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 class Journal:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
         self._steps: list[Callable[[], object]] = []
         self.tensors: dict[object, Tensor] = {}
         """Those that have been written to."""
+        self._copied: set[Hashable] = set()
+
+    def leave_out(self, tensors: list[Tensor]) -> None:
+        """Their numbers are put back from another copy."""
+        self._copied.update(map(_place, tensors))
 
     def before_writing(self, tensor: Tensor) -> None:
-        storage = private.storage_key(tensor)
-        if storage in self._meter.allocations or not is_writable(tensor):
+        if private.storage_key(tensor) in self._meter.allocations or not is_writable(tensor):
             return
-        key = storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+        key = _place(tensor)
         if key not in self.tensors:
             # Writing through `.data` spares autograd's version counters.
             data = self.tensors[key] = plain(tensor).data
-            old = data.clone()
-            self._meter.count(old)
-            self._steps.append(partial(data.copy_, old))
+            if key not in self._copied:
+                old = data.clone()
+                self._meter.count(old)
+                self._steps.append(partial(data.copy_, old))
 
     def before_rebinding(self, tensor: Tensor) -> None:
         if private.storage_key(tensor) not in self._meter.allocations:

@@ -14,6 +14,8 @@ _SECONDS_EACH = 0.02
 _LEAST_STREAMED_BYTES = 1 << 25
 _COPIED_BYTES = 1 << 23
 _MAPS = 4, 64, 128, 128
+_IN_A_PROGRAM = 2
+"""Against a bare call: a program also finds its operands, and keeps or frees its results."""
 _MOST_WORKSPACE = 2.0
 """cuDNN takes more only where it is there to take, and else picks another algorithm."""
 
@@ -25,13 +27,15 @@ def calibrate(device: torch.device, dtype: torch.dtype, nominal: Hardware) -> Ha
     tiny_kernel = tiny.new_zeros(8, 8, 3, 3)
     F.linear(tiny, tiny[0, 0], tiny[0, 0, 0])  # cuBLAS takes its lasting workspace at first use.
     flops_per_second, workspace = _convolution(device, dtype)
+    call = _seconds(lambda: torch.ops.aten.relu.default(self=tiny), device)
+    heavy_call = _seconds(lambda: F.conv2d(tiny, tiny_kernel), device)
     return replace(
         nominal,
         flops_per_second=_rounded(flops_per_second),
         bytes_per_second=_rounded(_bandwidth(device)),
         offload_bytes_per_second=_rounded(_bus_speed(device)),
-        call_seconds=_rounded(_seconds(lambda: torch.ops.aten.relu.default(self=tiny), device)),
-        heavy_call_seconds=_rounded(_seconds(lambda: F.conv2d(tiny, tiny_kernel), device)),
+        call_seconds=_rounded(_IN_A_PROGRAM * call),
+        heavy_call_seconds=_rounded(_IN_A_PROGRAM * heavy_call),
         convolution_workspace=min(max(round(4 * workspace) / 4, 1.0), _MOST_WORKSPACE),
     )
 

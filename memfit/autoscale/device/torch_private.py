@@ -231,6 +231,11 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
+def for_each(name: str, tensors: list[Tensor], *others: Any) -> list[Tensor]:
+    """An elementwise operator on many tensors, for which a card launches one kernel or a few."""
+    return list(getattr(torch, f"_foreach_{name}")(tensors, *others))
+
+
 def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, order))
 

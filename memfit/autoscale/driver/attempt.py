@@ -35,6 +35,10 @@ class Attempt:
             free_memory(step.device)
             self.buffers = Buffers(step.modules)
 
+    def begin(self, recorded: RecordedStep) -> None:
+        self.recorded = recorded
+        recorded.run.journal.leave_out(self.buffers.tensors)
+
     def protect(self, tensors: list[Tensor]) -> None:
         """From code that writes to them unseen."""
         if tensors and not self._protected:

@@ -11,6 +11,7 @@ from memfit.autoscale.partition.axes import partition_graph
 from memfit.autoscale.partition.partition import Banding, Partition
 from memfit.autoscale.partition.rows import banding_for
 from memfit.autoscale.passes.fusion import fuse_activations
+from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
 from memfit.autoscale.passes.lowering import lower_for_bands
 from memfit.autoscale.runtime.program import Program
@@ -41,7 +42,7 @@ def compile_graph(
     training: bool = False,
 ) -> Compiled:
     """`limit` is in bytes of tensors. `batches` are the whole one, and the most of one process."""
-    fused = fuse_activations(graph)
+    fused = join_calls(fuse_activations(graph))
 
     def partition(banding: Banding | None) -> Partition:
         graph = lower_for_bands(fused) if banding else fused

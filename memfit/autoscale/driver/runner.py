@@ -69,7 +69,7 @@ class Runner:
             step, batch = attempt.step, batch_size(attempt.inputs)
             with capped(step, entry):
                 self._check_recording(step, entry, batch)
-                call = attempt.recorded = RecordedCall(step, batch, self._plans, entry)
+                attempt.begin(call := RecordedCall(step, batch, self._plans, entry))
                 return call.forward(attempt.inputs, attempt.buffers.tensors, attach), None
 
         return self._persevere(attempt, forward, training=True)
@@ -165,7 +165,7 @@ class Runner:
             else:
                 batch = step.shard.batch if step.shard else batch_size(attempt.inputs)
                 self._check_recording(step, entry, batch)
-                recorded = attempt.recorded = RecordedStep(step, batch, self._plans, entry)
+                attempt.begin(recorded := RecordedStep(step, batch, self._plans, entry))
                 recorded.record(attempt.inputs, attempt.targets, scale)
                 attempt.is_recorded = True
             entry.choice = recorded.choose()

@@ -4,16 +4,18 @@ The parts are made of stock operators that every device has. Statistics and coef
 or wider, whatever the activations are.
 """
 
+import operator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from memfit.autoscale.device.torch_private import for_each
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
-from memfit.autoscale.ops.reductions import Moments, Sum, merged_moments, statistics_dtype
+from memfit.autoscale.ops.reductions import Moments, SumOfVectors, merged_moments, statistics_dtype
 from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
 
@@ -40,12 +42,17 @@ def bn_moments(x: Tensor) -> Tensor:
     return torch.stack([mean, centred.square_().sum(axes) / (x.numel() // x.shape[1])])
 
 
-def bn_running(running: Tensor, observed: Tensor, momentum: float, correction: float) -> Tensor:
-    return (running * (1 - momentum) + observed * (momentum * correction)).to(running.dtype)
+def bn_running(
+    running: list[Tensor], observed: list[Tensor], momentum: list[float], correction: list[float]
+) -> list[Tensor]:
+    kept = for_each("mul", running, [1 - share for share in momentum])
+    added = for_each("mul", observed, list(map(operator.mul, momentum, correction)))
+    updated = zip(for_each("add", kept, added), running, strict=True)
+    return [new.to(old.dtype) for new, old in updated]
 
 
-def bn_invstd(var: Tensor, eps: float) -> Tensor:
-    return (var + eps).rsqrt()
+def bn_invstd(var: list[Tensor], eps: list[float]) -> list[Tensor]:
+    return for_each("rsqrt", for_each("add", var, eps))
 
 
 def bn_normalise(
@@ -71,16 +78,21 @@ def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> t
     return tuple(sums[1:])
 
 
-def bn_gain(invstd: Tensor, weight: Tensor | None) -> Tensor:
-    return invstd.clone() if weight is None else invstd * weight
+def bn_coefficients(
+    invstd: list[Tensor], weight: list[Tensor | None], count: list[int]
+) -> list[Tensor]:
+    """For each layer: the gain, what `bn_corrections` multiplies the two sums by, and ones."""
+    ones = for_each("pow", invstd, 0)
+    weights = [one if own is None else own for own, one in zip(weight, ones, strict=True)]
+    gain = for_each("mul", invstd, weights)
+    to_shift = for_each("div", gain, [-each for each in count])
+    to_slope = for_each("mul", to_shift, invstd)
+    return [each for layer in zip(gain, to_slope, to_shift, ones, strict=True) for each in layer]
 
 
-def bn_corrections(
-    gain: Tensor, invstd: Tensor, grad_weight: Tensor, grad_bias: Tensor, count: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def bn_corrections(sums: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
     """The slope and shift by which the batch's statistics act back on each input."""
-    share = gain / -count
-    return share * invstd * grad_weight, share * grad_bias, torch.ones_like(gain)
+    return for_each("mul", sums, factors)
 
 
 def bn_input_gradient(
@@ -111,8 +123,8 @@ def _lower(graph: Graph, node: Node) -> Outputs:
     old_mean, old_var = args["running_mean"], args["running_var"]
 
     def updated(old: Value | None, new: Value, correction: float) -> Value | None:
-        rates = dict(momentum=args["momentum"], correction=correction)
-        return old and graph.call(bn_running, old, running=old, observed=new, **rates)
+        rates = dict(momentum=[args["momentum"]], correction=[correction])
+        return old and graph.call(bn_running, old, running=[old], observed=[new], **rates)
 
     if args["training"]:
         moments = graph.call(bn_moments, vector.like([2, *vector.shape]), x=x)
@@ -125,7 +137,7 @@ def _lower(graph: Graph, node: Node) -> Outputs:
         running = []
     affine = {key: cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
     y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **affine, eps=eps)
-    return [y, mean, graph.call(bn_invstd, vector, var=var, eps=eps), *running]
+    return [y, mean, graph.call(bn_invstd, vector, var=[var], eps=[eps]), *running]
 
 
 def _lower_backward(graph: Graph, node: Node) -> Outputs:
@@ -133,18 +145,18 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
     grad, x, invstd = args["grad_out"], args["input"], args["save_invstd"]
     vector, template = _channel_vector(x), node.outputs[0] or x
     operands = dict(grad=grad, x=x, mean=args["save_mean"])
-    of_weight, of_bias = graph.add(
-        bn_gradient_sums, [vector] * 2, **operands, invstd=invstd
+    sums = graph.add(bn_gradient_sums, [vector] * 2, **operands, invstd=invstd).results
+    layer = dict(invstd=[invstd], weight=[cast(graph, args["weight"], vector.dtype)])
+    gain, *factors, ones = graph.add(
+        bn_coefficients, [vector] * 4, **layer, count=[x.numel // x.shape[1]]
     ).results
-    gain = graph.call(bn_gain, vector, invstd=invstd, weight=args["weight"])
     if args["train"]:
-        sums = dict(grad_weight=of_weight, grad_bias=of_bias, count=x.numel // x.shape[1])
-        corrections = graph.add(bn_corrections, [vector] * 3, gain=gain, invstd=invstd, **sums)
-        named = dict(zip(("slope", "shift", "ones"), corrections.results, strict=True))
-        of_input = graph.call(bn_input_gradient, template, **operands, gain=gain, **named)
+        slope, shift = graph.add(bn_corrections, [vector] * 2, sums=sums, factors=factors).results
+        corrections = dict(slope=slope, shift=shift, ones=ones)
+        of_input = graph.call(bn_input_gradient, template, **operands, gain=gain, **corrections)
     else:
         of_input = graph.call(bn_frozen_input_gradient, template, grad=grad, gain=gain)
-    gradients = zip((of_input, of_weight, of_bias), node.outputs, strict=True)
+    gradients = zip((of_input, *sums), node.outputs, strict=True)
     return [wanted and cast(graph, value, wanted.dtype) for value, wanted in gradients]
 
 
@@ -176,16 +188,18 @@ _whole("cudnn_batch_norm_backward", lower=_lower_cudnn_backward)
 define("native_batch_norm cudnn_batch_norm", hidden_writes=("running_mean", "running_var"))
 define("native_batch_norm", takes_any_numbers=True)
 
+_SUMS = SumOfVectors, SumOfVectors
 _part = partial(define, launches=4, cuda_workspace=workspace.nothing)
-_part(bn_running, bn_invstd, bn_gain, bn_corrections)
+_part(bn_running, bn_invstd, bn_coefficients, joins=True)
+_part(bn_corrections, launches=1)
 _part(bn_moments, splits=by_sample("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
 _part(bn_normalise, splits=by_sample("x", 0), layout=Layout.KEEPS)
-_part(bn_gradient_sums, splits=by_sample("grad x", Sum, Sum), layout=Layout.REDUCES)
+_part(bn_gradient_sums, splits=by_sample("grad x", *_SUMS), layout=Layout.REDUCES)
 _part(bn_input_gradient, splits=by_sample("grad x", 0), layout=Layout.KEEPS, cpu_slowness=2)
 _part(bn_frozen_input_gradient, splits=by_sample("grad", 0), layout=Layout.KEEPS)
 define(bn_moments, bands=by_row("x", Moments), cpu_workspace=moments_on_cpu)
 define(bn_normalise, bands=by_row("x", None))
-define(bn_gradient_sums, bands=by_row("grad x", Sum, Sum))
+define(bn_gradient_sums, bands=by_row("grad x", *_SUMS))
 define(bn_input_gradient, bands=by_row("grad x", None))
 define(bn_frozen_input_gradient, bands=by_row("grad", None))
 define(bn_gradient_sums, cuda_workspace=workspace.dense_copies)

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import conv_flop_count
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
-from memfit.autoscale.ops.reductions import Sum
+from memfit.autoscale.ops.reductions import SumInPlace
 from memfit.autoscale.ops.rules import Rows, Split, Window, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
 from memfit.autoscale.ops.windows import Sliding, blank_with_rows, for_each_axis, rows_of, with_item
@@ -84,7 +84,7 @@ def _band(node: Node, axis: int) -> Split:
     cut = {"input": axis, source: axis}
     if backward and args["output_mask"][1]:
         wider = "grad_output" if args["transposed"] else "input"
-        return Split(cut, (Sum,) * 3, window=Window({wider: sliding.under}, gathering))
+        return Split(cut, (SumInPlace,) * 3, window=Window({wider: sliding.under}, gathering))
     if backward == args["transposed"]:
         window = Window({source: sliding.under}, gathering)
     elif sliding.stride == 1:
@@ -199,7 +199,7 @@ define("convolution", splits=by_sample("input", 0))
 define(
     "convolution_backward",
     lower=_convolution_backward,
-    splits=by_sample("grad_output input", 0, Sum, Sum),
+    splits=by_sample("grad_output input", 0, SumInPlace, SumInPlace),
     lower_for_bands=_gradients_apart,
     launches=3,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import filled, reads_only_the_shape
-from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum
+from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum, SumOfVectors
 from memfit.autoscale.ops.rules import Split, broadcast, by_sample, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
@@ -49,7 +49,8 @@ def _lower_elementwise_backward(graph: Graph, node: Node) -> Outputs:
 
 def _nll_loss(node: Node) -> Iterator[Split]:
     if node.inputs[0].ndim > 1:
-        yield Split({"self": 0, "target": 0}, (Sum if node.args["reduction"] == SUM else 0, Sum))
+        loss = SumOfVectors if node.args["reduction"] == SUM else 0
+        yield Split({"self": 0, "target": 0}, (loss, SumOfVectors))
 
 
 def _nll_loss_backward(node: Node) -> Iterator[Split]:

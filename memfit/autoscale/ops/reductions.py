@@ -10,6 +10,8 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Value
 
+_MOST_WAITING = 16
+
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
@@ -42,9 +44,11 @@ ReductionFactory = Callable[[Value, int, int], Reduction]
 
 
 class Sum(Reduction):
+    _copies = True
+
     def add(self, part: Tensor, start: int, stop: int) -> None:
         if start == self._start:
-            self._total = part.to(statistics_dtype(part.dtype), copy=True)
+            self._total: Tensor = part.to(statistics_dtype(part.dtype), copy=self._copies)
         else:
             self._total.add_(part)
 
@@ -54,6 +58,37 @@ class Sum(Reduction):
 
     def result(self) -> Tensor:
         return self._total.to(self._value.dtype)
+
+
+class SumInPlace(Sum):
+    """Into the first part, for a kernel whose results are known to share no memory."""
+
+    _copies = False
+
+
+class SumOfVectors(SumInPlace):
+    """The parts are so small that many can wait, and be added in two calls."""
+
+    def add(self, part: Tensor, start: int, stop: int) -> None:
+        if start == self._start:
+            self._parts: list[Tensor] = []
+        self._parts.append(part.to(statistics_dtype(part.dtype)))
+        if len(self._parts) == _MOST_WAITING:
+            self._add_up()
+
+    def summand(self, rank: int, processes: int) -> Tensor:
+        self._add_up()
+        self._parts = [super().summand(rank, processes)]
+        return self._parts[0]
+
+    def result(self) -> Tensor:
+        self._add_up()
+        return super().result()
+
+    def _add_up(self) -> None:
+        parts = self._parts
+        self._total = torch.stack(parts).sum(0) if parts[2:] else sum(parts[1:], parts[0])
+        self._parts = [self._total]
 
 
 class Mean(Sum):

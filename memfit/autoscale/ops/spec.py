@@ -49,6 +49,9 @@ class OpSpec:
     layout: Layout | None = None
     has_channels_last_kernel: Callable[[Node], bool] = lambda node: True
 
+    joins: bool = False
+    """Every argument is a list, and each item of those has outputs of its own, in turn."""
+
     flops: Callable[[Node], int] = lambda node: 0
     launches: int = 1
     cpu_slowness: float | Callable[[Node], float] = 1

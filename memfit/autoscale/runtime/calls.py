@@ -23,7 +23,7 @@ class Call(Instruction):
         self._given: dict[str, Any] = node.args | {"chunk": chunk} if chunk else node.args
         items = self._given.items()
         self._singles = [(key, arg) for key, arg in items if isinstance(arg, Value)]
-        self._lists = [(k, a) for k, a in items if not isinstance(a, Value) and any(values_in(a))]
+        self._lists = [(k, a) for k, a in items if isinstance(a, list | tuple) and _varies(a)]
         self._numbers = [(key, arg) for key, arg in items if isinstance(arg, Number)]
         outputs = [(position, value) for position, value in enumerate(node.outputs) if value]
         self._results = [(i, value) for i, value in outputs if not partition.is_reduced(value)]
@@ -43,7 +43,10 @@ class Call(Instruction):
         for key, value in self._singles:
             args[key] = tensors[value]
         for key, items in self._lists:
-            args[key] = [tensors[item] if isinstance(item, Value) else item for item in items]
+            args[key] = [
+                tensors[x] if isinstance(x, Value) else x.value if isinstance(x, Number) else x
+                for x in items
+            ]
         for key, number in self._numbers:
             args[key] = number.value
         if self._split and self._split.extent:
@@ -151,6 +154,10 @@ class BandCall(Call):
         frame.over_rows[value].add(part, *rows)
         if rows[1] == self._height:
             over_samples.add(frame.over_rows.pop(value).result(), *_samples(frame))
+
+
+def _varies(items: Sequence[Any]) -> bool:
+    return any(isinstance(item, Value | Number) for item in items)
 
 
 def _samples(frame: Frame) -> tuple[int, int]:

@@ -208,7 +208,8 @@ class Schedule:
             leaves = position < len(met) and met[position] not in births
             if stage in births:
                 born = stage
-            touches[stage] = Touch(0 if stage == born else self.micro[born], leaves)
+            piece = self.micro[born] if self.table.in_pieces[value] else self.table.batch
+            touches[stage] = Touch(0 if stage == born else piece, leaves)
             if not leaves and stage > born:
                 spans.append((born, stage))
         assert not met or met[0] in births, "a value is read before it exists"

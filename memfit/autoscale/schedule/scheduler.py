@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import tee
 
 import torch
 
@@ -13,9 +14,12 @@ from memfit.autoscale.schedule.chunks import narrow_chunks, widen_chunks
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.schedule import Schedule
 from memfit.autoscale.schedule.search import Search, SearchSpace
+from memfit.autoscale.schedule.stored import StoredSchedule
 
 _FAST_ENOUGH = 1.25
 """Against the plain step. Beyond it, a plan that runs samples one by one is compared with bands."""
+_NEAR_THE_BEST = 1.05
+"""Against the plain step. Searching on could gain no more than that."""
 _WORTH_BANDS = 0.9
 """The smallest plan has bands only if they bring its peak down to this share."""
 
@@ -31,19 +35,35 @@ def find_schedule(
 
     `partitions` are made only when asked for, and the one with bands comes last.
     """
+    made = (_Planner(partition, options, hardware, device) for partition in partitions)
+    leading, to_load, to_search = tee(made, 3)
+    first = next(leading)
+    stored = StoredSchedule(first.tables[0], options, limit)
+    schedule = stored.load(table for planner in to_load for table in planner.tables)
+    if schedule is None:
+        schedule = _searched(to_search, first.plain_seconds, limit)
+        stored.save(schedule)
+    return schedule, schedule.total_seconds / first.plain_seconds
+
+
+def _searched(
+    available: Iterable["_Planner"], plain_seconds: float, limit: float | None
+) -> Schedule:
     planners, fitting = [], []
-    for partition in partitions:
-        planners.append(_Planner(partition, options, hardware, device))
-        plain_seconds = planners[0].plain_seconds
+    for planner in available:
+        planners.append(planner)
         if limit is not None and limit > 0:
-            fitting += planners[-1].fitting(limit)
+            fitting += planner.fitting(limit)
         if fitting:
-            best = min(fitting, key=lambda found: found.total_seconds)
+            search = min(fitting, key=lambda found: found.schedule.total_seconds)
+            best = search.schedule
             one_by_one = min(best.micro_batches, default=0) == 1
             if not one_by_one or best.total_seconds < _FAST_ENOUGH * plain_seconds:
                 break
-    if fitting:
-        return best, best.total_seconds / plain_seconds
+    if fitting and limit:
+        if best.total_seconds > _NEAR_THE_BEST * plain_seconds:
+            search.improve(limit)
+        return best
 
     # This search does not depend on the limit, so its peak is always a limit that works.
     planner, best = planners[0], planners[0].smallest()
@@ -54,7 +74,7 @@ def find_schedule(
     limit = max(best.peak, limit or 0)
     widen_chunks(best, limit)
     Search(best, planner.space).relax(limit)
-    return best, best.total_seconds / plain_seconds
+    return best
 
 
 class _Planner:
@@ -65,34 +85,34 @@ class _Planner:
         sizes = _micro_batches(partition, options)
         self.space = SearchSpace(sizes, options.checkpointing is not False, options.offload)
         coarse, fine = cut_into_stages(partition), cut_into_stages(partition, fine=True)
-        self._tables = [list_actions(partition, coarse, hardware, device)]
-        self.plain_seconds = Schedule(self._tables[0], partition.pieces).total_seconds
+        self.tables = [list_actions(partition, coarse, hardware, device)]
+        self.plain_seconds = Schedule(self.tables[0], partition.pieces).total_seconds
         if options.checkpointing is True and sum(stage.loops for stage in coarse) <= 3:
-            self._tables = [list_actions(partition, fine, hardware, device)]
+            self.tables = [list_actions(partition, fine, hardware, device)]
         elif len(fine) + 1 > 1.5 * (len(coarse) + 1):  # Else normalisation cuts about as finely.
-            self._tables.append(list_actions(partition, fine, hardware, device))
+            self.tables.append(list_actions(partition, fine, hardware, device))
 
-    def fitting(self, limit: float) -> list[Schedule]:
+    def fitting(self, limit: float) -> list[Search]:
         """Long stages are best if they fit, unless their halos grow."""
         found = []
-        for table in self._tables:
+        for table in self.tables:
             if _floor(table, self.space.micro_batches[0]) > limit:
                 continue
-            if schedule := self._fitted(table, limit):
-                widen_chunks(schedule, limit)
-                found.append(schedule)
+            if search := self._fitted(table, limit):
+                widen_chunks(schedule := search.schedule, limit)
+                found.append(search)
                 if not self._banded or schedule.total_seconds < _FAST_ENOUGH * self.plain_seconds:
                     break
         return found
 
     def smallest(self) -> Schedule:
-        *longer, best = *self._tables[:-1], self._shrunk(self._tables[-1])
+        *longer, best = *self.tables[:-1], self._shrunk(self.tables[-1])
         for table in longer:
             if _floor(table, self.space.micro_batches[0]) <= best.peak:
                 best = min(self._shrunk(table), best, key=lambda found: found.peak)
         return best
 
-    def _fitted(self, table: ActionTable, limit: float) -> Schedule | None:
+    def _fitted(self, table: ActionTable, limit: float) -> Search | None:
         options, space = self._options, self.space
         search = Search(Schedule(table, space.micro_batches[-1]), space)
         if options.asks_for_savings(table.partition.local_batch) and space.recompute:
@@ -103,7 +123,7 @@ class _Planner:
             if not search.fit(limit):
                 return None
             search.relax(limit)
-        return search.schedule
+        return search
 
     def _shrunk(self, table: ActionTable) -> Schedule:
         narrow_chunks(table)

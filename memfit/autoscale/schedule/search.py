@@ -24,7 +24,9 @@ _PRICE_STEP = 2.2
 _ROUNDS = 24
 _SLOWEST = 8.0
 """A schedule may take this many times as long as the one that keeps everything."""
-
+_RESTARTS = (12, 0.85), (9, 0.85), (10, 0.7), (9, 1.0)
+"""How many rounds each goes back, and the share of the limit that it first aims at."""
+_TIGHT_ROUNDS = 4
 
 _deadline = ContextVar("deadline", default=inf)
 
@@ -84,13 +86,27 @@ class Search:
         for self._round in range(first_round, _ROUNDS):
             if self.schedule.peak <= limit:
                 break
-            self._aim(limit, self._first_price * _PRICE_STEP**self._round)
-            if (
-                self._resize() + self._evict() + self._take_back()
-                or self._load_what_is_recomputed()
-            ):
-                self._last_useful_round = self._round
+            self._take_round(limit)
         return self.schedule.peak <= limit
+
+    def improve(self, limit: float) -> None:
+        """Search again from a schedule that `fit` has found, and keep the fastest.
+
+        The last bytes are saved at a high price, by whatever is at hand. So each restart lowers the
+        price, which undoes those moves, and aims lower for a while, which finds cheaper ones.
+        """
+        schedule, last = self.schedule, self._last_useful_round
+        for back, share in _RESTARTS if last else ():
+            seconds, best = schedule.total_seconds, (schedule.runs(), list(schedule.micro))
+            first = max(0, last - back)
+            self._take_back_at(share * limit, self._first_price * _PRICE_STEP**first)
+            self._rejections.clear()
+            for self._round in range(first, first + _TIGHT_ROUNDS):
+                self._take_round(share * limit)
+            if self.fit(limit, first + _TIGHT_ROUNDS):
+                self.relax(limit)
+            if schedule.peak > limit or schedule.total_seconds >= seconds:
+                schedule.adopt(*best)
 
     def shrink(self) -> None:
         """Lower the peak for as long as that works, at any price."""
@@ -105,7 +121,15 @@ class Search:
 
     def relax(self, limit: float) -> None:
         """Spend whatever room is left under the limit on speed."""
-        self._aim(limit, 1e12)
+        self._take_back_at(limit, 1e12)
+
+    def _take_round(self, limit: float) -> None:
+        self._aim(limit, self._first_price * _PRICE_STEP**self._round)
+        if self._resize() + self._evict() + self._take_back() or self._load_what_is_recomputed():
+            self._last_useful_round = self._round
+
+    def _take_back_at(self, limit: float, price: float) -> None:
+        self._aim(limit, price)
         self._rejections.clear()
         while self._take_back() + self._resize():
             self._round += 1

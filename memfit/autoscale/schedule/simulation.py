@@ -60,6 +60,7 @@ class Simulation:
                     lag += 0 if leaves else unit[value] * (max(piece, count) + halo / 2)
                 elif piece < micro:  # Smaller pieces are joined by a copy.
                     seconds += table.size[value] * copy_seconds
+                    call_seconds += table.hardware.call_seconds
                     peak = max(peak, live + size)
                     live += size if leaves else 0
                     freed_after[last[value]] += size
@@ -74,7 +75,9 @@ class Simulation:
                 if leaves:
                     live += unit[value] * own
                     growth += unit[value]
-                    seconds += table.size[value] * copy_seconds * (action.slices or made > own)
+                    if action.slices or made > own:
+                        seconds += table.size[value] * copy_seconds
+                        call_seconds += table.hardware.call_seconds
                 if made > own if leaves else not action.slices:
                     live += unit[value] * made
                     freed_after[last[value]] += unit[value] * made
