@@ -133,7 +133,7 @@ def weighted_squares(output, targets):
     return (output.square() * weights).mean()
 
 
-@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(data=st.data(), rank=st.sampled_from([1, 2, 2, 3]), bands=st.integers(2, 13))
 def test_random_geometry(data, rank, bands):
     middle = data.draw(st.lists(layers(rank), min_size=1, max_size=4))

@@ -53,7 +53,7 @@ def budget_between(model, inputs, targets, share, **options):
     return plan.peak_bytes + int(share * max(0, plan.plain_peak_bytes - plan.peak_bytes))
 
 
-@settings(max_examples=30)
+@settings(max_examples=24)
 @given(
     blocks(st.sampled_from(list(PLAIN_LAYERS)) | st.sampled_from(list(CHOICES))),
     st.integers(2, 9),

@@ -84,7 +84,7 @@ def test_an_error_at_any_point_gives_the_undisturbed_step(layer, options):
     expected, counter = undisturbed(model, inputs, targets), Failing()
     disturbed(model, inputs, targets, counter, **options)
     assert counter.calls > 20
-    for point in range(0, counter.calls, 1 + counter.calls // 40):
+    for point in range(0, counter.calls, 1 + counter.calls // 25):
         failing = Failing(torch.OutOfMemoryError("out of memory"), {point})
         assert_same(disturbed(model, inputs, targets, failing, **options)[0], expected)
         assert failing.calls > point

@@ -182,10 +182,11 @@ class Signatures:
 
     def _note_results(self, signature: Signature, shapes: Callable[..., Any] | None) -> None:
         op, name, target = signature.op, name_of(signature.op), signature.target
+        viewing = not shapes and is_view(op)
         try:
             with self._fake_mode:
                 fakes = [_fake(meta) for meta in signature.operands]
-                before = [torch.ops.aten.alias.default(fake) for fake in fakes[:1]]
+                before = torch.ops.aten.alias.default(fakes[0]) if viewing else None
                 named = signature.bound(fakes)
                 args, kwargs = ((), named) if shapes else private.positional(op, named)
                 returned = (shapes or op)(*args, **kwargs)
@@ -199,7 +200,6 @@ class Signatures:
         signature.container = type(returned) if isinstance(returned, list | tuple) else None
         results = list(returned) if signature.container else [returned]
         tensors = [result for result in results if isinstance(result, Tensor)]
-        viewing = not shapes and is_view(op)
         starts_inside = not viewing and signature.target is None
         odd = (
             not is_plain(t) or t.is_neg() or (starts_inside and t.storage_offset()) for t in tensors
@@ -209,8 +209,8 @@ class Signatures:
         signature.results = [
             meta_of(r, int(r.storage_offset())) if isinstance(r, Tensor) else r for r in results
         ]
-        if viewing:
-            signature.views = view_steps(op, named, before[0], tensors)
+        if before is not None:
+            signature.views = view_steps(op, named, before, tensors)
             signature.invertible = all(map(is_invertible, signature.views))
         elif target is not None and signature.results != [signature.operands[target]]:
             raise UntraceableError(f"{name} is called, which resizes its argument")
@@ -240,9 +240,11 @@ class Signatures:
 
 
 def _fake(meta: Meta) -> Tensor:
-    extent = sum((size - 1) * stride for size, stride in zip(meta.shape, meta.strides, strict=True))
-    memory = torch.empty(meta.offset + max(extent, 0) + 1, dtype=meta.dtype, device=meta.device)
-    fake = memory.as_strided(meta.shape, meta.strides, meta.offset)
+    fake = meta.empty()
+    if meta.offset:
+        extent = fake.untyped_storage().nbytes() // meta.dtype.itemsize
+        memory = fake.new_empty(meta.offset + max(extent, 1))
+        fake = memory.as_strided(meta.shape, meta.strides, meta.offset)
     return fake.conj() if meta.conjugate else fake
 
 
