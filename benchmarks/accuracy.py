@@ -1,4 +1,7 @@
-"""What each way of fitting a small budget does to FC-HarDNet-70's accuracy on CamVid."""
+"""What each way of fitting a small budget does to FC-HarDNet-70's accuracy on CamVid.
+
+All see the same number of pixels.
+"""
 
 import argparse
 import statistics
@@ -72,16 +75,24 @@ def _arms(recipe: Problem, budget: int) -> dict[str, tuple[Problem, Variant]]:
         batch = replace(batch, batch=batch.batch // 2)
     while _plain_peak(crop) > budget:
         crop = replace(crop, size=crop.size - 32)
-    return {
+    arms = {
         "The recipe, with no budget": (recipe, _PLAIN),
         "memfit": (recipe, Variant("memfit", {"budget": budget, "offload": False})),
-        f"Accumulation, {batch.batch} at a time": (
-            recipe,
-            Variant("accumulation", {"micro_batch": batch.batch}),
-        ),
-        f"Batch {batch.batch}": (batch, _PLAIN),
-        f"Crop {crop.size}": (crop, _PLAIN),
     }
+    for micro in sorted({batch.batch, 2, 1}, reverse=True):
+        accumulation = Variant("accumulation", {"micro_batch": micro})
+        arms[f"Accumulation, {micro} at a time"] = recipe, accumulation
+    return arms | {f"Batch {batch.batch}": (batch, _PLAIN), f"Crop {crop.size}": (crop, _PLAIN)}
+
+
+def _pixels(problem: Problem) -> int:
+    return problem.batch * problem.size**2
+
+
+def row(name: str, steps: int, scores: list[float]) -> str:
+    spread = statistics.stdev(scores) if len(scores) > 1 else 0
+    each = ", ".join(f"{score:.1f}" for score in scores)
+    return f"| {name} | {steps:,} | {statistics.mean(scores):.1f} | {spread:.1f} | {each} |"
 
 
 def _trained(problem: Problem, variant: Variant, data: Split, steps: int, seed: int) -> nn.Module:
@@ -110,20 +121,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--budget", type=float, default=135, help="in MB")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=300, help="of the recipe")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     train, val = (_read(args.data / "camvid", split) for split in ("train", "val"))
 
-    print("| Way | Mean mIoU | Standard deviation | Each seed |\n|---|---|---|---|")
+    print("| Way | Steps | Mean mIoU | Standard deviation | Each seed |\n|---|---|---|---|---|")
     recipe = CamVid("hardnet", 16, 128, args.device)
-    for name, arm in _arms(recipe, int(args.budget * 1e6)).items():
-        models = (_trained(*arm, train, args.steps, seed) for seed in args.seeds)
+    for name, (problem, variant) in _arms(recipe, int(args.budget * 1e6)).items():
+        steps = round(args.steps * _pixels(recipe) / _pixels(problem))
+        models = (_trained(problem, variant, train, steps, seed) for seed in args.seeds)
         scores = [100 * _miou(model, val, args.device) for model in models]
-        spread = statistics.stdev(scores) if len(scores) > 1 else 0
-        each = ", ".join(f"{score:.1f}" for score in scores)
-        print(f"| {name} | {statistics.mean(scores):.1f} | {spread:.1f} | {each} |", flush=True)
+        print(row(name, steps, scores), flush=True)
 
 
 if __name__ == "__main__":
