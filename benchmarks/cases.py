@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from memfit import Autoscaler, wrap
+from memfit.autoscale.ir.graph import Value
+from memfit.autoscale.runtime.stores import FileStore
 from memfit.models import FCHarDNet70, UNet
 from memfit.segmentation.losses import BootstrappedCrossEntropy
 
@@ -90,8 +93,10 @@ class Stepper:
         elif variant.method == "compile":
             self._loss = _compiled(self._loss, **variant.options)
         elif variant.method == "checkpointing":
-            for block in _checkpointed(model, **variant.options):
+            for block in _checkpointed(model, variant.options.get("outer_only", False)):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            if variant.options.get("offload"):
+                self._loss = _offloading(self._loss, torch.device(problem.device))
 
     def prepare(self, images: Tensor, masks: Tensor) -> None:
         """Plan or compile."""
@@ -123,7 +128,29 @@ def _compiled(function: Callable[..., Tensor], share: float, backend: str = "ind
     return torch.compile(function, backend=with_its_own_budget, dynamic=False)
 
 
-def _checkpointed(model: nn.Module, outer_only: bool = False) -> list[nn.Module]:
+def _offloading(function: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
+    """With torch's `save_on_cpu`. A CPU would save nothing so, and gets memfit's scratch file."""
+    store = FileStore(device)
+
+    def pack(tensor: Tensor) -> tuple[Value, Any]:
+        value, region = Value.of(tensor), store.reserve(tensor.nbytes)
+        store.write(region, 0, tensor.permute(value.order).contiguous())
+        return value, region
+
+    def unpack(packed: tuple[Value, Any]) -> Tensor:
+        value, region = packed
+        tensor = value.empty()
+        store.read(region, 0, tensor.permute(value.order))
+        return tensor
+
+    def offloading(*args: Tensor) -> Tensor:
+        with saved_tensors_hooks(pack, unpack) if device.type == "cpu" else save_on_cpu(True):
+            return function(*args)
+
+    return offloading
+
+
+def _checkpointed(model: nn.Module, outer_only: bool) -> list[nn.Module]:
     """What a user would wrap in torch's `checkpoint`. The outer blocks have the largest maps."""
     if isinstance(model, FCHarDNet70):
         blocks = [model.stem, *model.encoder, *model.transitions, *model.decoder]

@@ -10,10 +10,11 @@ from benchmarks.cases import MODELS
 
 _STYLES = {
     "memfit": ("memfit", "o-", "#0072b2"),
-    "offload": ("memfit with offload", "*", "#0072b2"),
+    "memfit, offload": ("memfit with offload", "*", "#0072b2"),
     "plain": ("Plain step", "s", "black"),
     "channels-last": ("Plain, channels-last", "s", "grey"),
     "checkpointing": ("Checkpointing", "^-", "#e69f00"),
+    "checkpointing, offload": ("Checkpointing with offload", "*", "#e69f00"),
     "compile": ("torch.compile, budgeted", "D-", "#009e73"),
     "accumulation": ("Accumulation", "x", "#d55e00"),
 }
@@ -52,7 +53,7 @@ def draw_growth(rows: list[tuple[int, int, int]], file: Path) -> None:
 
 
 def _kind(row: dict) -> str:
-    return "offload" if row["name"].endswith("offload") else row["method"]
+    return f"{row['method']}, offload" if row["offload"] else row["method"]
 
 
 def _panel(axes: Axes, problem: dict, rows: list[dict]) -> None:

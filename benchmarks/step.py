@@ -23,13 +23,21 @@ PEERS = {
     "Accumulation, 2 at a time": Variant("accumulation", {"micro_batch": 2}),
     "Checkpointing, outer blocks": Variant("checkpointing", {"outer_only": True}),
     "Checkpointing, every block": Variant("checkpointing"),
+    "Checkpointing with offload": Variant("checkpointing", {"offload": True}),
 }
+TARGETS = {
+    "hardnet": ([4, 7, 12], [20]),
+    "unet-resnet34": ([4, 6], [16]),
+    "deeplabv3plus-resnet50": ([4, 8], []),
+}
+"""The budgets, without and with offload, in times less than the plain step's measured peak."""
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
     method: str
+    offload: bool
     peak: int
     time: measure.Time
     gradient_error: float
@@ -41,8 +49,9 @@ def _measured(problem: Problem, args: argparse.Namespace) -> list[Row]:
     wanted = {name: peer for name, peer in PEERS.items() if peer.method in args.peers}
     for share in args.compile:
         wanted[f"torch.compile, budget {share:g}"] = Variant("compile", {"share": share})
+    usual = TARGETS.get(problem.model, ([4], []))
     for offload, factors in ((False, args.less), (True, args.less_with_offload)):
-        for factor in factors:
+        for factor in usual[offload] if factors is None else factors:
             budget = int(peaks["Plain"] / factor) + measure.context_bytes(problem)
             name = f"memfit, 1/{factor:g}{' with offload' * offload}"
             wanted[name] = Variant("memfit", {"budget": budget, "offload": offload})
@@ -52,10 +61,14 @@ def _measured(problem: Problem, args: argparse.Namespace) -> list[Row]:
         except (BudgetError, RuntimeError) as error:  # No plan, or no compiler.
             print(f"{name} did not run: {str(error).splitlines()[0]}")
     times = measure.times(problem, list(variants.values()))
-    return [
-        Row(name, variant.method, peaks[name], time, measure.gradient_error(problem, variant))
-        for (name, variant), time in zip(variants.items(), times, strict=True)
-    ]
+    rows = []
+    for (name, variant), taken in zip(variants.items(), times, strict=True):
+        offload, error = (
+            variant.options.get("offload", False),
+            measure.gradient_error(problem, variant),
+        )
+        rows.append(Row(name, variant.method, offload, peaks[name], taken, error))
+    return rows
 
 
 def _print_table(rows: list[Row]) -> None:
@@ -107,8 +120,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=["bf16", "fp16"])
     shares = "budgets, as the number of times they are below the plain step's measured peak"
-    parser.add_argument("--less", type=float, nargs="*", default=[2, 4, 7, 10], help=shares)
-    parser.add_argument("--less-with-offload", type=float, nargs="*", default=[14], help=shares)
+    parser.add_argument("--less", type=float, nargs="*", help=shares)
+    parser.add_argument("--less-with-offload", type=float, nargs="*", help=shares)
     methods = sorted({peer.method for peer in PEERS.values()})
     parser.add_argument("--peers", choices=methods, nargs="*", default=methods)
     budgets = "values of activation_memory_budget; each takes minutes to compile"
