@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -145,6 +146,23 @@ def test_the_program_computes_the_graph_and_keeps_nothing_else(partition, option
     ((result,),) = Program(schedule).run(lambda: tensors, store_for(HOST), None)
     assert set(tensors) == {given, output}
     torch.testing.assert_close(result, (X.exp() - X.exp().sum(0)).square().sum(0))
+
+
+def test_a_weight_on_calls_changes_the_choice_and_not_the_time_that_is_reported(
+    partition, schedule
+):
+    def found(weight):
+        slow = replace(CPU, bytes_per_second=1e7, call_weight=weight)
+        plain = Schedule(list_actions(partition, cut_into_stages(partition), slow, HOST), BATCH)
+        options = Options(None, "auto", True)
+        result, ratio = find_schedule([partition], options, slow, HOST, 0.8 * schedule.peak)
+        assert ratio == pytest.approx(result.total_seconds / plain.total_seconds)
+        return result
+
+    fastest, fewest_calls = found(1), found(100)
+    assert (fastest.recomputed, fastest.offloaded_bytes) == (0, BATCH * ROW)
+    assert (fewest_calls.recomputed, fewest_calls.offloaded_bytes) == (1, 0)
+    assert fastest.total_seconds < fewest_calls.total_seconds < 1.5 * fastest.total_seconds
 
 
 def test_the_printers_show_the_cut_axis_and_what_is_kept(partition, schedule):

@@ -1,6 +1,6 @@
 """The constants of the cost model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -52,6 +52,18 @@ class Hardware:
     """Whether a piece is copied to the store while the work goes on."""
     convolution_workspace: float = 1.0
     """cuDNN's, in units of a convolution's input and output."""
+    call_weight: float = 1.0
+    """How many times its time the search counts a call.
+
+    Of plans that take nearly the same time, it so prefers the one that asks least of the host.
+    """
+
+    def weighted(self) -> "Hardware":
+        return replace(
+            self,
+            call_seconds=self.call_seconds * self.call_weight,
+            heavy_call_seconds=self.heavy_call_seconds * self.call_weight,
+        )
 
 
 CPU = Hardware(
@@ -77,5 +89,6 @@ GPU = Hardware(
     convolution_bytes=0,
     allocator=EXPANDABLE_SEGMENTS,
     overlaps_offload=True,
+    call_weight=3,
 )
 """An entry-level card, from data sheets and reports, for estimates. A real card is measured."""

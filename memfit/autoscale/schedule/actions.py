@@ -28,9 +28,9 @@ class Action:
     kind: Kind
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    seconds: float
+    seconds: float = 0.0
     """For the whole batch."""
-    call_seconds: float
+    call_seconds: float = 0.0
     node: Node | None = None
     home: int | None = None
     """The stage in which it runs if nothing is recomputed or offloaded."""
@@ -81,7 +81,7 @@ def list_actions(
     partition: Partition, stages: list[Stage], hardware: Hardware, device: torch.device
 ) -> ActionTable:
     batch, banding = partition.batch, partition.banding
-    local_batch = partition.pieces // banding.bands * banding.samples
+    local_batch = _local_batch(partition)
     share = banding.samples / banding.bands / batch  # Of the whole batch, in one piece.
     table = ActionTable(
         partition, partition.pieces, hardware, [stage.loops for stage in stages] + [False]
@@ -112,8 +112,6 @@ def list_actions(
             Kind.COMPUTE,
             inputs=tuple(index[value] for value in inputs if value.node is not None),
             outputs=tuple(index[value] for value in node.results if value not in reduced),
-            seconds=cost.seconds(node, hardware) * (local_batch / batch if is_split else 1),
-            call_seconds=cost.seconds_per_call(node, hardware),
             node=node,
             home=homes[node],
             reduced=tuple(index[value] for value in reduced if value in read),
@@ -128,21 +126,39 @@ def list_actions(
             _note_bands(action, node, partition, share)
         table.actions.append(action)
         for value in action.outputs if is_split else ():
-            seconds = table.size[value] / hardware.offload_bytes_per_second
-            calls, copy = 4 * hardware.call_seconds, new_value(None)
+            copy = new_value(None)
             table.offloading[value] = len(table.actions), len(table.actions) + 1
             made = table.values[value]
             reordered = made and not partition.lies_together(made, partition.rows.get(made))
             extra = table.size[value] // table.batch if reordered else 0
-            for kind, source, result, time in (
-                (Kind.STORE, value, copy, seconds),
-                (Kind.LOAD, copy, value, seconds / 2),
-            ):
-                moving = Action(kind, (source,), (result,), time, calls, workspace=extra)
+            for kind, source, result in ((Kind.STORE, value, copy), (Kind.LOAD, copy, value)):
+                moving = Action(kind, (source,), (result,), workspace=extra)
                 moving.reach, moving.row = (0.0,), action.row
                 table.actions.append(moving)
     table.outputs = [index[value] for value in dict.fromkeys(outputs) if value.node is not None]
+    set_times(table, hardware)
     return table
+
+
+def set_times(table: ActionTable, hardware: Hardware) -> None:
+    table.hardware, partition = hardware, table.partition
+    share = _local_batch(partition) / partition.batch
+    for action in table.actions:
+        if node := action.node:
+            action.seconds = cost.seconds(node, hardware) * (
+                share if node in partition.splits else 1
+            )
+            action.call_seconds = cost.seconds_per_call(node, hardware)
+    for value, (store, load) in table.offloading.items():
+        seconds = table.size[value] / hardware.offload_bytes_per_second
+        table.actions[store].seconds, table.actions[load].seconds = seconds, seconds / 2
+        for index in (store, load):
+            table.actions[index].call_seconds = 4 * hardware.call_seconds
+
+
+def _local_batch(partition: Partition) -> int:
+    """The samples of one process, with its last piece counted as full."""
+    return partition.pieces // partition.banding.bands * partition.banding.samples
 
 
 def _note_bands(action: Action, node: Node, partition: Partition, share: float) -> None:

@@ -9,7 +9,7 @@ import torch
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.partition.stages import cut_into_stages
-from memfit.autoscale.schedule.actions import ActionTable, list_actions
+from memfit.autoscale.schedule.actions import ActionTable, list_actions, set_times
 from memfit.autoscale.schedule.chunks import narrow_chunks, widen_chunks
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.schedule import Schedule
@@ -35,7 +35,7 @@ def find_schedule(
 
     `partitions` are made only when asked for, and the one with bands comes last.
     """
-    made = (_Planner(partition, options, hardware, device) for partition in partitions)
+    made = (_Planner(partition, options, hardware.weighted(), device) for partition in partitions)
     leading, to_load, to_search = tee(made, 3)
     first = next(leading)
     stored = StoredSchedule(first.tables[0], options, limit)
@@ -43,7 +43,14 @@ def find_schedule(
     if schedule is None:
         schedule = _searched(to_search, first.plain_seconds, limit)
         stored.save(schedule)
-    return schedule, schedule.total_seconds / first.plain_seconds
+    for table in (schedule.table, first.plain):
+        set_times(table, hardware)
+    schedule.refresh(range(len(schedule.micro)))
+    return schedule, schedule.total_seconds / _plain_seconds(first.plain)
+
+
+def _plain_seconds(table: ActionTable) -> float:
+    return Schedule(table, table.batch).total_seconds
 
 
 def _searched(
@@ -85,8 +92,8 @@ class _Planner:
         sizes = _micro_batches(partition, options)
         self.space = SearchSpace(sizes, options.checkpointing is not False, options.offload)
         coarse, fine = cut_into_stages(partition), cut_into_stages(partition, fine=True)
-        self.tables = [list_actions(partition, coarse, hardware, device)]
-        self.plain_seconds = Schedule(self.tables[0], partition.pieces).total_seconds
+        self.plain = list_actions(partition, coarse, hardware, device)
+        self.tables, self.plain_seconds = [self.plain], _plain_seconds(self.plain)
         if options.checkpointing is True and sum(stage.loops for stage in coarse) <= 3:
             self.tables = [list_actions(partition, fine, hardware, device)]
         elif len(fine) + 1 > 1.5 * (len(coarse) + 1):  # Else normalisation cuts about as finely.
