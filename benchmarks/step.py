@@ -53,7 +53,7 @@ def _measured(problem: Problem, args: argparse.Namespace) -> list[Row]:
     for offload, factors in ((False, args.less), (True, args.less_with_offload)):
         for factor in usual[offload] if factors is None else factors:
             budget = int(peaks["Plain"] / factor) + measure.context_bytes(problem)
-            name = f"memfit, 1/{factor:g}{' with offload' * offload}"
+            name = f"memfit, 1/{factor:g}{' with offload' if offload else ''}"
             wanted[name] = Variant("memfit", {"budget": budget, "offload": offload})
     for name, variant in wanted.items():
         try:

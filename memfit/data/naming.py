@@ -27,6 +27,8 @@ _FOLDER_ROLES = {
     MASK: f"(?:(?:{_MASK_WORDS}|binary|semantic|class){_GAP}?)?(?:{_MASK_WORDS}){_STORAGE}",
 }
 _AFFIX_ROLES = {MASK: _MASK_WORDS, IMAGE: _IMAGE_WORDS}
+_WORD_AT_THE_END = r"(.*?)(?:^|{gap}|(?<=\d))(?:{words})"
+_WORD_IN_FRONT = r"(?:{words})(?:{gap}|(?=\d))(.+)"
 
 
 def distinct_class_names(names: list[str]) -> list[str]:
@@ -40,14 +42,10 @@ def distinct_class_names(names: list[str]) -> list[str]:
 
 def split_in(name: str) -> str | None:
     """The split that a file's name mentions, as `instances_val2017` does."""
-    return next(
-        (
-            s
-            for s, words in _SPLITS.items()
-            if re.search(f"(?<![a-z])({words})(?![a-z])", folded(name))
-        ),
-        None,
-    )
+    for split, words in _SPLITS.items():
+        if re.search(f"(?<![a-z])({words})(?![a-z])", folded(name)):
+            return split
+    return None
 
 
 @lru_cache(4096)
@@ -76,13 +74,8 @@ def _folder_role(name: str) -> str | None:
 def stem_meaning(stem: str) -> tuple[str, str | None]:
     """The stem without a word such as `_mask` or `img`, and the role that the word gives."""
     stem = folded(stem).strip()
-    patterns = (
-        (role, pattern)
-        for shape in ("(.*?)(?:^|{gap}|(?<=\\d))(?:{words})", "(?:{words})(?:{gap}|(?=\\d))(.+)")
-        for role, words in _AFFIX_ROLES.items()
-        for pattern in [shape.format(gap=f"{_GAP}+", words=words)]
-    )
-    for role, pattern in patterns:
-        if match := re.fullmatch(pattern, stem):
-            return stem_meaning(match[1])[0], role
+    for shape in (_WORD_AT_THE_END, _WORD_IN_FRONT):
+        for role, words in _AFFIX_ROLES.items():
+            if match := re.fullmatch(shape.format(gap=f"{_GAP}+", words=words), stem):
+                return stem_meaning(match[1])[0], role
     return stem, None

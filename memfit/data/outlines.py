@@ -32,9 +32,8 @@ class Runs:
         counts = self.entry["counts"]
         if list(self.entry["size"]) != [height, width]:
             raise ValueError("its run lengths are for an image of another size")
-        return unpacked(
-            _run_lengths(counts) if isinstance(counts, str) else counts, width, height
-        ).T
+        runs = _run_lengths(counts) if isinstance(counts, str) else counts
+        return unpacked(runs, width, height).T
 
 
 def outline_of(segmentation: Any) -> Polygons | Runs | None:

@@ -33,6 +33,10 @@ class Preprocessing:
                     "channels. Give one for each. Grey images count as three."
                 )
 
+    @classmethod
+    def unnormalised(cls, count: int, window: list[list[float]] | None = None) -> "Preprocessing":
+        return cls(count, window=window, given_mean=[0.0] * count, given_std=[1.0] * count)
+
     @property
     def mean(self) -> list[float]:
         return self.given_mean or (_IMAGENET_MEAN if self.channels == 3 else [0.45] * self.channels)

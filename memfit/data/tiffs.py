@@ -74,7 +74,8 @@ def _palette(page: Any) -> np.ndarray | None:
 
 def _units(metadata: str) -> str:
     items = ((role, float(text)) for role, text in _SCALING.findall(metadata))
-    return ", ".join(f"{role} {value:g}" for role, value in items if value != (role == "scale"))
+    neutral = {"scale": 1, "offset": 0}
+    return ", ".join(f"{role} {value:g}" for role, value in items if value != neutral[role])
 
 
 def _channel_axis(path: Path, shape: tuple[int, ...], axes: str, dtype: Any) -> int | None:

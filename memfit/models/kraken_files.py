@@ -19,6 +19,7 @@ _GROUPS = {"baselines": "line", "regions": "region"}
 _POSITIONS = {False: "base", True: "top", None: "centre"}
 _GATES = ("inputGate", "forgetGate", "blockInput", "outputGate")
 """In torch's order."""
+_LSTM_TENSORS = dict(weight_ih="WeightMatrix", weight_hh="RecursionMatrix", bias_hh="BiasVector")
 
 
 def _empty_model() -> Any:
@@ -81,14 +82,9 @@ def _slots(spec: Spec, layers: dict[str, Any]) -> Iterator[tuple[str, list[Any]]
                 else [layer.uniDirectionalLSTM.weightParams]
             )
             for way, suffix in zip(ways, ("l0", "l0_reverse"), strict=False):
-                kinds = dict(
-                    weight_ih="WeightMatrix", weight_hh="RecursionMatrix", bias_hh="BiasVector"
-                )
-                for ours, theirs in kinds.items():
-                    yield (
-                        f"{index}.lstm.{ours}_{suffix}",
-                        [getattr(way, g + theirs) for g in _GATES],
-                    )
+                for ours, theirs in _LSTM_TENSORS.items():
+                    gates = [getattr(way, gate + theirs) for gate in _GATES]
+                    yield f"{index}.lstm.{ours}_{suffix}", gates
     conv, index = layers[f"{spec.output_name}_conv"].convolution, len(spec.blocks)
     yield from ((f"{index}.weight", [conv.weights]), (f"{index}.bias", [conv.bias]))
 
@@ -103,9 +99,8 @@ def read_coreml(file: Path) -> Pretrained:
         like = VGSLNetwork(spec, len(given.class_names or ()), spec.channels).state_dict()
     given.tensors.update({key: torch.zeros_like(tensor) for key, tensor in like.items()})
     for key, parts in _slots(spec, {layer.name: layer for layer in model.neuralNetwork.layers}):
-        given.tensors[key] = torch.tensor([list(part.floatValue) for part in parts]).view_as(
-            like[key]
-        )
+        rows = [list(part.floatValue) for part in parts]
+        given.tensors[key] = torch.tensor(rows).view_as(like[key])
     return given
 
 
@@ -134,7 +129,7 @@ def _add_layers(layers: Any, spec: Spec, state: dict[str, Tensor]) -> None:
             lstm = layer.biDirectionalLSTM if both else layer.uniDirectionalLSTM
             lstm.inputVectorSize = state[f"{index}.lstm.weight_ih_l0"].shape[1]
             lstm.outputVectorSize = int(block.numbers[0])
-            for _ in range(2 * both):
+            for _ in range(2 if both else 0):
                 lstm.weightParams.add()
     add_convolution(spec.output_name, state[f"{len(spec.blocks)}.weight"])
 

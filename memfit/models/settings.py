@@ -213,7 +213,7 @@ class DynUNetSettings(ModelSettings):
     residual: bool = False
 
     def __post_init__(self) -> None:
-        require((self.width or 1) >= 1 and self.width != 0, "model.width", self.width, "at least 1")
+        require(self.width is None or self.width >= 1, "model.width", self.width, "at least 1")
 
     def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
         raise UserError("model=dynunet is for volumes. Use conf=seg_volumes, or model=unet.")

@@ -38,6 +38,11 @@ class Block:
         stride = (rest[1:] or [1, 1]) if self.kind[0] == "C" else (rest or [y, x])
         return (y, x), (stride[0], stride[1])
 
+    @property
+    def padding(self) -> tuple[int, int]:
+        y, x = self.window[0]
+        return ((y - 1) // 2, (x - 1) // 2) if self.kind[0] == "C" else (0, 0)
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -67,9 +72,8 @@ class Spec:
 
     def output_size(self, size: tuple[int, int]) -> tuple[int, int]:
         for block in (block for block in self.blocks if block.kind[0] in "CM"):
-            pairs = zip(size, *block.window, strict=True)
-            padded = block.kind[0] == "C"
-            height, width = ((n + padded * 2 * ((k - 1) // 2) - k) // s + 1 for n, k, s in pairs)
+            axes = zip(size, block.padding, *block.window, strict=True)
+            height, width = ((n + 2 * pad - k) // s + 1 for n, pad, k, s in axes)
             size = height, width
         return size
 
@@ -134,18 +138,18 @@ class VGSLNetwork(nn.Sequential):
 def _layer(block: Block, channels: int) -> tuple[nn.Module, int]:
     kind, numbers = block.kind, block.numbers
     if kind[0] == "C":
-        (y, x), stride = block.window
-        conv = nn.Conv2d(channels, int(numbers[2]), (y, x), stride, ((y - 1) // 2, (x - 1) // 2))
+        conv = nn.Conv2d(channels, int(numbers[2]), *block.window, block.padding)
         return nn.Sequential(conv, _ACTIVATIONS[kind]()), conv.out_channels
     if kind[0] == "L":
         units, both = int(numbers[0]), kind[1] == "b"
-        return AxisLSTM(channels, units, both, vertical=kind[2] == "y"), units * (1 + both)
+        return AxisLSTM(
+            channels, units, both, vertical=kind[2] == "y"
+        ), 2 * units if both else units
     if kind == "Gn":
         if not numbers[0] or channels % numbers[0]:
             raise UserError(f"model.spec: Gn{numbers[0]:g} must divide its {channels} channels.")
         return nn.GroupNorm(int(numbers[0]), channels), channels
     if kind == "Mp":
         return nn.MaxPool2d(*block.window), channels
-    return (nn.Dropout2d if numbers[1:] == (2,) else nn.Dropout)(
-        numbers[0] if numbers else 0.5
-    ), channels
+    dropout = nn.Dropout2d if numbers[1:] == (2,) else nn.Dropout
+    return dropout(numbers[0] if numbers else 0.5), channels

@@ -24,32 +24,30 @@ def arranged(
     layout: Layout, size: Size, position: str, right_to_left: bool, grey: np.ndarray | None = None
 ) -> list[Block]:
     """A line goes to the smallest region that holds its middle, or else gets one of its own."""
-    blocks = [
-        Block(r)
-        for r in sorted(layout.regions, key=lambda r: cv2.contourArea(r.points.astype("f4")))
-    ]
-    homes = list(blocks)
+    blocks = list(map(Block, sorted(layout.regions, key=_area)))
+    homes, corner = list(blocks), np.array(size[::-1]) - 1
     gaps, skew = spacings(layout.lines, size[0]), _skew(layout.lines)
     ink = None if grey is None or not len(gaps) else ink_of(grey, float(np.median(gaps)))
     for line, spacing in zip(layout.lines, gaps, strict=True):
-        polygon = polygon_of(line.points, spacing, position, right_to_left, ink).clip(
-            0, np.array(size[::-1]) - 1
-        )
+        polygon = polygon_of(line.points, spacing, position, right_to_left, ink).clip(0, corner)
         dense = resampled(line.points, spacing / 4)
         middle = dense[len(dense) // 2].tolist()
-        holders = (
-            b
-            for b in homes
-            if cv2.pointPolygonTest(b.region.points.astype("f4"), middle, False) >= 0
-        )
+        holders = (home for home in homes if _holds(home.region, middle))
         if (block := next(holders, None)) is None:
             blocks.append(block := Block(Shape("region:text", polygon)))
         block.lines.append((line, polygon))
     for block in blocks:
-        block.lines = [
-            block.lines[i] for i in _order([line for line, _ in block.lines], right_to_left, skew)
-        ]
+        order = _order([line for line, _ in block.lines], right_to_left, skew)
+        block.lines = [block.lines[i] for i in order]
     return [blocks[i] for i in _order([block.region for block in blocks], right_to_left, skew)]
+
+
+def _area(region: Shape) -> float:
+    return cv2.contourArea(region.points.astype(np.float32))
+
+
+def _holds(region: Shape, point: list[float]) -> bool:
+    return cv2.pointPolygonTest(region.points.astype(np.float32), point, False) >= 0
 
 
 def _skew(lines: list[Shape]) -> float:

@@ -54,7 +54,7 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
         seed: int,
     ) -> None:
         self._pages, self._rendering, self._settings, self._seed = pages, rendering, augment, seed
-        self._width = max(rendering.view.size(page.size)[1] for page in pages) * one_width
+        self._width = max(rendering.view.size(page.size)[1] for page in pages) if one_width else 0
         self._steps = Augmentation(AugmentSettings(horizontal_flip=0, steps=augment.steps), 0)
         self._cache: dict[int, np.ndarray] = {}
         if augment.steps:

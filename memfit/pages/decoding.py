@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import dijkstra
 from skimage.morphology import skeletonize
 
 from memfit.data.geometry import Size
-from memfit.pages.layout import Layout, Shape, along, length_of
+from memfit.pages.layout import Layout, Shape, along, distances_along, length_of
 
 _LEAST_CONTRAST = 0.2
 _MOST_SHAPES = 1000
@@ -99,14 +99,12 @@ def _extended(points: np.ndarray, band: np.ndarray, width: float) -> np.ndarray:
     for _ in range(2 if length_of(points) else 0):
         trim = min(width, length_of(points) / 3)
         tip, inner = along(points, np.array([trim, 3 * trim]))
-        passed = np.concatenate([[0], np.linalg.norm(np.diff(points, axis=0), axis=1).cumsum()])
-        ray = tip + np.arange(3 * width)[:, None] * (tip - inner) / max(
-            np.linalg.norm(tip - inner), 1e-6
-        )
+        length = max(float(np.linalg.norm(tip - inner)), 1e-6)
+        ray = tip + np.arange(3 * width)[:, None] * (tip - inner) / length
         ray = ray.clip(0, np.array(band.shape[::-1]) - 1)
         inside = band[tuple(np.rint(ray).astype(int).T[::-1])]
         end = ray[max(0, int(np.append(inside, False).argmin()) - 1)]
-        points = np.vstack([end, points[passed > trim]])[::-1]
+        points = np.vstack([end, points[distances_along(points) > trim]])[::-1]
     return points
 
 

@@ -45,9 +45,9 @@ class View:
 
     def size(self, original: Size, padded: bool = True) -> Size:
         height = max(16, round(self.facts.height * self.scale))
-        sideways, vertical = self.facts.padding
+        sideways, vertical = self.facts.padding if padded else (0, 0)
         width = max(16, int(original[1] * height / original[0]))
-        return height + 2 * vertical * padded, width + 2 * sideways * padded
+        return height + 2 * vertical, width + 2 * sideways
 
     def pixels(self, image: np.ndarray) -> np.ndarray:
         page = as_picture(image).convert("RGB" if self.facts.channels == 3 else "L")

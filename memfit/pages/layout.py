@@ -30,9 +30,14 @@ def length_of(points: np.ndarray) -> float:
     return float(np.linalg.norm(np.diff(points, axis=0), axis=1).sum())
 
 
+def distances_along(points: np.ndarray) -> np.ndarray:
+    """From the start of a polyline to each of its points."""
+    return np.concatenate([[0], np.linalg.norm(np.diff(points, axis=0), axis=1).cumsum()])
+
+
 def along(points: np.ndarray, distances: np.ndarray) -> np.ndarray:
     """The places that lie so far along a polyline."""
-    passed = np.concatenate([[0], np.linalg.norm(np.diff(points, axis=0), axis=1).cumsum()])
+    passed = distances_along(points)
     return np.column_stack([np.interp(distances, passed, points[:, axis]) for axis in (0, 1)])
 
 
@@ -46,10 +51,7 @@ def spacings(lines: list[Shape], height: float) -> np.ndarray:
     dense = [resampled(line.points, height / 200) for line in lines]
     middles = np.array([points[len(points) // 2] for points in dense]).reshape(-1, 1, 2)
     gaps = np.array([np.linalg.norm(middles - points, axis=2).min(1) for points in dense])
-    nearest = (
-        (gaps + np.diag([np.inf] * len(lines)))
-        .min(0, initial=np.inf)
-        .clip(height / 100, height / 20)
-    )
+    to_others = gaps + np.diag([np.inf] * len(lines))
+    nearest = to_others.min(0, initial=np.inf).clip(height / 100, height / 20)
     result: np.ndarray = np.minimum(nearest, 1.3 * np.median(nearest)) if lines else nearest
     return result

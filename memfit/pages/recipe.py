@@ -222,9 +222,8 @@ class PageRecipe:
             key: model.facts[key] for key in ("class_names", "spec", "padding", "line_position")
         }
         metadata["height"] = height
-        inversion = Preprocessing(
-            facts.channels, None, None, [1.0] * facts.channels, [-1.0] * facts.channels
-        )
+        count = facts.channels
+        inversion = Preprocessing(count, given_mean=[1.0] * count, given_std=[-1.0] * count)
         exportable = Exportable(work.model, inversion, ["logits"], metadata)
         if facts.spec:
             spec, state = Spec.parse(facts.spec), work.network.state_dict()

@@ -27,9 +27,8 @@ def coverages(
         tree = KDTree(everything)
         for column, line in enumerate(truth):
             points = resampled(line.points, tolerance / 4)
-            recalled[column] = np.isfinite(
-                tree.query(points, distance_upper_bound=tolerance)[0]
-            ).mean()
+            to_found = tree.query(points, distance_upper_bound=tolerance)[0]
+            recalled[column] = np.isfinite(to_found).mean()
             near = np.isfinite(KDTree(points).query(everything, distance_upper_bound=tolerance)[0])
             shares[:, column] = np.bincount(owners, near) / np.bincount(owners)
     return shares, recalled
@@ -71,10 +70,10 @@ class Scores:
         ious = [a / b if b else None for a, b in zip(both, either, strict=True)]
         present = [iou for iou in ious if iou is not None]
         precision, recall = (float(self.lines[i] / max(self.lines[i + 1], 1)) for i in (0, 2))
+        weighted = sum(n * (iou or 0) for n, iou in zip(true, ious, strict=True))
         return {
             "miou": sum(present) / max(len(present), 1),
-            "weighted_iou": sum(n * (iou or 0) for n, iou in zip(true, ious, strict=True))
-            / max(sum(true), 1),
+            "weighted_iou": weighted / max(sum(true), 1),
             "precision": precision,
             "recall": recall,
             "f_measure": 2 * precision * recall / ((precision + recall) or 1),

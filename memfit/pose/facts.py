@@ -40,8 +40,7 @@ class Facts:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        count = self.channels
-        return Preprocessing(count, None, self.window, [0.0] * count, [1.0] * count)
+        return Preprocessing.unnormalised(self.channels, self.window)
 
     def levels(self, image: np.ndarray, name: object) -> np.ndarray:
         """With the channels that the network takes, in 8 bits or from 0 to 1."""

@@ -28,11 +28,9 @@ def extents(instances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def anchors(instances: np.ndarray, node: int | None) -> np.ndarray:
     """The node's place, or where that is unset or missing the middle of the box."""
     middles: np.ndarray = np.mean(extents(instances), axis=0)
-    return (
-        middles
-        if node is None
-        else np.where(np.isnan(instances[..., node, :]), middles, instances[..., node, :])
-    )
+    if node is None:
+        return middles
+    return np.where(np.isnan(instances[..., node, :]), middles, instances[..., node, :])
 
 
 def robust_reach(instances: np.ndarray, node: int | None) -> float:

@@ -115,9 +115,9 @@ class Frame:
     @classmethod
     def of_image(cls, path: Path, root: Path, points: np.ndarray) -> "Frame":
         name = path.relative_to(root) if path.is_relative_to(root) else Path(*path.parts[-2:])
-        before, number = re.fullmatch(
-            r"(?s)(.*?)(\d{0,15})", name.with_suffix("").as_posix()
-        ).groups()  # type: ignore[union-attr]
+        parts = re.fullmatch(r"(?s)(.*?)(\d{0,15})", name.with_suffix("").as_posix())
+        assert parts is not None
+        before, number = parts.groups()
         return cls(ImageFile(path), before, int(number or -1), name.as_posix(), points)
 
     def read(self) -> np.ndarray:

@@ -61,8 +61,8 @@ def predict(
         write(output, results, facts, source)
         count = sum(len(result.instances) for result in results)
         yield f"Wrote {count:,} instances in {len(results):,} frames to {output}"
-    if faults := sum(stage.non_finite for stage in estimator.stages.values()):
-        yield f"Warning: {faults} inputs gave maps that were not finite."
+    if estimator.non_finite:
+        yield f"Warning: {estimator.non_finite} inputs gave maps that were not finite."
     if errors:
         raise UserError(listed("The input has", errors))
 
@@ -104,10 +104,8 @@ def _frames(file: Path, span: range | None, warnings: list[str]) -> _Frames:
         for index in bar(range(span.start, max(span.start + 1, min(span.stop, count))), file.name):
             yield index, video.read_frame(file, index, seeks)
     else:
-        count = 0
-        for count, frame in enumerate(
-            bar(video.frames_of(file), file.name, video.frame_count(file)), 1
-        ):
+        count, frames = 0, bar(video.frames_of(file), file.name, video.frame_count(file))
+        for count, frame in enumerate(frames, 1):
             yield count - 1, frame
         warnings += filter(None, [video.shortfall(file, count)])
 

@@ -93,16 +93,16 @@ class PoseRecipe:
         model, network = networks.build(self.model, self._heads(known), known.channels, download)
         mining = HardMining(pose.hard_weight, pose.hard_ratio, pose.min_hard, pose.max_hard)
         loss_fn = PoseLoss(
-            pose.output_stride,
-            pose.sigma,
-            pose.missing == "ignore" and self.stage != "centroid",
-            known.limbs,
-            pose.paf_stride,
-            pose.paf_sigma,
-            1.5 * known.reach * self.data.scale if self.stage == "bottomup" else None,
-            pose.paf_weight,
-            mining if pose.hard_weight else None,
-            pose.peak_weight,
+            stride=pose.output_stride,
+            sigma=pose.sigma,
+            ignore_missing=pose.missing == "ignore" and self.stage != "centroid",
+            limbs=known.limbs,
+            paf_stride=pose.paf_stride,
+            paf_sigma=pose.paf_sigma,
+            reach=1.5 * known.reach * self.data.scale if self.stage == "bottomup" else None,
+            paf_weight=pose.paf_weight,
+            mining=mining if pose.hard_weight else None,
+            peak_weight=pose.peak_weight,
         )
         return Workload(model, network, loss_fn, example, known.crop, self._stride)
 

@@ -162,9 +162,8 @@ def _excused(oks: np.ndarray, hits: np.ndarray, crowds: list[bool]) -> np.ndarra
     for column, threshold in enumerate(_THRESHOLDS if crowds else ()):
         free = np.ones(len(crowds), bool)
         for row in np.flatnonzero(~hits[:, column]):
-            best = (
-                len(crowds) - 1 - np.where(free, oks[row], -1)[::-1].argmax()
-            )  # The last of ties.
+            backwards = np.where(free, oks[row], -1)[::-1]  # Of equal ones, the last counts.
+            best = len(crowds) - 1 - backwards.argmax()
             if free[best] and oks[row, best] >= threshold:
                 excused[row, column], free[best] = True, crowds[best]
     return excused

@@ -19,9 +19,7 @@ def held_out_frames(
     )
     for frame, digest in pairs:
         last = runs[-1][-1][0] if runs else None
-        if not (
-            last and last.sequence == frame.sequence and 0 <= last.index >= frame.index - _NEAR
-        ):
+        if last is None or not _follows(frame, last):
             runs.append([])
         runs[-1].append((frame, digest))
 
@@ -44,3 +42,8 @@ def held_out_frames(
         groups, own_digests = ([entry[i] for entry in short.values()] for i in (0, 1))
         chosen |= data.held_out(list(short), groups, own_digests)
     return chosen
+
+
+def _follows(frame: Frame, last: Frame) -> bool:
+    is_numbered = last.index >= 0
+    return is_numbered and last.sequence == frame.sequence and frame.index - last.index <= _NEAR

@@ -70,9 +70,12 @@ def _write_csv(out: IO[bytes], results: list[Result], facts: Facts, source: Path
         for n in nodes
         for c in ("x", "y", "likelihood")
     ]
-    headers = zip(("individuals", "bodyparts", "coords"), zip(*columns, strict=True), strict=True)
+    names = "individuals", "bodyparts", "coords"
+    headers = dict(zip(names, zip(*columns, strict=True), strict=True))
+    if facts.stage == "single":
+        del headers["individuals"]
     write_csv(out, [["scorer", *[_SCORER] * len(columns)]])
-    write_csv(out, ([name, *cells] for name, cells in list(headers)[facts.stage == "single" :]))
+    write_csv(out, ([name, *cells] for name, cells in headers.items()))
     videos = {id(result.video): result.video for result in results}
     prefixes = {key: f"video {n}:" if len(videos) > 1 else "" for n, key in enumerate(videos)}
     write_csv(out, (_row(each, source, prefixes[id(each.video)], slots) for each in results))
@@ -97,9 +100,8 @@ def _project(sleap_io: Any, results: list[Result], facts: Facts) -> Any:
     tracks = [sleap_io.Track(f"track_{number}") for number in range(count)]
     groups: dict[Any, list[Result]] = defaultdict(list)
     for result in results:  # To SLEAP, images of one size are the frames of one video.
-        groups[result.shape if result.frame is None else (result.file, id(result.video))].append(
-            result
-        )
+        key = result.shape if result.frame is None else (result.file, id(result.video))
+        groups[key].append(result)
     frames = []
     for group in groups.values():
         clip = _video(sleap_io, group)

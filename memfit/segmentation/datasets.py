@@ -63,11 +63,8 @@ class TrainingSet(Dataset[tuple[Tensor, Tensor]]):
     def _cropped(
         self, index: int, rng: np.random.Generator, wanted: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        load, size, showing = (
-            self._loader(index, whole=wanted is not None),
-            self._sizes[index],
-            None,
-        )
+        load = self._loader(index, whole=wanted is not None)
+        size, showing = self._sizes[index], None
         if wanted is not None:
             showing = _pixel_of(self._classes.decode(load(_WHOLE)[1]) == wanted, rng)
         low, high = self._settings.scale_range

@@ -77,26 +77,20 @@ class LossSettings:
         return {key for key, term in owners.items() if term not in self.terms}
 
     def build(self, class_pixels: Sequence[int]) -> nn.Module:
-        loss = (
-            self._own(self._target_, len(class_pixels))
-            if self._target_
-            else self._sum(class_pixels)
-        )
+        target = self._target_
+        loss = self._own(target, len(class_pixels)) if target else self._sum(class_pixels)
         if not self.aux_weights:
             return loss
         return WithAuxiliary(loss, None if self.aux_weights == "halving" else self.aux_weights)
 
     def _own(self, target: str, classes: int) -> nn.Module:
         """A class is built with the arguments. A function gets them at each call."""
-        found, offered = (
-            import_target("loss", target),
-            dict(ignore_index=IGNORE, num_classes=classes),
-        )
+        found = import_target("loss", target)
+        offered = dict(ignore_index=IGNORE, num_classes=classes)
         if inspect.isclass(found):
             return Own(call_target("loss", found, self.args, offered))
-        return Own(
-            partial(found, **{k: v for k, v in offered.items() if takes(found, k)} | self.args)
-        )
+        taken = {name: value for name, value in offered.items() if takes(found, name)}
+        return Own(partial(found, **taken | self.args))
 
     def _sum(self, class_pixels: Sequence[int]) -> nn.Module:
         weights = self.class_weights

@@ -135,11 +135,8 @@ class HardExamples(_PixelLoss):
         losses = self.cross_entropies(logits, masks)
         rank = max(1, losses.numel() - self.least * len(losses))
         first_left_out = losses.detach().flatten().kthvalue(rank).values
-        weights = self.pixel_weights(masks) * (
-            losses > first_left_out.clamp(max=-math.log(self.threshold))
-        )
-        total = weights.sum()
-        return (losses * weights).sum() / torch.where(total > 0, total, 1)
+        is_hard = losses > first_left_out.clamp(max=-math.log(self.threshold))
+        return _weighted_mean(losses, self.pixel_weights(masks) * is_hard)
 
 
 class Lovasz(_PixelLoss):
@@ -153,8 +150,12 @@ class Lovasz(_PixelLoss):
             losses.append((errors * _lovasz_weights(errors.detach(), truth)).sum())
             present.append(truth.sum() > 0)
         weights = torch.stack(present) * (1 if self.weights is None else self.weights)
-        total = weights.sum()
-        return (torch.stack(losses) * weights).sum() / torch.where(total > 0, total, 1)
+        return _weighted_mean(torch.stack(losses), weights)
+
+
+def _weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    total = weights.sum()
+    return (losses * weights).sum() / torch.where(total > 0, total, 1)
 
 
 def _lovasz_weights(errors: Tensor, truth: Tensor) -> Tensor:
@@ -177,9 +178,8 @@ class Dice(_PixelLoss):
         self.factor = factor
 
     def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
-        classes = torch.arange(logits.shape[1], device=masks.device).view(
-            -1, *[1] * (masks.ndim - 1)
-        )
+        per_class = -1, *[1] * (masks.ndim - 1)
+        classes = torch.arange(logits.shape[1], device=masks.device).view(per_class)
         truth, axes = masks[:, None] == classes, (0, *range(2, logits.ndim))
         probabilities = logits.softmax(1) * (masks[:, None] != self.ignore_index)
         overlap, true = (probabilities * truth).sum(axes), truth.sum(axes)

@@ -1,6 +1,5 @@
 """Writes the masks of unlabelled images, and of maps with their place on Earth."""
 
-import io
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from memfit.data.geometry import Size
 from memfit.data.preprocessing import as_rgb
 from memfit.data.raster import Raster
 from memfit.errors import UserError, require, require_choice
-from memfit.files import CREATOR, replacing
+from memfit.files import CREATOR, replacing, replacing_path
 from memfit.segmentation.classes import Classes
 from memfit.segmentation.pictures import overlay
 from memfit.segmentation.readers import cityscapes
@@ -104,11 +103,9 @@ class MaskWriter:
             kind = "PNG" if target.suffix.lower() == ".png" else "TIFF"
             picture.save(file, kind, pnginfo=signature, software=CREATOR)
         if extra:
-            content = io.BytesIO()
             layout = dict(photometric="minisblack", planarconfig="separate", compression="zlib")
-            tifffile.imwrite(content, shares, software=CREATOR, **layout)  # type: ignore[arg-type]
-            with replacing(extra, "output") as file:
-                file.write(content.getvalue())
+            with replacing_path(extra, "output") as path:
+                tifffile.imwrite(path, shares, software=CREATOR, **layout)  # type: ignore[arg-type]
         self._draw(raster, labels, target)
 
     def _write_map(self, source: Path, target: Path, extra: Path | None) -> Iterator[str]:

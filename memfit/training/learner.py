@@ -1,23 +1,45 @@
 """A model with its optimiser, and the step that changes them."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from memfit.autoscale import Autoscaler, Plan
+from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.resident import Resident
 from memfit.task.interface import Predictor, Workload
 from memfit.training.average import WeightAverage
 from memfit.training.optimisation import OptimSettings
-from memfit.training.passes import MeasuredPredictor
 from memfit.training.peak import PeakMemory
 from memfit.training.planning import Planning, as_dtype
 from memfit.training.processes import Processes
 from memfit.training.settings import MemorySettings, TrainSettings
 
 _MEASURED_STEPS = 2
+
+
+@dataclass
+class MeasuredPredictor:
+    """Measuring slows a CPU down, so it is done only for an input larger than any before."""
+
+    auto: Autoscaler
+    measured: Callable[[], AbstractContextManager[None]]
+    largest: int = 0
+
+    def prepare_predict(self, inputs: Any) -> Plan:
+        return self.auto.prepare_predict(inputs)
+
+    def predict(self, inputs: Any) -> Any:
+        size = sum(tensor.numel() for tensor in tensors_in(inputs))
+        if size <= self.largest:
+            return self.auto.predict(inputs)
+        self.largest = size
+        with self.measured():
+            return self.auto.predict(inputs)
 
 
 class Learner:

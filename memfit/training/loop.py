@@ -19,12 +19,12 @@ from memfit.training import stopping
 from memfit.training.devices import describe_device
 from memfit.training.learner import Learner
 from memfit.training.optimisation import OptimSettings
-from memfit.training.passes import SharedPass
 from memfit.training.processes import Processes
 from memfit.training.progress import Progress
 from memfit.training.reporting import Reporter, conclusion, say, warn
 from memfit.training.run_folder import RunFolder
 from memfit.training.settings import MemorySettings, TrainSettings
+from memfit.training.shared_pass import SharedPass
 from memfit.training.stopping import Ending, Watch
 from memfit.training.trackers import started
 

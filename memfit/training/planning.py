@@ -110,8 +110,9 @@ class Planning:
                 deadline, "a smaller input", workload=replace(self.workload, crop=crop(cells))
             )
 
-        fewest, most = 2, 0 if self.workload.smallest_crop else -(-longest // stride)
-        if cells := _largest(with_crop, error, fewest, most, power=2):
+        keeps_its_network = not self.workload.smallest_crop
+        failing = -(-longest // stride)
+        if keeps_its_network and (cells := _largest(with_crop, error, 2, failing, power=2)):
             height, width = crop(cells)
             if self.workload.scale:
                 factor = self.workload.scale * height / self.workload.crop[0]

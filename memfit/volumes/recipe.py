@@ -161,8 +161,7 @@ class VolumeRecipe:
 
     def exportable(self, model: Model) -> Exportable:
         facts, keys = Facts.of(model.facts), ("class_names", "spacing", "windows", "crop")
-        count = facts.channels
-        unchanged = Preprocessing(count, None, None, [0.0] * count, [1.0] * count)
+        unchanged = Preprocessing.unnormalised(facts.channels)
         module = Logits(model.workload.network, len(facts.classes.names))
         return Exportable(module, unchanged, ["logits"], {k: model.facts[k] for k in keys}, sides=3)
 

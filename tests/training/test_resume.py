@@ -14,8 +14,7 @@ import pytest
 import torch
 
 from memfit.training import stopping
-from memfit.training.learner import Learner
-from memfit.training.passes import MeasuredPredictor
+from memfit.training.learner import Learner, MeasuredPredictor
 from tests.own_code import NET
 from tests.parity import assert_same
 from tests.runs import REPOSITORY, finish, make_set, memfit, read_json, start, train, weights

@@ -11,7 +11,6 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import is_strided, node_of_call
 from memfit.autoscale.ops import cost
-from memfit.autoscale.ops.spec import spec_of
 
 _SMALLEST_WITH_WORKSPACE = 1024
 
@@ -66,9 +65,8 @@ class Meter:
         if large and op.namespace == "aten" and not op.is_view:
             node = node_of_call(op, args, kwargs, results)
             workspace = sum(cost.workspace(node, self._hardware))
-            if spec_of(node).is_convolution:
-                shapes = node.args["input"].shape, node.args["weight"].shape
-                self.convolutions.add((node.target, *shapes))
+            if kernel := cost.convolution_kernel(node):
+                self.convolutions.add(kernel)
         self.real_peak = max(self.real_peak, self.real + workspace)
         self.plain_peak = max(self.plain_peak, self.plain + workspace)
 

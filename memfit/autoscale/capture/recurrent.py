@@ -53,12 +53,8 @@ class _Recorded(torch.autograd.Function):
         x, h, c, *weights, _ = ctx.saved_tensors
         args: dict[str, Any] = dict(zip(("grad", "grad_h", "grad_c"), grads, strict=True))
         args |= dict(x=x, h=h, c=c, weights=weights, options=ctx.options)
-        return (
-            None,
-            None,
-            None,
-            *_record(ctx.recorder, lstm_rows_backward, _backward_shapes, **args),
-        )
+        gradients = _record(ctx.recorder, lstm_rows_backward, _backward_shapes, **args)
+        return None, None, None, *gradients
 
 
 def recorded_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *options: Any) -> Any:
@@ -74,7 +70,8 @@ def recorded_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *opt
     ):
         return torch.lstm(x, states, weights, *options)
     x, h, c = (tensor.to(weights[0].dtype) for tensor in (x, *states))
-    gates = lstm_bytes_per_row(x.shape, h.shape, x.dtype) * h.shape[1] * torch.is_grad_enabled()
+    saved_rows = h.shape[1] if torch.is_grad_enabled() else 0
+    gates = lstm_bytes_per_row(x.shape, h.shape, x.dtype) * saved_rows
     results = _Recorded.apply(recorder, options, gates, x, h, c, *weights)
     if x.dtype != torch.float32 or not torch.is_autocast_enabled(x.device.type):
         return results

@@ -222,9 +222,7 @@ class Signatures:
             spec = spec_of(node)
             signature.makes_blank = spec.makes_blank
             signature.workspace = sum(cost.workspace(node, self._hardware))
-            if spec.is_convolution:
-                shapes = node.args["input"].shape, node.args["weight"].shape
-                signature.convolution = node.target, *shapes
+            signature.convolution = cost.convolution_kernel(node)
             if spec.takes_any_numbers:
                 signature.numbers = tuple(
                     name

@@ -59,11 +59,9 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
         notes = () if request.memory.fits(plain) else tuple(barrier_notes(tape))
         choice = request.choice(EagerRoute(), plain, plain, notes=notes)
         if request.explain:
-            choice.explanation = [
-                "Graph:",
-                *Printer(partial_trace(tape, tape.wanted).graph).graph(),
-            ]
-            choice.explanation += ["Schedule: none, as the whole batch fits in one stage."]
+            graph = Printer(partial_trace(tape, tape.wanted).graph).graph()
+            schedule = "Schedule: none, as the whole batch fits in one stage."
+            choice.explanation = ["Graph:", *graph, schedule]
         yield choice
 
     # At a barrier the program counts what it hands over, and throughout it leaves `held` alone.
@@ -120,7 +118,8 @@ def _accumulating(request: Request, tape: Tape, meter: Meter, plain: int) -> Ite
     shard, batch, forced = request.step.shard, request.local_batch, request.options.micro_batch
     note = "the model is split with BatchNorm and the loss of each part alone"
     gradients = sum(weight.nbytes for weight in request.step.weights if weight.requires_grad)
-    for size in [min(forced, batch)] if forced else range(batch - (not shard), 0, -1):
+    largest = batch if shard else batch - 1  # In one process, the whole batch is the plain step.
+    for size in [min(forced, batch)] if forced else range(largest, 0, -1):
         route = EagerRoute(size)
         needed = meter.plain_peak * size / request.batch + gradients
         yield request.choice(

@@ -25,9 +25,9 @@ class AveragedRoute:
         weights, gradients = list(modules.parameters()), dict(outcome.gradients)
         used = self.shard.group.exchange("the weights used", [w in gradients for w in weights])
         sums = {
-            weight: gradients[weight].contiguous() if own else weight.new_zeros(weight.shape)
-            for weight, own, *everywhere in zip(weights, used[self.shard.group.rank], *used)  # noqa: B905
-            if any(everywhere)
+            w: gradients[w].contiguous() if w in gradients else w.new_zeros(w.shape)
+            for w, *by_process in zip(weights, *used, strict=True)
+            if any(by_process)
         }
         loss, extras = outcome.result
         loss = loss * fraction

@@ -1,5 +1,7 @@
 """What an operator costs on some hardware: time, and memory that no value shows."""
 
+from collections.abc import Hashable
+
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import Node, aten
 from memfit.autoscale.ops.spec import spec_of
@@ -38,3 +40,10 @@ def workspace(node: Node, hardware: Hardware) -> Bytes:
     if spec.is_convolution:
         scaling = round(scaling * hardware.convolution_workspace)
     return scaling + node.scratch, fixed
+
+
+def convolution_kernel(node: Node) -> Hashable:
+    """Equal for the convolutions that share a generated kernel. None for other operators."""
+    if not spec_of(node).is_convolution:
+        return None
+    return node.target, node.args["input"].shape, node.args["weight"].shape

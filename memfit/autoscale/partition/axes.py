@@ -106,9 +106,8 @@ def _follow_backwards(partition: Partition) -> None:
         if node not in partition.splits and len(node.results) == len(wanted[node.output]) == 1:
             position = node.outputs.index(node.output)
             for split, rows in _ways(partition, node):
-                if (split.outputs[position], rows and rows.outputs[position]) in wanted[
-                    node.output
-                ]:
+                axes = split.outputs[position], rows and rows.outputs[position]
+                if axes in wanted[node.output]:
                     _apply(partition, node, split, rows)
                     break
         way = partition.splits.get(node), partition.row_splits.get(node)

@@ -46,7 +46,9 @@ class Gradients:
 
 def leaves_of(root: Tensor) -> list[Tensor]:
     """Every tensor that `backward` from `root` would give a gradient."""
-    return leaves_behind([root.grad_fn]) if root.grad_fn else [root] * root.requires_grad
+    if root.grad_fn:
+        return leaves_behind([root.grad_fn])
+    return [root] if root.requires_grad else []
 
 
 def leaves_behind(nodes: list[Any]) -> list[Tensor]:

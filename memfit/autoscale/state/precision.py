@@ -34,11 +34,9 @@ class LossScale:
         """The scale for a repeat of an overflowed step. It falls ever faster, then gives up."""
         factor = 2.0 ** (attempt * (attempt + 1) // 2)
         previous = 2.0 ** (attempt * (attempt - 1) // 2)
-        return (
-            max(self.value / factor, self.SMALLEST)
-            if self.value / previous > self.SMALLEST
-            else None
-        )
+        if self.value / previous <= self.SMALLEST:
+            return None
+        return max(self.value / factor, self.SMALLEST)
 
     def succeeded(self, value: float) -> None:
         self.clean_steps = self.clean_steps + 1 if value == self.value else 0

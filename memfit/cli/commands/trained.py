@@ -17,11 +17,11 @@ from memfit.pages.recipe import PageRecipe
 from memfit.task.interface import Model, Predictors
 from memfit.training.devices import choose_device, default_workers
 from memfit.training.export import SUFFIXES, write_model
-from memfit.training.passes import SharedPass
 from memfit.training.pretrained import read_pretrained
 from memfit.training.processes import Processes
 from memfit.training.reporting import say, warn
 from memfit.training.run_folder import RunFolder, read_checkpoint
+from memfit.training.shared_pass import SharedPass
 
 
 def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model, int]:

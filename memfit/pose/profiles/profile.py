@@ -74,9 +74,8 @@ class Profile:
     def pass_over(self, section: str, names: str = "") -> None:
         """Settings that do not change the result. Without names, the whole section."""
         starts = [f"{section}.{name}".lstrip(".") for name in names.split()] or [section]
-        self._taken.update(
-            n for n in self._given if f"{n}.".startswith((*(f"{s}." for s in starts),))
-        )
+        prefixes = tuple(f"{start}." for start in starts)
+        self._taken.update(name for name in self._given if f"{name}.".startswith(prefixes))
 
     def head(self, section: str, backbones: str) -> str:
         """Settles the stage, and returns the section of its head."""

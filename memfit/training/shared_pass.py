@@ -1,12 +1,10 @@
-"""A pass over a validation set, and the autoscalers that serve it."""
+"""A pass over a validation set, of which each process takes a part."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from memfit.autoscale import Autoscaler, Plan
-from memfit.autoscale.state.batch import tensors_in
 from memfit.bars import bar
 from memfit.data.feeding import Feeder
 from memfit.training.processes import Processes
@@ -37,23 +35,3 @@ class SharedPass:
         parts = self.processes.exchange("the end of a validation", (result, self.cut_short))
         self.cut_short = any(cut_short for _, cut_short in parts)
         return [result for result, _ in parts]
-
-
-@dataclass
-class MeasuredPredictor:
-    """Measuring slows a CPU down, so it is done only for an input larger than any before."""
-
-    auto: Autoscaler
-    measured: Callable[[], AbstractContextManager[None]]
-    largest: int = 0
-
-    def prepare_predict(self, inputs: Any) -> Plan:
-        return self.auto.prepare_predict(inputs)
-
-    def predict(self, inputs: Any) -> Any:
-        size = sum(tensor.numel() for tensor in tensors_in(inputs))
-        if size <= self.largest:
-            return self.auto.predict(inputs)
-        self.largest = size
-        with self.measured():
-            return self.auto.predict(inputs)
