@@ -124,12 +124,15 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300, help="of the recipe")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--ways", nargs="+", default=[""], help="how the wanted rows begin")
     args = parser.parse_args()
     train, val = (_read(args.data / "camvid", split) for split in ("train", "val"))
 
     print("| Way | Steps | Mean mIoU | Standard deviation | Each seed |\n|---|---|---|---|---|")
     recipe = CamVid("hardnet", 16, 128, args.device)
     for name, (problem, variant) in _arms(recipe, int(args.budget * 1e6)).items():
+        if not name.startswith(tuple(args.ways)):
+            continue
         steps = round(args.steps * _pixels(recipe) / _pixels(problem))
         models = (_trained(problem, variant, train, steps, seed) for seed in args.seeds)
         scores = [100 * _miou(model, val, args.device) for model in models]
