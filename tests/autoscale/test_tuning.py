@@ -75,7 +75,7 @@ def test_channels_last_gives_the_plain_step(name):
     torch.manual_seed(0)
     model, (images, masks) = between_convolutions(*LAYERS[name]()), batch()
     auto = assert_parity(model, cross_entropy, images, masks, micro_batch=2)
-    assert (sum(calls_of(auto, images, masks).channels_last) > 6) == CPU.prefers_channels_last
+    assert (sum(calls_of(auto, images, masks).channels_last) > 6) == bool(CPU.channels_last_below)
 
     model.float().zero_grad()
     twin, images = copy.deepcopy(model), images.float()
@@ -91,6 +91,16 @@ def test_the_faulty_strided_kernel_is_avoided():
     model = between_convolutions(*LAYERS["strided 1x1"]())
     auto = Autoscaler(model, cross_entropy, micro_batch=5, checkpointing=True)
     assert not calls_of(auto, *batch()).strided_channels_last
+
+
+@pytest.mark.skipif(not CPU.channels_last_below, reason="channels-last is used on x86 only")
+@pytest.mark.parametrize(("width", "converted"), [(6, True), (128, False)])
+def test_the_layout_stays_where_arithmetic_outweighs_the_copies(width, converted, monkeypatch):
+    monkeypatch.setitem(vars(CPU), "channels_last_below", 30)
+    wide = [nn.Conv2d(width, width, 3, padding=1) for _ in range(3)]
+    model = between_convolutions(nn.Conv2d(6, width, 1), *wide, nn.Conv2d(width, 6, 1))
+    auto = assert_parity(model, cross_entropy, *batch(), micro_batch=2)
+    assert any(calls_of(auto, *batch()).channels_last) == converted
 
 
 def test_the_layout_stays_where_every_map_would_be_converted():

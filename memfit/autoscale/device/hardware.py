@@ -1,11 +1,14 @@
 """The constants of the cost model."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
 
 MB = 10**6
-_X86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+# With AVX2 the weight gradient is slower in channels-last, so the copies that this saves outweigh
+# it only in thin convolutions: at FC-HarDNet's 73 FLOPs a byte, and not at DeepLabV3+'s 128.
+_CHANNELS_LAST_BELOW = {"AVX512": math.inf, "AVX2": 90.0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +49,11 @@ class Hardware:
     convolution_bytes: int
     """The kernels that are generated and cached for each distinct convolution."""
     allocator: Allocator
-    prefers_channels_last: bool = False
-    """Only where it has been measured to be faster, and checked to be right."""
+    channels_last_below: float = 0.0
+    """The FLOPs for each byte of their maps below which convolutions gain from channels-last.
+
+    It is 0 unless the layout has been measured to be faster, and checked to be right.
+    """
     overlaps_offload: bool = False
     """Whether a piece is copied to the store while the work goes on."""
     convolution_workspace: float = 1.0
@@ -76,7 +82,7 @@ CPU = Hardware(
     context_bytes=2 * MB,
     convolution_bytes=300_000,
     allocator=Allocator(factor=1.01),
-    prefers_channels_last=_X86,
+    channels_last_below=_CHANNELS_LAST_BELOW.get(torch.backends.cpu.get_cpu_capability(), 0.0),
 )
 GPU = Hardware(
     kind="cuda",

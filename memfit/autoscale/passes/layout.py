@@ -11,14 +11,15 @@ import torch
 
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, map_values
 from memfit.autoscale.ops.allocation import blank, overwritten
+from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.ops.spec import Layout, spec_of
 
 _MOST_CONVERTED = 0.3
 """As a share of the bytes that the convolutions read and write. Beyond it nothing is gained."""
 
 
-def prefer_channels_last(graph: Graph) -> Graph:
-    """Only where that pays."""
+def prefer_channels_last(graph: Graph, flops_per_byte: float) -> Graph:
+    """Only where few maps need converting, and the convolutions do less arithmetic than given."""
     graph = graph.copy()
     chosen = _chosen(graph)
     made = {value for node in chosen for value in _maps(node.results)}
@@ -30,7 +31,8 @@ def prefer_channels_last(graph: Graph) -> Graph:
     }
     convolutions = [node for node in chosen if spec_of(node).layout is Layout.GAINS]
     moved = sum(v.nbytes for node in convolutions for v in _maps(_operands(node) + node.results))
-    if sum(value.nbytes for value in crossing) < _MOST_CONVERTED * moved:
+    saves_copies = sum(value.nbytes for value in crossing) < _MOST_CONVERTED * moved
+    if saves_copies and sum(map(flops, convolutions)) < flops_per_byte * moved:
         _Rewriter(graph).run(chosen)
     return graph
 
