@@ -56,13 +56,12 @@ def _kind(row: dict) -> str:
     return f"{row['method']}, offload" if row["offload"] else row["method"]
 
 
-def _panel(axes: Axes, problem: dict, rows: list[dict]) -> None:
-    plain = rows[0]["time"]["step"]
+def _panel(axes: Axes, problem: dict, rows: dict[str, dict]) -> None:
     for method, (name, marks, colour) in _STYLES.items():
-        own = [row for row in rows if _kind(row) == method]
+        own = [row for row in rows.values() if _kind(row) == method]
         if not own:
             continue
-        points = sorted((row["peak"] / 2**20, row["time"]["step"] / plain) for row in own)
+        points = sorted((row["peak"] / 2**20, row["time"]) for row in own)
         error = max(row["gradient_error"] for row in own)
         label = name if method == "plain" else f"{name} (gradient error {error:.2g})"
         axes.plot(*zip(*points, strict=True), marks, color=colour, label=label)

@@ -112,6 +112,17 @@ def _cost_when_it_fits(problem: Problem) -> float:
     return memfit.step - plain.step
 
 
+def _store(problem: Problem, rows: list[Row], file: Path) -> None:
+    """Adds to the rows of earlier runs. Each time is a ratio to its own run's plain step."""
+    results = {"problem": asdict(problem), "rows": {}}
+    if file.exists() and (earlier := json.loads(file.read_text()))["problem"] == results["problem"]:
+        results = earlier
+    for row in rows:
+        results["rows"][row.name] = asdict(row) | {"time": row.time.step / rows[0].time.step}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(results))
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", choices=MODELS, nargs="+", default=["hardnet"])
@@ -145,9 +156,7 @@ def main() -> None:
         if args.plot:
             from benchmarks.plot import draw  # Only this needs matplotlib.
 
-            args.plot.mkdir(parents=True, exist_ok=True)
-            results = {"problem": asdict(problem), "rows": [asdict(row) for row in rows]}
-            (args.plot / f"{model}.json").write_text(json.dumps(results))
+            _store(problem, rows, args.plot / f"{model}.json")
             draw(args.plot)
 
 
