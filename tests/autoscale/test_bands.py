@@ -1,6 +1,7 @@
 """Steps that are cut inside a sample."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -237,6 +238,19 @@ def test_a_budget_below_one_sample_gets_bands_and_holds(norm, offload):
         auto.backward(*data)
     assert auto.plan.bands > 1
     assert meter.peak <= auto.plan.peak_bytes <= budget
+
+
+def test_the_peak_counts_the_kernels_of_convolutions_that_run_in_bands(monkeypatch):
+    def peak(kernel_bytes, **options):
+        hardware = replace(CPU, banded_convolution_bytes=kernel_bytes)
+        monkeypatch.setattr("memfit.autoscale.state.step.CPU", hardware)
+        auto = Autoscaler(net(), cross_entropy, checkpointing=False, offload=False, **options)
+        return auto.prepare(*batch(2, 32)).peak_bytes
+
+    assert peak(10**6, micro_batch=1) == peak(0, micro_batch=1)
+    runs = 3 + 3 + 2  # Forward, for the weights, and for the inputs other than the images.
+    extra = peak(10**6, bands=4) - peak(0, bands=4)
+    assert extra == pytest.approx(runs * 10**6 * CPU.allocator.factor)
 
 
 def test_with_offload_the_peak_does_not_follow_the_height():

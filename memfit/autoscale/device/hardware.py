@@ -49,6 +49,8 @@ class Hardware:
     convolution_bytes: int
     """The kernels that are generated and cached for each distinct convolution."""
     allocator: Allocator
+    banded_convolution_bytes: int = 0
+    """The further kernels for each run of a convolution in bands, whose heights differ."""
     channels_last_below: float = 0.0
     """The FLOPs for each byte of their maps below which convolutions gain from channels-last.
 
@@ -81,6 +83,7 @@ CPU = Hardware(
     heavy_call_seconds=120e-6,
     context_bytes=2 * MB,
     convolution_bytes=300_000,
+    banded_convolution_bytes=150_000,
     allocator=Allocator(factor=1.01),
     channels_last_below=_CHANNELS_LAST_BELOW.get(torch.backends.cpu.get_cpu_capability(), 0.0),
 )

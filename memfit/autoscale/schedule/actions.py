@@ -54,6 +54,8 @@ class Action:
     """Further bytes for each piece, where they are bands."""
     band_sums: int = 0
     """Bytes in which one sample's bands are reduced."""
+    band_kernels: int = 0
+    """Bytes that the libraries keep for good once it has run in bands."""
 
 
 @dataclass
@@ -124,6 +126,8 @@ def list_actions(
         action.pinned = not is_split or bool(action.reduced)
         if node in partition.row_splits:
             _note_bands(action, node, partition, share)
+            if spec_of(node).is_convolution:
+                action.band_kernels = hardware.banded_convolution_bytes
         table.actions.append(action)
         for value in action.outputs if is_split else ():
             copy = new_value(None)

@@ -30,6 +30,8 @@ class Schedule:
         """Bytes in memory as each stage begins."""
         self.working = np.zeros(count)
         """The most that each stage adds to them."""
+        self.kernels = np.zeros(count)
+        """What the libraries keep for each stage's bands, throughout the step."""
         self.seconds = np.zeros(count)
         self._simulate = Simulation(table, self.touches).run
         self._stale_values: set[int] = set()
@@ -46,7 +48,7 @@ class Schedule:
 
     @property
     def memory(self) -> np.ndarray:
-        memory: np.ndarray = self.held + self.working
+        memory: np.ndarray = self.held + self.working + self.kernels.sum()
         return memory
 
     @property
@@ -131,7 +133,7 @@ class Schedule:
         for value in self._stale_values:
             self._update_value(value)
         for stage in self._stale_stages:
-            self.working[stage], self.seconds[stage] = self._simulate(
+            self.working[stage], self.kernels[stage], self.seconds[stage] = self._simulate(
                 stage, self.micro[stage], self.actions_at[stage]
             )
         self._stale_values.clear()
@@ -145,12 +147,12 @@ class Schedule:
 
     def commit(self) -> None:
         self._undo.clear()
-        self._committed = self.held.copy(), self.working.copy(), self.seconds.copy()
+        self._committed = [a.copy() for a in (self.held, self.working, self.kernels, self.seconds)]
 
     def revert(self) -> None:
         for action, *args in reversed(self._undo):
             action(*args)
-        self.held, self.working, self.seconds = self._committed
+        self.held, self.working, self.kernels, self.seconds = self._committed
         self._stale_values.clear()
         self._stale_stages.clear()
         self.commit()

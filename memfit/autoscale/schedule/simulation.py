@@ -24,8 +24,8 @@ class Simulation:
         sizes = zip(table.size, table.in_pieces, strict=True)
         self._unit = [size / table.batch if in_pieces else size for size, in_pieces in sizes]
 
-    def run(self, stage: int, micro: int, indices: Iterable[int]) -> tuple[float, float]:
-        """The bytes that a stage adds at its worst moment, and its time."""
+    def run(self, stage: int, micro: int, indices: Iterable[int]) -> tuple[float, int, float]:
+        """The bytes that a stage adds at its worst moment, those of its kernels, and its time."""
         table, touches, unit = self._table, self._touches, self._unit
         actions = [table.actions[index] for index in sorted(indices)]
         loops = table.loops[stage]
@@ -96,7 +96,8 @@ class Simulation:
         if table.hardware.overlaps_offload:  # The piece last written waits for its copy.
             stored = (unit[action.inputs[0]] for action in actions if action.kind is Kind.STORE)
             peak += max(stored, default=0) * count
-        return partial + worst + peak, seconds + call_seconds * -(-table.batch // micro)
+        kernels = sum(action.band_kernels for action in actions) if banded else 0
+        return partial + worst + peak, kernels, seconds + call_seconds * -(-table.batch // micro)
 
     def _widened(self, pieces: float, halo: float) -> float:
         return min(self._bands, pieces + halo)
