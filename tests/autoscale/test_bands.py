@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from benchmarks.metering import Metering
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
+from memfit.autoscale.schedule.search import Search
 from memfit.models import FCHarDNet70, UNet
 from memfit.segmentation import IGNORE
 from memfit.segmentation.loss_settings import LossSettings
@@ -251,6 +252,22 @@ def test_the_peak_counts_the_kernels_of_convolutions_that_run_in_bands(monkeypat
     runs = 3 + 3 + 2  # Forward, for the weights, and for the inputs other than the images.
     extra = peak(10**6, bands=4) - peak(0, bands=4)
     assert extra == pytest.approx(runs * 10**6 * CPU.allocator.factor)
+
+
+def test_a_search_that_narrowly_misses_is_restarted_before_the_smallest_plan_is_tried(monkeypatch):
+    model = UNet(3, width=4, depth=2).double()
+    data = images(1, 3, 192, 96), labels(1, (192, 96), 3)
+    budget = int(Autoscaler(model, cross_entropy, budget="min", bands=1).prepare(*data).peak_bytes)
+    fit = Search.fit
+
+    def missing_at_first(search, limit, first_round=0):
+        return fit(search, limit, first_round) and first_round > 0
+
+    monkeypatch.setattr(Search, "fit", missing_at_first)
+    monkeypatch.setattr(Search, "shrink", lambda search: pytest.fail("it fell back"))
+    auto = assert_parity(model, cross_entropy, *data, budget=int(0.9 * budget), offload=False)
+    assert auto.plan.bands > 1
+    assert auto.plan.peak_bytes <= 0.9 * budget
 
 
 def test_with_offload_the_peak_does_not_follow_the_height():

@@ -22,6 +22,8 @@ _NEAR_THE_BEST = 1.05
 """Against the plain step. Searching on could gain no more than that."""
 _WORTH_BANDS = 0.9
 """The smallest plan has bands only if they bring its peak down to this share."""
+_NEAR_MISS = 1.15
+"""A search that ends within so many times the limit is worth restarting."""
 
 
 def find_schedule(
@@ -72,6 +74,14 @@ def _searched(
             search.improve(limit)
         return best
 
+    missed = [search for planner in planners for search in planner.near_misses]
+    if missed and limit:  # The smallest plan, relaxed, can be several times as slow.
+        search = min(missed, key=lambda found: found.schedule.peak)
+        search.improve(limit)
+        if search.schedule.peak <= limit:
+            widen_chunks(search.schedule, limit)
+            return search.schedule
+
     # This search does not depend on the limit, so its peak is always a limit that works.
     planner, best = planners[0], planners[0].smallest()
     for other in planners[1:] if best.peak > (limit or 0) else ():
@@ -89,6 +99,7 @@ class _Planner:
         self, partition: Partition, options: Options, hardware: Hardware, device: torch.device
     ) -> None:
         self._options, self._banded = options, partition.banding.bands > 1
+        self.near_misses: list[Search] = []
         sizes = _micro_batches(partition, options)
         self.space = SearchSpace(sizes, options.checkpointing is not False, options.offload)
         coarse, fine = cut_into_stages(partition), cut_into_stages(partition, fine=True)
@@ -128,6 +139,8 @@ class _Planner:
             search.drop_values(heavy=True)
         if search.schedule.peak > limit:
             if not search.fit(limit):
+                if search.schedule.peak <= _NEAR_MISS * limit:
+                    self.near_misses.append(search)
                 return None
             search.relax(limit)
         return search

@@ -90,14 +90,18 @@ class Search:
         return self.schedule.peak <= limit
 
     def improve(self, limit: float) -> None:
-        """Search again from a schedule that `fit` has found, and keep the fastest.
+        """Search again from the schedule that `fit` has ended on, and keep the fastest that fits.
 
         The last bytes are saved at a high price, by whatever is at hand. So each restart lowers the
         price, which undoes those moves, and aims lower for a while, which finds cheaper ones.
         """
         schedule, last = self.schedule, self._last_useful_round
+
+        def cost() -> tuple[float, float]:
+            return max(schedule.peak, limit), schedule.total_seconds
+
         for back, share in _RESTARTS if last else ():
-            seconds, best = schedule.total_seconds, (schedule.runs(), list(schedule.micro))
+            before, best = cost(), (schedule.runs(), list(schedule.micro))
             first = max(0, last - back)
             self._take_back_at(share * limit, self._first_price * _PRICE_STEP**first)
             self._rejections.clear()
@@ -105,7 +109,7 @@ class Search:
                 self._take_round(share * limit)
             if self.fit(limit, first + _TIGHT_ROUNDS):
                 self.relax(limit)
-            if schedule.peak > limit or schedule.total_seconds >= seconds:
+            if cost() >= before:
                 schedule.adopt(*best)
 
     def shrink(self) -> None:
