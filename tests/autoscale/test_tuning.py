@@ -103,6 +103,14 @@ def test_the_layout_stays_where_arithmetic_outweighs_the_copies(width, converted
     assert any(calls_of(auto, *batch()).channels_last) == converted
 
 
+@pytest.mark.skipif(not CPU.channels_last_below, reason="channels-last is used on x86 only")
+@pytest.mark.parametrize(("side", "converted"), [(8, True), (10, False)])
+def test_the_layout_stays_where_the_maps_are_large(side, converted, monkeypatch):
+    monkeypatch.setitem(vars(CPU), "channels_last_pixels", 8 * 12)
+    auto = Autoscaler(between_convolutions(), cross_entropy, micro_batch=2)
+    assert any(calls_of(auto, *batch(side=side)).channels_last) == converted
+
+
 def test_the_layout_stays_where_every_map_would_be_converted():
     layers = [layer for _ in range(6) for layer in (nn.Conv2d(6, 6, 3, 1, 1), nn.GroupNorm(2, 6))]
     auto = Autoscaler(net(*layers), cross_entropy, micro_batch=2)

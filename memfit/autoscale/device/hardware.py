@@ -9,6 +9,9 @@ MB = 10**6
 # With AVX2 the weight gradient is slower in channels-last, so the copies that this saves outweigh
 # it only in thin convolutions: at FC-HarDNet's 73 FLOPs a byte, and not at DeepLabV3+'s 128.
 _CHANNELS_LAST_BELOW = {"AVX512": math.inf, "AVX2": 90.0}
+# It takes over three times as long there once a sample's maps outgrow the cache.
+_CHANNELS_LAST_PIXELS = {"AVX2": 512 * 512}
+_INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +59,8 @@ class Hardware:
 
     It is 0 unless the layout has been measured to be faster, and checked to be right.
     """
+    channels_last_pixels: float = math.inf
+    """The most in one sample's largest map with which they still gain."""
     overlaps_offload: bool = False
     """Whether a piece is copied to the store while the work goes on."""
     convolution_workspace: float = 1.0
@@ -85,7 +90,8 @@ CPU = Hardware(
     convolution_bytes=300_000,
     banded_convolution_bytes=150_000,
     allocator=Allocator(factor=1.01),
-    channels_last_below=_CHANNELS_LAST_BELOW.get(torch.backends.cpu.get_cpu_capability(), 0.0),
+    channels_last_below=_CHANNELS_LAST_BELOW.get(_INSTRUCTIONS, 0.0),
+    channels_last_pixels=_CHANNELS_LAST_PIXELS.get(_INSTRUCTIONS, math.inf),
 )
 GPU = Hardware(
     kind="cuda",

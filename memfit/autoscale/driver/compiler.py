@@ -47,7 +47,7 @@ def compile_graph(
     def partition(banding: Banding | None) -> Partition:
         graph = lower_for_bands(fused) if banding else fused
         if training and hardware.channels_last_below:
-            graph = prefer_channels_last(graph, hardware.channels_last_below)
+            graph = prefer_channels_last(graph, hardware)
         return partition_graph(graph, *batches, banding)
 
     samples = min(options.micro_batch or 1, batches[1])

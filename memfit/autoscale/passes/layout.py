@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import torch
 
+from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, map_values
 from memfit.autoscale.ops.allocation import blank, overwritten
 from memfit.autoscale.ops.cost import flops
@@ -18,8 +19,8 @@ _MOST_CONVERTED = 0.3
 """As a share of the bytes that the convolutions read and write. Beyond it nothing is gained."""
 
 
-def prefer_channels_last(graph: Graph, flops_per_byte: float) -> Graph:
-    """Only where few maps need converting, and the convolutions do less arithmetic than given."""
+def prefer_channels_last(graph: Graph, hardware: Hardware) -> Graph:
+    """Only where few maps need converting, and the convolutions are thin and small enough."""
     graph = graph.copy()
     chosen = _chosen(graph)
     made = {value for node in chosen for value in _maps(node.results)}
@@ -30,9 +31,12 @@ def prefer_channels_last(graph: Graph, flops_per_byte: float) -> Graph:
         if (node in chosen) != (value in made) and not _is_blank(value)
     }
     convolutions = [node for node in chosen if spec_of(node).layout is Layout.GAINS]
-    moved = sum(v.nbytes for node in convolutions for v in _maps(_operands(node) + node.results))
+    maps = [value for node in convolutions for value in _maps(_operands(node) + node.results)]
+    moved = sum(value.nbytes for value in maps)
     saves_copies = sum(value.nbytes for value in crossing) < _MOST_CONVERTED * moved
-    if saves_copies and sum(map(flops, convolutions)) < flops_per_byte * moved:
+    are_thin = sum(map(flops, convolutions)) < hardware.channels_last_below * moved
+    are_small = all(v.shape[2] * v.shape[3] <= hardware.channels_last_pixels for v in maps)
+    if saves_copies and are_thin and are_small:
         _Rewriter(graph).run(chosen)
     return graph
 
