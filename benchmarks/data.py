@@ -40,9 +40,9 @@ def write_cityscapes(root: Path, count: int, distinct: int = 10) -> None:
             for source, path in zip(first[number % distinct], paths, strict=True):
                 path.hardlink_to(source)
             continue
-        image, (labels, _) = Scene(number, len(CLASSES), _SIZE).load(None)
+        image, mask = Scene(number, len(CLASSES), _SIZE).load(None)
         Image.fromarray(cv2.GaussianBlur(image, (0, 0), 1.5)).save(paths[0])
-        Image.fromarray(_LABEL_IDS[labels.clip(max=len(CLASSES) - 1)]).save(paths[1])
+        Image.fromarray(_LABEL_IDS[mask.values.clip(max=len(CLASSES) - 1)]).save(paths[1])
 
 
 def _check(root: Path) -> tuple[float, float, int]:
