@@ -261,7 +261,8 @@ def test_a_search_that_narrowly_misses_is_restarted_before_the_smallest_plan_is_
     fit = Search.fit
 
     def missing_at_first(search, limit, first_round=0):
-        return fit(search, limit, first_round) and first_round > 0
+        fit(search, limit if first_round else 1.15 * limit, first_round)
+        return search.schedule.peak <= limit
 
     monkeypatch.setattr(Search, "fit", missing_at_first)
     monkeypatch.setattr(Search, "shrink", lambda search: pytest.fail("it fell back"))
