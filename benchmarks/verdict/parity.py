@@ -79,8 +79,8 @@ ROUTES = {
         lambda plan: plan.bands == 3 and plan.offloaded_bytes,
     ),
     "prediction in bands": Route(
-        {"budget": "min"},
-        lambda plan: plan.bands > 1 and not plan.notes,
+        {"bands": 3, "budget": "min"},
+        lambda plan: plan.bands == 3 and not plan.notes,
         partial(UNet, CLASSES, width=8, depth=1, norm="group"),
         predicts=True,
         batch={"side": 64},
