@@ -159,7 +159,8 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     if x.is_channels_last or weight.is_channels_last:
         copied = (value for value in (x, y) if not (value.is_channels_last and value.dense))
         weights = 1 + 2 * backward + (not weight.is_channels_last)
-        return sum(value.nbytes for value in copied), weights * weight.nbytes
+        columns = x.nbytes if _unfolds_its_gradient(node) else 0
+        return sum(value.nbytes for value in copied) + columns, weights * weight.nbytes
     # Otherwise oneDNN works on copies in a layout of its own.
     copies = [_blocked(x), _blocked(y)]
     if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
@@ -167,6 +168,14 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     if backward:
         return sum(copies), 3 * weight.nbytes
     return max(copies[0] + copies[1] - y.nbytes, copies[1]), weight.nbytes
+
+
+def _unfolds_its_gradient(node: Node) -> bool:
+    """On one thread torch runs a 1 x 1 kernel itself, with a buffer for the input's gradient."""
+    args = node.args
+    if torch.get_num_threads() > 1 or not args.get("output_mask", [False])[0]:
+        return False
+    return bool(max(*args["weight"].shape[-2:], *args["stride"], *args["dilation"]) == 1)
 
 
 def _blocked(value: Value) -> int:
