@@ -15,11 +15,11 @@ from memfit.autoscale.ops.cost import workspace
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_gradient_of_a_1_by_1_convolution_stays_within_its_workspace(threads, layout, request):
-    """The input is past the size from which glibc returns what is freed."""
+    """A sample is past the size from which glibc returns what is freed."""
     before = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(threads)
-    grad, x = (torch.ones(1, c, 128, 128).contiguous(memory_format=layout) for c in (16, 1024))
+    grad, x = (torch.ones(2, c, 128, 128).contiguous(memory_format=layout) for c in (16, 1024))
     settings = None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False]
     op, args = aten.convolution_backward.default, (grad, x, torch.ones(16, 1024, 1, 1), *settings)
     op(*args)
@@ -27,4 +27,7 @@ def test_the_gradient_of_a_1_by_1_convolution_stays_within_its_workspace(threads
     gauge.start()
     results = op(*args)[:2]
     measured = gauge.peak() - gauge.live()
-    assert measured <= sum(workspace(node_of_call(op, args, {}, results), CPU)) + 8 * MB
+    allowed = sum(workspace(node_of_call(op, args, {}, results), CPU))
+    assert measured <= allowed + 8 * MB
+    if layout == torch.channels_last:
+        assert allowed <= x[0].nbytes * (threads == 1) + MB

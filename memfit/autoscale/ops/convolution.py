@@ -159,8 +159,8 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     if x.is_channels_last or weight.is_channels_last:
         copied = (value for value in (x, y) if not (value.is_channels_last and value.dense))
         weights = 1 + 2 * backward + (not weight.is_channels_last)
-        columns = x.nbytes if _unfolds_its_gradient(node) else 0
-        return sum(value.nbytes for value in copied) + columns, weights * weight.nbytes
+        scaling, fixed = _columns_on_one_thread(node)
+        return scaling + sum(value.nbytes for value in copied), fixed + weights * weight.nbytes
     # Otherwise oneDNN works on copies in a layout of its own.
     copies = [_blocked(x), _blocked(y)]
     if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
@@ -170,12 +170,15 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     return max(copies[0] + copies[1] - y.nbytes, copies[1]), weight.nbytes
 
 
-def _unfolds_its_gradient(node: Node) -> bool:
-    """On one thread torch runs a 1 x 1 kernel itself, with a buffer for the input's gradient."""
-    args = node.args
-    if torch.get_num_threads() > 1 or not args.get("output_mask", [False])[0]:
-        return False
-    return bool(max(*args["weight"].shape[-2:], *args["stride"], *args["dilation"]) == 1)
+def _columns_on_one_thread(node: Node) -> workspace.Bytes:
+    """There torch runs a 1 x 1 kernel itself, with a buffer for one sample's input gradient."""
+    args, x = node.args, node.args["input"]
+    of_input, of_weight, _ = args.get("output_mask", [False] * 3)
+    pointwise = max(*args["weight"].shape[-2:], *args["stride"], *args["dilation"]) == 1
+    if not (of_input and pointwise and torch.get_num_threads() == 1):
+        return 0, 0
+    # Apart from the weight's gradient it may run in bands, and the buffer then shrinks with them.
+    return (0, x.nbytes // x.shape[0]) if of_weight else (x.nbytes, 0)
 
 
 def _blocked(value: Value) -> int:
