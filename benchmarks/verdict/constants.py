@@ -71,7 +71,7 @@ def _rates(setup: Setup) -> Result:
     return Result.judged(summary, figures, ["measuring takes over a second"] if slow else [])
 
 
-class _Workspaces(private.TorchDispatchMode):
+class Workspaces(private.TorchDispatchMode):
     """For each operator, the call that most exceeds the cost model's workspace."""
 
     def __init__(self, gauge: Gauge, hardware: Hardware) -> None:
@@ -106,7 +106,7 @@ def _workspace(setup: Setup) -> Result:
     gauge = setup.gauge()
     gauge.start()
     device = torch.device(setup.device)
-    watch = _Workspaces(gauge, card_of(device).hardware(torch.float32) if setup.is_cuda else CPU)
+    watch = Workspaces(gauge, card_of(device).hardware(torch.float32) if setup.is_cuda else CPU)
     for model, loss_fn, batch in steps:
         for precision in (None, "fp16") if setup.is_cuda else (None,):
             auto = Autoscaler(model, loss_fn, micro_batch=2, precision=precision)

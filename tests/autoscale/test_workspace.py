@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks.gauge import HostGauge
+from benchmarks.verdict.constants import Workspaces
 from memfit.autoscale.device.hardware import CPU, MB
-from memfit.autoscale.ir.graph import aten, node_of_call
-from memfit.autoscale.ops.cost import workspace
+from memfit.autoscale.ir.graph import aten
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's high-water mark")
@@ -25,9 +25,10 @@ def test_the_gradient_of_a_1_by_1_convolution_stays_within_its_workspace(threads
     op(*args)
     gauge = HostGauge()
     gauge.start()
-    results = op(*args)[:2]
-    measured = gauge.peak() - gauge.live()
-    allowed = sum(workspace(node_of_call(op, args, {}, results), CPU))
+    with Workspaces(gauge, CPU) as watch:
+        op(*args)
+    call = watch.worst["convolution_backward"]
+    measured, allowed = call["measured"], call["predicted"]
     assert measured <= allowed + 8 * MB
     if layout == torch.channels_last:
         assert allowed <= x[0].nbytes * (threads == 1) + MB
