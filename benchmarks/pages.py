@@ -66,9 +66,10 @@ def step(device: str) -> None:
     print(f"\nPlanning for a new width: {(time.perf_counter() - start) / 10:.2f} s")
 
 
-def accuracy(data: Path, steps: int, folder: Path) -> None:
+def accuracy(data: Path, steps: int, seed: int, folder: Path) -> None:
     place = f"data.root={data / 'alto-medieval-italian'}", f"run_dir={folder}"
-    summary = memfit.train("seg_pages", [*_TRAINING, *place, f"train.steps={steps}"])
+    keys = [*_TRAINING, *place, f"train.steps={steps}", f"seed={seed}"]
+    summary = memfit.train("seg_pages", keys)
     print(f"F-measure {summary['metrics']['f_measure']:.3f} after {summary['seconds']:.0f} s")
 
 
@@ -99,6 +100,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--steps", type=int, default=700)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--weights", type=Path, default=Path("blla.mlmodel"), help="kraken's")
     parser.add_argument("--keep", type=Path, help="a folder for the run")
     args = parser.parse_args()
@@ -109,7 +111,7 @@ def main() -> None:
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         if args.case == "accuracy":
-            accuracy(args.data, args.steps, folder)
+            accuracy(args.data, args.steps, args.seed, folder)
         else:
             fine_tuning(args.data, args.weights, folder)
 
