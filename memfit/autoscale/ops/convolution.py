@@ -178,6 +178,7 @@ def _columns_on_one_thread(node: Node) -> workspace.Bytes:
     if not (of_input and pointwise and torch.get_num_threads() == 1):
         return 0, 0
     # Apart from the weight's gradient it may run in bands, and the buffer then shrinks with them.
+    # One share cannot follow both samples and rows, so several samples are then counted in full.
     return (0, x.nbytes // x.shape[0]) if of_weight else (x.nbytes, 0)
 
 
