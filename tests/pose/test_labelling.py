@@ -20,7 +20,8 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     place = f"data.root={make_project(40, 2, folder / 'project')}", f"run_dir={folder / 'run'}"
     sharp = "pose.output_stride=2", "pose.sigma=1", "pose.paf_stride=2", "pose.paf_sigma=4"
-    steps = "train.steps=250", "optim.lr=3e-3", "train.val_every=250"
+    # With half the steps a limb may be unlearnt, as the processor's rounding falls.
+    steps = "train.steps=500", "optim.lr=3e-3", "train.val_every=500"
     memfit("train", "conf=pose_bottomup", *place, *TINY, *sharp, *steps).succeeded()
     return place[1]
 
