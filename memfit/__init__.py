@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from memfit.autoscale import Autoscaler, BudgetError, plan_of, wrap
+    from memfit.autoscale.estimate import estimate
     from memfit.segmentation.metrics import IoU
 
-__all__ = ["Autoscaler", "BudgetError", "IoU", "plan_of", "train", "wrap"]
+__all__ = ["Autoscaler", "BudgetError", "IoU", "estimate", "plan_of", "train", "wrap"]
+_HOMES = {"IoU": "memfit.segmentation.metrics", "estimate": "memfit.autoscale.estimate"}
 
 
 def __getattr__(name: str) -> Any:
     """torch takes seconds to load, and the command line's help needs none of it."""
     if name not in __all__:
         raise AttributeError(f"module 'memfit' has no attribute {name!r}")
-    home = "memfit.segmentation.metrics" if name == "IoU" else "memfit.autoscale"
-    return getattr(importlib.import_module(home), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "memfit.autoscale")), name)
 
 
 def __dir__() -> list[str]:

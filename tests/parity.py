@@ -10,6 +10,15 @@ from torch import nn
 from memfit import Autoscaler
 
 TOLERANCE = 1e-9
+DEVICE = torch.device("cpu")
+"""Where the models and batches made here go. The fixtures `device` and `gpu` set it."""
+
+
+def placed(tree):
+    def move(leaf):
+        return leaf.to(DEVICE) if isinstance(leaf, torch.Tensor | nn.Module) else leaf
+
+    return tree if DEVICE.type == "cpu" else torch.utils._pytree.tree_map(move, tree)
 
 
 def labels(batch, size, classes, seed=0):
@@ -17,14 +26,14 @@ def labels(batch, size, classes, seed=0):
     generator = torch.Generator().manual_seed(seed)
     masks = torch.randint(classes, (batch, *size), generator=generator)
     shares = torch.linspace(0, 0.9, batch).view(-1, *[1] * len(size))
-    return masks.masked_fill(torch.rand(masks.shape, generator=generator) < shares, 255)
+    return placed(masks.masked_fill(torch.rand(masks.shape, generator=generator) < shares, 255))
 
 
 def images(*shape, seed=0):
     """Samples that differ in mean and spread, so that a micro-batch's statistics are off."""
     generator = torch.Generator().manual_seed(seed)
     offsets = torch.arange(shape[0], dtype=torch.float64).view(-1, *[1] * (len(shape) - 1))
-    return (
+    return placed(
         torch.randn(shape, generator=generator, dtype=torch.float64) * (1 + offsets / 4) + offsets
     )
 
@@ -46,8 +55,8 @@ def plain_step(model, loss_fn, inputs, targets):
 
 def state_of(loss, *modules):
     state = {"loss": loss, "generator": torch.get_rng_state()}
-    if torch.cuda.is_available():
-        state["CUDA's generator"] = torch.cuda.get_rng_state()
+    if DEVICE.type != "cpu":
+        state["the GPU's generator"] = torch.get_device_module(DEVICE).get_rng_state()
     for index, module in enumerate(m for m in modules if isinstance(m, nn.Module)):
         state |= {f"{index}.{name}.grad": p.grad for name, p in module.named_parameters()}
         state |= {f"{index}.{name}": buffer for name, buffer in module.named_buffers()}
@@ -79,6 +88,7 @@ def assert_parity(model, loss_fn, inputs, targets, steps=1, between=None, **opti
 
     `between(step, model, loss_fn)` runs before each step, on both sides.
     """
+    model, loss_fn, inputs, targets = placed((model, loss_fn, inputs, targets))
     twins = copy.deepcopy((model, loss_fn))
     auto = Autoscaler(model, loss_fn, **options)
     for step in range(steps):

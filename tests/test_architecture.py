@@ -1,6 +1,7 @@
 """Imports point one way, and the library loads little."""
 
 import ast
+import re
 import subprocess
 import sys
 
@@ -88,5 +89,25 @@ print(len(hooks))
 
 
 def test_the_library_loads_neither_hydra_nor_opencv_nor_tensorboard():
-    code = "import sys, memfit; print({'hydra', 'cv2', 'tensorboard', 'PIL'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    code = """
+import sys, memfit
+print("torch" in sys.modules)
+import torch
+from memfit import Autoscaler, BudgetError, IoU, estimate, plan_of, wrap
+from memfit.models import UNet
+x = torch.ones(2, 3, 8, 8)
+Autoscaler(UNet(3, width=2, depth=1), torch.dist, micro_batch=1).backward(x, x)
+print(*{"hydra", "cv2", "tensorboard", "PIL"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False"]
+
+
+def test_only_what_is_cudas_own_names_it():
+    named = {
+        path.relative_to(CORE).as_posix()
+        for path in CORE.rglob("*.py")
+        if re.search(r'torch\.cuda|"cuda"|is_cuda', path.read_text(encoding="utf-8"))
+    }
+    apart = {"device/cuda.py", "device/torch_private.py"}
+    choosing_it = {"device/accelerator.py", "device/calibration.py", "state/precision.py"}
+    assert {name for name in named if not name.startswith("estimate/")} == apart | choosing_it

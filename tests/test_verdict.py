@@ -92,6 +92,6 @@ def test_parity_notices_a_route_that_was_not_taken():
 
 
 @pytest.mark.parametrize(("device", "groups"), [("cpu", [3]), ("cuda", [1, 1, 1])])
-def test_a_card_is_timed_with_one_variant_on_it_at_a_time(device, groups, monkeypatch):
+def test_a_gpu_is_timed_with_one_variant_on_it_at_a_time(device, groups, monkeypatch):
     monkeypatch.setattr(measure, "in_fresh_process", lambda *args: [len(args[3])])
     assert measure.times(Problem("unet", 2, 32, device), [Variant("plain")] * 3) == groups

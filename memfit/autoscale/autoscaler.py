@@ -66,6 +66,8 @@ class Autoscaler:
         skipped: Whether the latest step was non-finite, and so changed nothing.
     """
 
+    _kind_of_resident = Resident
+
     def __init__(
         self,
         model: nn.Module,
@@ -89,12 +91,12 @@ class Autoscaler:
         self.extras: dict[str, Any] = {}
         self.skipped = False
         self.loss_value = math.nan
-        """The latest loss as a number, which `float(loss)` would wait for the card to get."""
+        """The latest loss as a number, which `float(loss)` would wait for the GPU to get."""
         self._model, self._group = _unwrapped(model)
         self._loss_fn, self._precision = own_loss if loss_fn is None else loss_fn, precision
         self._budget = Budget.parse(budget)
         self._options = Options(micro_batch, checkpointing, offload, exact, bands)
-        self._resident = Resident(optimizer)
+        self._resident = self._kind_of_resident(optimizer)
         self._training = Runner(PlanCache(self._budget, self._options), self._resident)
         for_predicting = PlanCache(self._budget, Options(None, "auto", offload, exact, bands))
         self._predicting = Runner(for_predicting, self._resident)

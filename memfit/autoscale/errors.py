@@ -41,7 +41,7 @@ class UntraceableError(Exception):
 
 
 class NoNumbersError(Exception):
-    """In an estimate, the code reads the numbers of a tensor on the fake card."""
+    """In an estimate, the code reads the numbers of a tensor on the fake GPU."""
 
 
 class OffloadError(Exception):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ def wrap(
     forward = _forward_of(module) or _Forward(module)
     forward.configure(Budget.parse(budget), options, optimizer)
     if not _forward_of(module):
-        vars(module)["forward"] = forward
+        vars(module).update(forward=forward, _replicate_for_data_parallel=_refuse_a_replica)
     return model
 
 
@@ -61,6 +61,14 @@ def plan_of(model: nn.Module) -> Plan | None:
     if forward is None:
         raise ValueError(f"This {type(model).__name__} has not been given to memfit.wrap.")
     return forward.plan
+
+
+def _refuse_a_replica() -> NoReturn:
+    raise RuntimeError(
+        "nn.DataParallel cannot run a module that was given to memfit.wrap, since its replicas "
+        "would all use the first GPU's weights. Start one process for each GPU with torchrun, or "
+        "keep to one GPU with CUDA_VISIBLE_DEVICES=0. The Hugging Face Trainer needs the same."
+    )
 
 
 def _innermost(model: nn.Module) -> nn.Module:
@@ -146,9 +154,9 @@ class _Forward:
             output, plain = call.forward()
         if plain is None:
             self._latest = weakref.ref(call)
-            return output
-        self.plan = plain
-        return step.call(*args, **kwargs)
+        else:
+            self.plan = plain
+        return output
 
     def _predict(self, step: Step, inputs: Any) -> Any:
         with torch.inference_mode(False), torch.no_grad():

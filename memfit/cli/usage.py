@@ -60,7 +60,7 @@ KEYS = {
     },
 }
 _RUNNING = """\
-  device=auto             auto, cpu, cuda or cuda:N
+  device=auto             auto, cpu, cuda, cuda:N, mps, xpu or any other of torch's
   memory.budget=4GB       the memory to stay in; by default the run's
   validation.window=512   sliding windows; also validation.overlap, .flip and .scales
   train.precision=bf16    by default the run's

@@ -1,6 +1,5 @@
 """Loads batches with as many workers as the host has room for, and goes on when one fails."""
 
-import os
 import shutil
 import signal
 import threading
@@ -13,14 +12,14 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from memfit.autoscale.device.host import host_memory
+from memfit.autoscale.device.host import host_memory, processes_here
 from memfit.autoscale.device.torch_private import tree_leaves
 from memfit.autoscale.plan import format_bytes
 from memfit.errors import UserError
 
 _WORKER_BYTES = 400 * 10**6
 """A worker that is spawned, and so shares no memory with us, before it loads anything."""
-_PINNING_FAULTS = ("pin memory", "cuda error: out of memory")
+_PINNING_FAULTS = ("pin memory", "error: out of memory")
 _WORKER_FAULTS = (
     "exited unexpectedly",
     "killed by signal",
@@ -87,7 +86,7 @@ class Feeder:
 
     def _fit(self, size: int) -> int:
         """Lowers the workers to what there is room for. Returns how far each may run ahead."""
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        neighbours = processes_here()
         shared, free = _shared_memory() / neighbours, host_memory()[0] / 2 / neighbours
 
         def most(prefetch: int) -> int:  # We hold two batches, and a worker also its samples.

@@ -20,8 +20,8 @@ def seed_step(seed: int, step: int, device: torch.device) -> None:
     """For dropout and the like, so that a checkpoint needs no generator's state."""
     number = _number(seed, _STEP, step)
     _seed_host(number)
-    if device.type == "cuda":
-        torch.cuda.manual_seed_all(number)
+    if device.type != "cpu":
+        torch.manual_seed(number)  # It seeds every device, and so takes longer.
 
 
 def _number(*key: int) -> int:

@@ -21,11 +21,10 @@ ASSUMED_SIZE = 8
 
 def on_card(planning: Planning, gib: int = ASSUMED_SIZE) -> Planning:
     """A budget in bytes stays as it is. `auto` and shares are taken of the card."""
-    budget, train = Budget.parse(planning.memory.budget), planning.train
+    budget = Budget.parse(planning.memory.budget)
     share = {"auto": SHARE_OF_FREE, "%": budget.amount / 100}.get(budget.unit)
     memory = replace(planning.memory, budget=int(share * gib * _GIB)) if share else planning.memory
-    train = replace(train, precision="bf16") if train.precision == "auto" else train
-    return replace(planning, memory=memory, train=train, kind=CudaEstimator)
+    return replace(planning, memory=memory, kind=CudaEstimator)
 
 
 def survey_cards(planning: Planning, deadline: float) -> tuple[list[dict[str, Any]], bool]:
@@ -60,6 +59,6 @@ def cards_table(rows: list[dict[str, Any]]) -> str:
             lines.append((card, format_bytes(row["minimum_bytes"]), "", "none fits"))
             continue
         plan = Plan(**row["plan"])
-        time = f"{plan.relative_time or 1:.2f} ×" if not plan.notes or plan.relative_time else ""
+        time = f"{plan.relative_time or 1:.2f} ×" if plan.exact else ""
         lines.append((card, format_bytes(plan.peak_bytes), time, plan.means))
     return "On CUDA cards (estimates):\n" + table(lines, ">>><", ("card", "peak", "time", "plan"))

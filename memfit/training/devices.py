@@ -8,24 +8,59 @@ from contextlib import suppress
 
 import torch
 
+from memfit.autoscale.device.host import processes_here
+from memfit.autoscale.device.memory import current_accelerator, has_float64, memory_of
 from memfit.autoscale.plan import format_bytes
 from memfit.errors import UserError
 
+_CPU = torch.device("cpu")
+
 
 def parse_device(name: str) -> torch.device:
-    """Without an index, each of torchrun's processes gets a card of its own."""
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = name.partition(":")
-    if name != "cpu" and not (kind == "cuda" and (index.isdigit() or not colon)):
-        raise UserError(f"device={name} is not valid. It must be auto, cpu, cuda or cuda:N.")
-    number = int(index or os.environ.get("LOCAL_RANK", "0"))
-    return torch.device("cpu") if name == "cpu" else torch.device("cuda", number)
+    """Without an index, each of torchrun's processes gets a GPU of its own."""
+    try:
+        device = (current_accelerator() or _CPU) if name == "auto" else torch.device(name)
+    except RuntimeError:
+        raise UserError(
+            f"device={name} is not valid. It must be auto, cpu, or a device that torch knows, such "
+            "as cuda, cuda:1, mps or xpu."
+        ) from None
+    if device.type == "cpu":
+        return _CPU
+    has_index = name != "auto" and device.index is not None
+    return device if has_index else torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)))
 
 
-def choose_device(name: str) -> torch.device:
+def count_of(kind: str) -> int:
+    """Return how many GPUs of that kind torch can use."""
+    present = current_accelerator()
+    return torch.accelerator.device_count() if present and present.type == kind else 0
+
+
+def choose_device(name: str, dtype: torch.dtype = torch.float32) -> torch.device:
+    """Return the device to compute on in `dtype`, and make it torch's current one."""
     device = parse_device(name)
-    if name != "cpu" and not torch.cuda.is_available() and (card := _nvidia_card()):
+    if name != "cpu" and device.type in ("cpu", "cuda") and not count_of("cuda"):
+        _refuse_an_idle_nvidia_card()
+    if device.type == "cpu":
+        return device
+    if device.index >= (count := count_of(device.type)):
+        raise UserError(
+            f"device={name} needs GPU number {device.index} of that kind, but torch sees {count}. "
+            "Check the driver, or set device=cpu."
+        )
+    if dtype == torch.float64 and not has_float64(device):
+        if name == "auto":
+            return _CPU
+        raise UserError(f"device={name} has no float64, which this job needs. Set device=cpu.")
+    if device.type == "cuda":
+        _require_kernels(device)
+    torch.accelerator.set_device_index(device.index)
+    return device
+
+
+def _refuse_an_idle_nvidia_card() -> None:
+    if card := _nvidia_card():
         cause = (
             f"its CUDA {torch.version.cuda} does not work with the driver. Update the driver, or"
             if torch.version.cuda
@@ -35,15 +70,6 @@ def choose_device(name: str) -> torch.device:
             f"This machine has an NVIDIA card ({card}), but torch {torch.__version__} cannot use "
             f"it: {cause} {_reinstall('cu126')}"
         )
-    if device.type == "cuda":
-        if device.index >= torch.cuda.device_count():
-            raise UserError(
-                f"device={name} needs card number {device.index}, but torch sees "
-                f"{torch.cuda.device_count()}. Check the driver, or set device=cpu."
-            )
-        _require_kernels(device)
-        torch.cuda.set_device(device)
-    return device
 
 
 def _require_kernels(device: torch.device) -> None:
@@ -87,12 +113,15 @@ def _nvidia_card() -> str | None:
 def describe_device(device: torch.device) -> str:
     if device.type == "cpu":
         return f"cpu ({torch.get_num_threads()} threads)"
-    card = torch.cuda.get_device_properties(device)
-    return f"{device} ({card.name}, {format_bytes(card.total_memory)})"
+    memory = memory_of(device)
+    if memory is None:
+        return str(device)
+    facts = getattr(memory.properties(), "name", None), format_bytes(memory.free_and_total()[1])
+    return f"{device} ({', '.join(filter(None, facts))})"
 
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the step already uses every core."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = (cores or 1) // processes_here()
     return 0 if device.type == "cpu" else max(0, min(8, share - 1))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from memfit.autoscale.device.memory import copies_in_background
 from memfit.autoscale.plan import format_bytes
 from memfit.data.feeding import Batches, Feeder
 from memfit.data.geometry import shown
@@ -63,7 +64,7 @@ class Trainer:
         self._samples = len(self._training_set)
         self._last_step = run.train.total_steps(self._samples)
         self._validation = model.recipe.validation(data, "val", model, self._learner.predictor_for)
-        self._feeder = Feeder(run.workers, run.device.type == "cuda", warn)
+        self._feeder = Feeder(run.workers, copies_in_background(run.device), warn)
         self._watch = Watch(self._feeder)
         self._outputs_are_finite = True
 

@@ -1,7 +1,6 @@
 """Measures the memory that a budget covers, from the system's figures and not from the plan's."""
 
 import ctypes
-import gc
 import platform
 import threading
 from collections.abc import Iterator
@@ -12,6 +11,8 @@ import psutil
 import torch
 
 from memfit.autoscale.device.host import read_counter
+from memfit.autoscale.device.memory import memory_of
+from memfit.autoscale.driver.attempt import free_memory
 
 _STATUS = "/proc/self/status"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -21,25 +22,20 @@ class PeakMemory:
     """On a GPU, the allocator's peak over the run. On a CPU, that of the `measured` blocks."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._peak = 0
-        if device.type == "cuda":
-            torch.cuda.init()
-            torch.cuda.reset_peak_memory_stats(device)
+        self._memory, self._peak = memory_of(device), 0
+        if self._memory:
+            self._memory.reset_peak()
 
     @property
     def bytes(self) -> int:
-        return (
-            torch.cuda.max_memory_reserved(self._device)
-            if self._device.type == "cuda"
-            else self._peak
-        )
+        return max(self._peak, self._memory.peak_reserved()) if self._memory else self._peak
 
     @contextmanager
     def measured(self, resident: int) -> Iterator[None]:
         """`resident` is what the budget covers and is in memory already."""
-        if self._device.type == "cuda":
+        if self._memory:
             yield
+            self._peak = self.bytes
             return
         try:
             Path("/proc/self/clear_refs").write_text("5")
@@ -54,9 +50,7 @@ class PeakMemory:
 
 def release_memory() -> None:
     """Give back what a finished job has left in the allocators."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    free_memory()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -74,6 +74,7 @@ def join(device: torch.device) -> Processes:
 def _group(kind: str) -> Group:
     """Once for all the jobs of a sweep: a group that is made a second time may fail to connect."""
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if kind == "cuda" and dist.is_nccl_available() else "gloo")
+        backend = dist.Backend.default_device_backend_map.get(kind, "gloo")
+        dist.init_process_group(backend if dist.is_backend_available(backend) else "gloo")
         atexit.register(dist.destroy_process_group)
     return Group()

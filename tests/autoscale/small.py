@@ -3,14 +3,14 @@
 import torch
 from torch import nn
 
-from tests.parity import images, labels
+from tests.parity import images, labels, placed
 
 CLASSES = 3
 
 
 def net(*middle):
     """Convolution and BatchNorm on both sides of the layers under test, which see 6 channels."""
-    return nn.Sequential(
+    model = nn.Sequential(
         nn.Conv2d(3, 6, 3, padding=1),
         nn.BatchNorm2d(6),
         *middle,
@@ -18,7 +18,8 @@ def net(*middle):
         nn.BatchNorm2d(6),
         nn.ReLU(inplace=True),
         nn.Conv2d(6, CLASSES, 1),
-    ).double()
+    )
+    return placed(model.double())
 
 
 def batch(size=5, side=8, seed=0):

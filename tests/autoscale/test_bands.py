@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -19,7 +19,7 @@ from memfit.segmentation import IGNORE
 from memfit.segmentation.loss_settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
-from tests.parity import assert_parity, assert_same, cross_entropy, images, labels
+from tests.parity import assert_parity, assert_same, cross_entropy, images, labels, placed
 
 CHANNELS = 4
 MODES = "zeros", "reflect", "replicate", "circular"
@@ -131,15 +131,17 @@ PLANS = [
 
 
 def weighted_squares(output, targets):
-    weights = torch.arange(output[0].numel(), dtype=output.dtype).view(output.shape[1:]).cos()
-    return (output.square() * weights).mean()
+    weights = torch.arange(output[0].numel(), device=output.device).to(output.dtype)
+    return (output.square() * weights.view(output.shape[1:]).cos()).mean()
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@pytest.mark.usefixtures("device")
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), rank=st.sampled_from([1, 2, 2, 3]), bands=st.integers(2, 13))
 def test_random_geometry(data, rank, bands):
     middle = data.draw(st.lists(layers(rank), min_size=1, max_size=4))
-    model = nn.Sequential(of_rank("Conv", rank)(2, CHANNELS, 1), *middle).double()
+    model = nn.Sequential(of_rank("Conv", rank)(2, CHANNELS, 1), *middle)
+    model = placed(model.double())
     size = data.draw(st.integers(9, 31)), *[data.draw(st.integers(5, 8)) for _ in range(rank - 1)]
     inputs = images(data.draw(st.integers(1, 3)), 2, *size)
     try:
@@ -184,17 +186,20 @@ WITH_RULES = {
 
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("name", WITH_RULES)
+@pytest.mark.usefixtures("device")
 def test_no_map_exists_whole(name, size):
     plan = assert_parity(net(WITH_RULES[name]()), cross_entropy, *batch(size, 20), bands=3).plan
     assert (plan.bands, plan.notes) == (3, ())
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.usefixtures("device")
 def test_any_layer_is_exact(name):
     assert assert_parity(net(*LAYERS[name]()), cross_entropy, *batch(), bands=3).plan.bands == 3
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "focal", "dice", "bootstrapped"])
+@pytest.mark.usefixtures("device")
 def test_our_losses(name):
     loss_fn = LossSettings(name, class_weights=[1, 2, 3]).build([1, 1, 1]).double()
     inputs, masks = batch(2, 22)
@@ -203,6 +208,7 @@ def test_our_losses(name):
     assert ("topk" in plan.notes[0]) if name == "bootstrapped" else plan.notes == ()
 
 
+@pytest.mark.usefixtures("device")
 def test_what_has_no_rule_runs_whole_and_is_named():
     model = net(Apply(lambda x, m: x.cumsum(2)))
     plan = assert_parity(model, cross_entropy, *batch(1, 22), bands=4).plan
@@ -210,6 +216,7 @@ def test_what_has_no_rule_runs_whole_and_is_named():
     assert "up to 4 bands" in str(plan)
 
 
+@pytest.mark.usefixtures("device")
 def test_monais_volumes_with_deep_supervision():
     monai = pytest.importorskip("monai")
     strides, dice = [1, 2, (1, 2, 2)], monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)

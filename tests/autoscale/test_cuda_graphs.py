@@ -14,7 +14,7 @@ from benchmarks.replay import planned, replay
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from benchmarks.verdict.parity import ROUTES
 from memfit.autoscale.device.hardware import GPU
-from memfit.autoscale.estimate import CudaEstimator, estimator, fake_card
+from memfit.autoscale.estimate import CudaEstimator, estimator, fake_gpu
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.spec import spec_of
 from memfit.models import FCHarDNet70, HarDNetUNet, UNet
@@ -26,7 +26,7 @@ from tests.autoscale.test_operators import LAYERS
 from tests.parity import assert_fully_split, cross_entropy, images, labels
 
 needs_fake_cuda = pytest.mark.skipif(
-    not fake_card.is_possible(), reason="it needs a CUDA build of torch 2.11 or later, and no card"
+    not fake_gpu.is_possible(), reason="it needs a CUDA build of torch 2.11 or later, and no card"
 )
 pytestmark = needs_fake_cuda
 
@@ -40,7 +40,7 @@ def cuda_operators(model, loss_fn, inputs, targets, **options):
     graph = choice.route.program.partition.graph
     assert all(value.device.type == "cuda" for value in graph.outputs)
     nodes = [node for node in graph.nodes if node.output.device.type == "cuda"]
-    assert {n.name for n in nodes if spec_of(n).cuda_workspace is workspace.unknown} == set()
+    assert {n.name for n in nodes if spec_of(n).gpu_workspace is workspace.unknown} == set()
     return {node.name for node in nodes}
 
 
@@ -75,7 +75,7 @@ def test_our_losses(name):
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if "cumulative" not in name])
 def test_layers(name):
-    """This also shows that the layers that test_cuda.py takes make no tensor on the host."""
+    """This also shows that the layers that the GPU tests take make no tensor on the host."""
     assert cuda_operators(net(*LAYERS[name]()), cross_entropy, *batch())
 
 
@@ -84,7 +84,7 @@ def test_dropout_is_fused_and_its_draw_is_counted():
     data = torch.randn(64, 3, 64, 64), labels(64, (64, 64), 32)
     step = planned(CudaEstimator(model, cross_entropy, budget="min"), *data)
     choice = step.choice
-    replay(step, meter := Metering(fake_card.DEVICE, GPU))
+    replay(step, meter := Metering(fake_gpu.DEVICE, GPU))
     predicted = GPU.allocator.live(choice.plan.peak_bytes - choice.resident - choice.context)
     assert meter.peak >= 9 * 64 * 32 * 64 * 64
     assert predicted == pytest.approx(meter.peak, rel=0.02)
@@ -171,9 +171,10 @@ def test_the_program_never_makes_the_host_wait():
     step = planned(CudaEstimator(replayable(), F.cross_entropy, budget="min"), *data)
     replay(step, watch := Calls())
     transfers = [
-        (kwargs["device"].type, kwargs.get("non_blocking"))
+        (args[0].device.type, *args[2:])
         for name, args, kwargs in watch.calls
-        if name == "_to_copy" and kwargs.get("device") not in (None, args[0].device)
+        if (name == "copy_" and args[0].device != args[1].device)
+        or (name == "_to_copy" and kwargs.get("device") not in (None, args[0].device))
     ]
     assert set(transfers) == {("cuda", True)}
     assert "_local_scalar_dense" not in {name for name, _, _ in watch.calls}
@@ -184,7 +185,9 @@ def test_where_a_number_is_read_the_cpu_computes_it():
         return x * torch.tensor([2, 3], device=x.device).sum().item()
 
     auto = CudaEstimator(net(Apply(layer)), cross_entropy, budget="8GB", micro_batch=2)
-    assert_fully_split(auto.prepare(*batch()), 2)
+    plan = auto.prepare(*batch())
+    assert (plan.micro_batch, len(plan.notes)) == (2, 1)
+    assert "with the CPU's operators" in plan.notes[0]
 
 
 def test_torch_is_as_it_was_afterwards():

@@ -1,4 +1,4 @@
-"""The numbers that CUDA's own operators give when split, from stand-ins on the CPU.
+"""The numbers that the GPUs' own operators give when split, from stand-ins on the CPU.
 
 The stand-ins refuse what the real kernels refuse, and read what they read.
 """
@@ -9,12 +9,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from memfit import Autoscaler
 from memfit.autoscale.device import torch_private as private
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_fully_split, assert_parity, cross_entropy
 
 aten = torch.ops.aten
 SIDE, TOKENS = 7, 70
+OTHERS = {"intel": "fused_attention_overrideable", "apple": "attention_math_for_mps"}
 
 
 def scores(query, key, mask):
@@ -57,7 +59,7 @@ def efficient_backward(grad, query, key, value, mask, out, logsumexp, *rest, **s
     return *gradients, of_mask if rest[3][3] else None
 
 
-def cudnn(query, key, value, mask, *options, **scale):
+def cudnn(query, key, value, mask=None, *options, **scale):
     out, logsumexp = forward(query, key, value, mask)
     return out, logsumexp, None, None, TOKENS, TOKENS, *seeds(), None
 
@@ -68,6 +70,16 @@ def cudnn_backward(grad, query, key, value, out, logsumexp, seed, offset, mask, 
 
 def flash_backward(grad, query, key, value, out, logsumexp, *rest, **scale):
     return backward(grad, query, key, value, None, out, logsumexp)[:3]
+
+
+def intel_backward(grad, query, key, value, mask, wanted, out, logsumexp, *rest, **scale):
+    *gradients, of_mask = backward(grad, query, key, value, mask, out, logsumexp)
+    return *gradients, of_mask if wanted[3] else None
+
+
+def apple(query, key, value, mask=None, *options, **scale):
+    weights = scores(query, key, mask).softmax(3)
+    return weights @ value, weights
 
 
 def batch_norm(x, weight, bias, mean, var, training, momentum, eps):
@@ -90,6 +102,9 @@ def _stand_ins():
         _scaled_dot_product_cudnn_attention_backward=cudnn_backward,
         _scaled_dot_product_flash_attention=lambda q, k, v, *rest, **scale: cudnn(q, k, v, None),
         _scaled_dot_product_flash_attention_backward=flash_backward,
+        _scaled_dot_product_fused_attention_overrideable=cudnn,
+        _scaled_dot_product_fused_attention_overrideable_backward=intel_backward,
+        _scaled_dot_product_attention_math_for_mps=apple,
         cudnn_batch_norm=batch_norm,
         cudnn_batch_norm_backward=batch_norm_backward,
     ):
@@ -107,14 +122,22 @@ MASKS = {
 }
 
 
+def skip_if_it_has_no_shapes(plan):
+    notes = "".join(plan.notes)
+    is_new = any(name in notes for name in OTHERS.values()) and torch.__version__ < "2.11"
+    if is_new and "needs real numbers" in notes:
+        pytest.skip(f"it is exact, but torch {torch.__version__} cannot trace it")
+
+
 def attention(kernel, masked, dropout=0.0):
     def layer(x, m):
         tokens = x.flatten(2).transpose(1, 2).unflatten(2, (2, 3)).transpose(1, 2)
         mask = MASKS[masked](tokens if kernel == "efficient" else tokens.detach())
         if kernel == "efficient" and mask is not None:
             mask = padded(mask).expand(len(x), 2, -1, -1)
-        op = getattr(aten, f"_scaled_dot_product_{kernel}_attention")
-        options = (dropout,) if kernel == "flash" else (mask, True, dropout)
+        op = getattr(aten, f"_scaled_dot_product_{OTHERS.get(kernel, f'{kernel}_attention')}")
+        options = (mask, dropout) if kernel in OTHERS else (mask, True, dropout)
+        options = (dropout,) if kernel == "flash" else options
         out = op(tokens, tokens.sin(), tokens + 1, *options)[0]
         return out.transpose(2, 3).reshape(x.shape)
 
@@ -128,11 +151,22 @@ def attention(kernel, masked, dropout=0.0):
 )
 @pytest.mark.parametrize(
     ("kernel", "masked"),
-    [("flash", "none"), *((k, m) for k in ("efficient", "cudnn") for m in MASKS)],
+    [("flash", "none"), *((k, m) for k in ("efficient", "cudnn", "intel") for m in MASKS)],
 )
 def test_attention_is_split_and_exact(kernel, masked, options):
     auto = assert_parity(attention(kernel, masked), cross_entropy, *batch(side=SIDE), **options)
+    skip_if_it_has_no_shapes(auto.plan)
     assert (auto.plan.micro_batch < 5, auto.plan.notes) == (True, ())
+
+
+@pytest.mark.parametrize("masked", MASKS)
+def test_apples_attention_is_split_in_a_prediction(masked):
+    model, inputs = attention("apple", masked), batch(side=SIDE)[0]
+    auto = Autoscaler(model, budget="min", bands=1)
+    with torch.no_grad():
+        torch.testing.assert_close(auto.predict(inputs), model.eval()(inputs))
+    skip_if_it_has_no_shapes(auto.predict_plan)
+    assert_fully_split(auto.predict_plan, 1)
 
 
 @pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])

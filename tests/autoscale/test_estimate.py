@@ -1,22 +1,22 @@
-"""Plans for a card that is not there."""
+"""Plans for a GPU that is not there."""
 
 import pytest
 import torch
 from torch import nn
 
-from memfit import Autoscaler
+from memfit import Autoscaler, BudgetError, estimate
 from memfit.autoscale.device.hardware import GPU
-from memfit.autoscale.estimate import CudaEstimator, fake_card
+from memfit.autoscale.estimate import CudaEstimator, fake_gpu
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_recovery import untraceable
-from tests.parity import cross_entropy, labels
+from tests.parity import assert_same, cross_entropy, labels, state_of
 
 
 @pytest.fixture(autouse=True, params=["fake CUDA tensors", "the CPU's imitation"])
 def _each_way(request, monkeypatch):
     if "CPU" in request.param:
-        monkeypatch.setattr(fake_card, "is_possible", lambda: False)
-    elif not fake_card.is_possible():
+        monkeypatch.setattr(fake_gpu, "is_possible", lambda: False)
+    elif not fake_gpu.is_possible():
         pytest.skip("this torch cannot trace on fake CUDA tensors")
 
 
@@ -78,3 +78,70 @@ def test_the_plain_steps_tensors_are_freed_as_in_a_real_backward_pass():
     weights_and_gradients = 2 * sum(weight.nbytes for weight in model.parameters())
     live = GPU.allocator.live(plan.plain_peak_bytes - GPU.context_bytes - weights_and_gradients)
     assert 20 * inputs.nbytes < live < 30 * inputs.nbytes
+
+
+def dense(device="cpu"):
+    with torch.device(device):
+        model = nn.Sequential(nn.Linear(512, 2048), nn.BatchNorm1d(2048), nn.Linear(2048, 512))
+        return model, torch.randn(64, 512)
+
+
+OPTIMISERS = {
+    "SGD": (lambda weights: torch.optim.SGD(weights, 0.1), 0),
+    "fused SGD with momentum": (lambda weights: torch.optim.SGD(weights, 0.1, 0.9, fused=True), 1),
+    "AdamW": (torch.optim.AdamW, 2),
+}
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.parametrize("name", OPTIMISERS)
+def test_the_optimisers_state_is_counted_once(name, has_stepped):
+    (model, inputs), (build, copies) = dense(), OPTIMISERS[name]
+    optimizer = build(model.parameters())
+    if has_stepped:
+        model(inputs).sum().backward()
+        optimizer.step()
+    bare, full = (
+        estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), optimizer=each).peak_bytes
+        for each in (None, optimizer)
+    )
+    assert full - bare == copies * sum(weight.nbytes for weight in model.parameters())
+
+
+@pytest.mark.parametrize("precision", [None, "auto", "fp16"])
+@pytest.mark.parametrize("place", ["meta", "sim"])
+def test_it_is_the_same_wherever_the_model_and_the_batch_are(place, precision, request):
+    plans = []
+    for device in ("cpu", request.getfixturevalue("sim") if place == "sim" else place):
+        model, inputs = dense(device)
+        options = dict(optimizer=torch.optim.AdamW(model.parameters()), precision=precision)
+        plans.append(estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), **options))
+        assert model[0].weight.device == inputs.device
+    assert plans[0] == plans[1]
+    assert plans[0].autocast == {"auto": "bf16"}.get(precision, precision)
+    assert plans[0].budget_bytes == 8 * 10**9
+
+
+def test_a_model_on_the_meta_device_may_read_values_and_nothing_changes():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Conv2d(3, 6, 1), untraceable(), nn.Conv2d(6, 3, 1))
+        data = torch.empty(8, 3, 16, 16), torch.empty(8, 16, 16, dtype=torch.int64)
+    before = state_of(None)
+    plan = estimate(model, *data, loss_fn=cross_entropy, budget="min")
+    assert "runs as it is" in plan.notes[0]
+    assert "with the CPU's operators" in plan.notes[-1]
+    assert_same(state_of(None), before)
+    assert all(weight.is_meta and weight.grad is None for weight in model.parameters())
+
+
+def test_what_cannot_be_estimated_is_refused_with_a_remedy():
+    model, inputs = dense()
+    for budget in ("auto", "50%"):
+        with pytest.raises(ValueError, match="Give a size such as '8GB'"):
+            estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), budget=budget)
+    with pytest.raises(TypeError, match=r"AdamW\(model.parameters\(\)\)"):
+        estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), optimizer=torch.optim.AdamW)
+    with pytest.raises(BudgetError) as caught:
+        estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), budget="100MB")
+    least = caught.value.minimum_bytes
+    assert estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), budget=least).peak_bytes <= least

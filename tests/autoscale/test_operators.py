@@ -208,6 +208,7 @@ def skip_without_shapes(name):
 @pytest.mark.parametrize(
     "options", [{"micro_batch": 2}, {"micro_batch": 1, "budget": "min"}], ids=["kept", "min"]
 )
+@pytest.mark.usefixtures("device")
 def test_is_split_and_exact(name, options):
     skip_without_shapes(name)
     # A batch as large as the channel count would hide a rule that follows the wrong axis.
@@ -233,6 +234,7 @@ ACROSS_SAMPLES = {
 
 
 @pytest.mark.parametrize("name", ACROSS_SAMPLES)
+@pytest.mark.usefixtures("device")
 def test_runs_whole_and_is_named(name):
     skip_without_shapes(name)
     model = net(Apply(ACROSS_SAMPLES[name]))
@@ -240,6 +242,7 @@ def test_runs_whole_and_is_named(name):
     assert f" {name} ({__file__}:" in plan.notes[0]
 
 
+@pytest.mark.usefixtures("device")
 def test_instance_norm_with_running_statistics():
     model = net(nn.InstanceNorm2d(6, affine=True, track_running_stats=True))
     plan = assert_parity(model, cross_entropy, *batch(), steps=3, micro_batch=2).plan
@@ -259,6 +262,7 @@ def test_a_large_mean_costs_the_variance_no_digits():
     )
 
 
+@pytest.mark.usefixtures("device")
 def test_slices_of_the_batch_itself():
     model = nn.Sequential(Apply(lambda x, m: x), nn.Conv2d(6, 3, 1)).double()
     model[0].forward = lambda x: x[:, 1:7]
@@ -270,6 +274,7 @@ def test_slices_of_the_batch_itself():
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.usefixtures("device")
 def test_a_deep_lstm_with_learnt_states_is_exact_in_chunks_of_rows(batch_first, monkeypatch):
     def recurrent(x, m):
         rows = x.permute(0, 2, 3, 1).flatten(0, 1)
@@ -290,6 +295,7 @@ def test_a_deep_lstm_with_learnt_states_is_exact_in_chunks_of_rows(batch_first, 
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.usefixtures("device")
 def test_dropout_after_an_lstm_draws_the_plain_steps_mask(batch_first):
     def recurrent(x, m):
         rows = x.permute(0, 2, 3, 1).flatten(0, 1)
@@ -301,6 +307,7 @@ def test_dropout_after_an_lstm_draws_the_plain_steps_mask(batch_first):
 
 
 @pytest.mark.parametrize("options", [{"micro_batch": 2}, {"budget": "min", "checkpointing": False}])
+@pytest.mark.usefixtures("device")
 def test_a_piece_that_is_cut_along_an_inner_axis_is_laid_out_as_the_kernel_assumes(options):
     """LayerNorm's backward kernel ignores its statistics' strides."""
 
@@ -334,6 +341,7 @@ def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"micro_batch": 2}, {"budget": "min", "checkpointing": False}])
+@pytest.mark.usefixtures("device")
 def test_pieces_keep_the_dtype_that_their_kernel_gave_them(options):
     """Torch's shape function says 16 bits for LayerNorm's float32 statistics."""
     model = net(*LAYERS["LayerNorm and Linear"]()).float()

@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.runtime.stores import HostStore
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of
 
@@ -79,6 +78,7 @@ def untraceable():
     [(nn.Tanh, {}), (nn.Tanh, {"micro_batch": 3}), (nn.Tanh, {"bands": 2}), (untraceable, {})],
     ids=["plain", "staged", "bands", "in part"],
 )
+@pytest.mark.usefixtures("device")
 def test_an_error_at_any_point_gives_the_undisturbed_step(layer, options):
     model, (inputs, targets) = net(nn.Dropout(0.3), layer()), batch()
     expected, counter = undisturbed(model, inputs, targets), Failing()
@@ -94,6 +94,7 @@ CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
 
 
 @pytest.mark.parametrize("error", [*map(RuntimeError, MESSAGES), MemoryError()], ids=str)
+@pytest.mark.usefixtures("device")
 def test_each_form_of_the_error_leads_to_a_smaller_plan(error, caplog):
     model, (inputs, targets) = net(), batch(side=64)
     state, first, second = disturbed(
@@ -104,6 +105,7 @@ def test_each_form_of_the_error_leads_to_a_smaller_plan(error, caplog):
     assert "Out of memory" in caplog.text
 
 
+@pytest.mark.usefixtures("device")
 def test_other_errors_pass_through_unchanged_and_untried():
     failing = Failing(
         RuntimeError("mat1 and mat2 shapes cannot be multiplied"), {0}, CONVOLUTION_BACKWARD
@@ -119,6 +121,7 @@ def test_a_fault_in_the_model_is_shown_as_torch_words_it(options):
         Autoscaler(net(nn.Conv2d(7, 6, 1)), cross_entropy, **options).backward(*batch())
 
 
+@pytest.mark.usefixtures("device")
 def test_memory_that_never_suffices_ends_in_a_budget_error():
     model = net()
     before = state_of(None, model)
@@ -150,19 +153,3 @@ def test_the_scratch_file_has_no_name_that_could_outlive_the_process(monkeypatch
     auto = assert_parity(net(), cross_entropy, *batch(24, side=16), budget="min")
     assert auto.plan.offloaded_bytes
     assert list(tmp_path.iterdir()) == [] or sys.platform == "win32"
-
-
-def test_the_host_store_goes_on_when_pinning_is_refused(monkeypatch):
-    requests, empty = [], torch.empty
-
-    def refusing(*args, pin_memory=False, **options):
-        if pin_memory:
-            requests.append(args)
-            raise RuntimeError("CUDA error: out of memory")
-        return empty(*args, **options)
-
-    monkeypatch.setattr(torch, "empty", refusing)
-    monkeypatch.setattr("memfit.autoscale.runtime.staged.store_for", HostStore)
-    auto = assert_parity(net(), cross_entropy, *batch(24, side=16), steps=2, budget="min")
-    assert auto.plan.offloaded_bytes
-    assert len(requests) == 1

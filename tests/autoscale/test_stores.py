@@ -1,7 +1,10 @@
-"""The host store, with stand-ins for pinned memory and for CUDA's streams."""
+"""Offload: the scratch file, and the host store with the simulated GPU's streams."""
 
+import ast
+import gc
+import inspect
 import weakref
-from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,101 +12,133 @@ import torch
 
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.device import accelerator, host
 from memfit.autoscale.device.hardware import CPU, GPU
 from memfit.autoscale.errors import OffloadError
 from memfit.autoscale.ir.graph import Graph
+from memfit.autoscale.ops.reductions import Moments
 from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.runtime import stores
 from memfit.autoscale.runtime.saved_tensors import Offloader
 from memfit.autoscale.schedule.actions import Action, ActionTable, Kind
 from memfit.autoscale.schedule.schedule import Schedule
 from tests.autoscale.small import batch, net
-from tests.autoscale.test_recovery import untraceable
+from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing, untraceable
 from tests.parity import assert_parity, cross_entropy
+from tests.simulated import counter, set_counters
 
 SLAB = 4096
 HOST = torch.device("cpu")
 
 
 @pytest.fixture
-def pins(monkeypatch):
-    """The size of each request for pinned memory, on a host whose quarter is 16 slabs."""
-    sizes, empty = [], torch.empty
-
-    def pinning(*shape, pin_memory=False, **options):
-        if pin_memory:
-            sizes.extend(shape)
-        return empty(*shape, **options)
-
-    monkeypatch.setattr(torch, "empty", pinning)
+def small_host(sim, gpu, monkeypatch):
+    """It may pin 16 slabs."""
     monkeypatch.setattr(stores, "_SLAB_BYTES", SLAB)
     monkeypatch.setattr(stores, "_pinned", weakref.WeakValueDictionary())
-    monkeypatch.setattr(stores, "host_memory", lambda: (10**9, 64 * SLAB))
-    return sizes
+    for module in (host, stores):
+        monkeypatch.setattr(module, "host_memory", lambda: (10**9, 40 * SLAB))
+    return sim
 
 
-@pytest.fixture
-def events(pins, monkeypatch):
-    """Which stream is told to wait, in order."""
-    log = []
-    work, copies = (
-        SimpleNamespace(wait_stream=lambda other, name=name: log.append(f"{name} waits"))
-        for name in ("work", "copy")
-    )
-    copies.record_event, work.wait_event = lambda: log.append("fetch"), log.append
-    monkeypatch.setattr(stores.HostStore, "_stream", copies)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: work)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    for module in ("runtime.staged", "driver.recorded_step"):
-        monkeypatch.setattr(f"memfit.autoscale.{module}.store_for", stores.HostStore)
-    return log
-
-
-def test_all_stores_together_pin_a_quarter_as_torch_rounds_it(pins):
-    regions = [stores.HostStore(HOST).reserve(int(4.4 * SLAB)) for _ in range(4)]
-    assert sum(1 << (size - 1).bit_length() for size in pins) == 16 * SLAB
+def test_all_stores_together_pin_two_fifths_in_sizes_that_torch_does_not_round(small_host):
+    before = counter("pinned")
+    regions = [stores.HostStore(small_host).reserve(int(4.4 * SLAB)) for _ in range(4)]
+    assert (counter("pins"), counter("pinned") - before) == (16, 16 * SLAB)
     assert {sum(len(part) for _, part in region) for region in regions} == {int(4.4 * SLAB)}
 
 
-def test_processes_share_the_quarter(pins, monkeypatch):
+def test_processes_share_that(small_host, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    stores.HostStore(HOST).reserve(20 * SLAB)
-    assert sum(pins) == 4 * SLAB
+    stores.HostStore(small_host).reserve(20 * SLAB)
+    assert counter("pins") == 4
 
 
-def test_a_step_reuses_its_slabs_and_then_gives_them_up(pins):
-    store = stores.HostStore(HOST)
+def test_a_step_reuses_its_slabs_and_then_gives_them_up(small_host):
+    store = stores.HostStore(small_host)
     lasting = store.reserve(SLAB)
     for _ in range(5):
         store.reserve(3 * SLAB)
-    assert len(pins) == 4
+    assert counter("pins") == 4
     del lasting
     assert not stores._pinned
 
 
-def test_values_come_back_across_slabs_and_pageable_memory(pins):
-    store, values = stores.HostStore(HOST), torch.randn(5, 7, 500)
+def test_pageable_slabs_last_from_step_to_step_and_go_with_the_stores(small_host):
+    def pageable(store):
+        slabs = (slab.memory for slab, _ in store.reserve(20 * SLAB))
+        return {weakref.ref(memory) for memory in slabs if not memory.is_pinned()}
+
+    store = stores.HostStore(small_host)
+    first = pageable(store)
+    assert len(first) == 4
+    assert {id(each()) for each in first} == {id(each()) for each in pageable(store)}
+    del store
+    gc.collect()
+    assert [each() for each in first] == [None] * 4
+
+
+def test_values_come_back_across_slabs_and_pageable_memory(small_host):
+    store, values = stores.HostStore(small_host), torch.randn(5, 7, 500, device=small_host)
     regions = [store.reserve(value.nbytes) for value in values]
     for region, value in zip(regions, values, strict=True):
         for index, row in enumerate(value):
             store.write(region, index * row.nbytes, row)
     for region, value in zip(regions, values, strict=True):
-        store.read(region, 2 * 2000, rows := torch.zeros(5, 500))
+        store.read(region, 2 * 2000, rows := values.new_zeros(5, 500))
         assert torch.equal(rows, value[2:])
-    assert sum(pins) < values.nbytes
+    assert counter("pins") * SLAB < values.nbytes
 
 
-def test_a_piece_is_freed_only_and_as_soon_as_the_work_waits_for_its_copy(events):
-    store = stores.HostStore(HOST)
+def test_offload_goes_to_the_host_whatever_the_default_device_is(small_host):
+    with torch.device(small_host):
+        region = stores.HostStore(small_host).reserve(20 * SLAB)
+    assert {part.device for _, part in region} == {HOST}
+
+
+def comes_back(store):
+    """Uses it as a program does. Each way of reading comes straight after a write."""
+    values = torch.arange(300.0).view(3, 100)
+    for ahead in (False, True):
+        region = store.reserve(values.nbytes)
+        for index, row in enumerate(values):
+            store.write(region, index * row.nbytes, row.to(store.device) * 1)
+        request = region, [(0, values.nbytes)], lambda: torch.empty(3, 100, device=store.device)
+        found = store.read_ahead(*request)() if ahead else store.read_all(*request)
+        if not torch.equal(found.cpu(), values):
+            return False
+        store.flush()
+    return True
+
+
+def waits_in(tree):
+    names = "wait_stream", "wait_event", "flush"
+    calls = (n for n in ast.walk(tree) if isinstance(n, ast.Expr) and isinstance(n.value, ast.Call))
+    return [node for node in calls if getattr(node.value.func, "attr", None) in names]
+
+
+SOURCE = inspect.getsource(stores.HostStore)
+
+
+@pytest.mark.parametrize("index", range(len(waits_in(ast.parse(SOURCE)))))
+def test_without_any_one_of_its_waits_the_values_are_wrong(index, sim):
+    assert comes_back(stores.HostStore(sim))
+    assert counter("races") == 0
+    tree, names = ast.parse(SOURCE), dict(vars(stores))
+    waits_in(tree)[index].value = ast.Constant(None)
+    exec(compile(ast.fix_missing_locations(tree), "a store without one wait", "exec"), names)
+    assert not comes_back(names["HostStore"](sim))
+    set_counters(races=0)
+
+
+def test_a_piece_is_freed_at_the_next_write_and_the_host_never_waits(sim):
+    store, before = stores.HostStore(sim), counter("live")
     region = store.reserve(1200)
     for index in range(3):
-        piece = torch.zeros(100)
-        weakref.finalize(piece.untyped_storage(), events.append, f"{index} is freed")
-        store.write(region, 400 * index, piece)
-        del piece
-    store.read(region, 0, torch.zeros(300))
-    each = (["copy waits", "work waits", f"{index} is freed"] for index in range(3))
-    assert events == [event for three in each for event in three]
+        store.write(region, 400 * index, torch.zeros(100, device=sim))
+        assert counter("live") - before == 400
+    store.read(region, 0, torch.empty(300, device=sim))
+    assert (counter("live"), counter("waits")) == (before, 0)
 
 
 @pytest.mark.parametrize(("hardware", "peak"), [(CPU, 1000), (GPU, 1100)])
@@ -132,17 +167,84 @@ def test_the_plan_counts_the_piece_that_waits_for_its_copy(hardware, peak):
     assert schedule.peak == peak
 
 
-def test_a_staged_step_is_exact_through_it_and_leaves_nothing_waiting(events):
+OFFLOADING = {
+    "samples": (net, (24, 16), {}),
+    "bands": (net, (2, 32), {"checkpointing": False, "bands": 4}),
+    "eager code": (lambda: net(untraceable()), (5, 8), {}),
+}
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("name", OFFLOADING)
+def test_a_step_is_exact_through_it(name):
+    build, sizes, options = OFFLOADING[name]
+    auto = assert_parity(build(), cross_entropy, *batch(*sizes), steps=2, budget="min", **options)
+    assert auto.plan.offloaded_bytes
+
+
+def test_each_band_but_the_first_is_fetched_ahead(small_host, monkeypatch):
+    calls = []
+    for name in ("read_ahead", "read_all"):
+
+        def noting(*args, name=name, method=getattr(stores.HostStore, name)):  # noqa: B008
+            calls.append(name)
+            return method(*args)
+
+        monkeypatch.setattr(stores.HostStore, name, noting)
+    assert_parity(net(), cross_entropy, *batch(2, 32), budget="min", **OFFLOADING["bands"][2])
+    assert calls.count("read_ahead") == 3 * calls.count("read_all") > 0
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_stage_ends_with_no_piece_on_its_way(sim, monkeypatch):
+    """The plan counts such a piece only in the stage that writes it."""
+    auto = Autoscaler(net(), cross_entropy, budget="min", checkpointing=False)
+    store, held = stores.HostStore(sim), []
+
+    def at_a_stages_end(self, plain=Moments.result):
+        held.append(store._in_flight is not None)
+        return plain(self)
+
+    monkeypatch.setattr("memfit.autoscale.runtime.staged.store_for", lambda device: store)
+    monkeypatch.setattr(Moments, "result", at_a_stages_end)
+    auto.backward(*batch(24, side=16))
+    assert auto.plan.offloaded_bytes
+    assert set(held) == {False}
+
+
+@pytest.mark.usefixtures("sim", "gpu")
+def test_an_error_leaves_no_copy_running_into_freed_memory():
+    auto = Autoscaler(net(), cross_entropy, budget="min", **OFFLOADING["bands"][2])
+    for point in range(4):
+        with pytest.raises(KeyError), Failing(KeyError(), {point}, CONVOLUTION_BACKWARD):
+            auto.backward(*batch(2, 32))
+        gc.collect()
+        assert counter("races") == 0
+
+
+@pytest.mark.usefixtures("sim", "gpu")
+def test_it_goes_on_when_pinning_is_refused():
+    set_counters(pinnable=0)
     auto = assert_parity(net(), cross_entropy, *batch(24, side=16), steps=2, budget="min")
     assert auto.plan.offloaded_bytes
-    assert events.count("copy waits") == events.count("work waits") > 0
+    assert counter("pins") == 1
 
 
-def test_each_band_but_the_first_is_fetched_ahead_and_waited_for(events):
-    options = dict(budget="min", checkpointing=False, bands=4)
-    assert assert_parity(net(), cross_entropy, *batch(2, side=32), **options).plan.offloaded_bytes
-    assert events.count("fetch") == events.count(None) > 0
-    assert events.count("fetch") % 3 == 0
+@pytest.mark.usefixtures("sim", "gpu")
+def test_pageable_offload_is_priced_and_named(monkeypatch):
+    def plan(**pinning):
+        rates = dict(flops_per_second=1e8, offload_bytes_per_second=1e12, **pinning)
+        monkeypatch.setattr(accelerator, "_accelerators", {})
+        monkeypatch.setattr(accelerator, "calibrate", lambda *args: replace(args[2], **rates))
+        plain = Autoscaler(model, cross_entropy).prepare(*data).peak_bytes
+        return Autoscaler(model, cross_entropy, budget=plain // 3, bands=1).prepare(*data)
+
+    model, data = net(*(torch.nn.Conv2d(6, 6, 3, 1, 1) for _ in range(6))), batch(16, side=32)
+    roomy, short = plan(), plan(pinnable_bytes=1000, pageable_bytes_per_second=1e5)
+    assert short.offloaded_bytes < roomy.offloaded_bytes
+    assert short.relative_time > roomy.relative_time
+    assert roomy.notes == ()
+    assert "to pageable memory" in plan(pinnable_bytes=1000).notes[0]
 
 
 def test_a_scratch_file_reuses_the_room_of_what_is_freed():
@@ -162,20 +264,14 @@ def test_a_plan_that_the_scratch_disk_would_not_hold_is_refused_beforehand(monke
         Autoscaler(model, cross_entropy, budget=needed, **options).prepare(*data)
 
 
-def test_nor_does_one_start_that_host_memory_would_not_hold(pins):
+def test_nor_does_one_start_that_host_memory_would_not_hold(small_host):
     with pytest.raises(OffloadError, match="would keep 2 GB in host memory, where 1 GB are free"):
-        stores.HostStore(HOST).require(2 * 10**9)
+        stores.HostStore(small_host).require(2 * 10**9)
 
 
-def test_code_that_runs_as_it_is_is_exact_through_it_and_leaves_nothing_waiting(events):
-    auto = assert_parity(net(untraceable()), cross_entropy, *batch(), steps=2, budget="min")
-    assert auto.plan.offloaded_bytes
-    assert events.count("copy waits") == events.count("work waits") > 0
-
-
-def test_a_saved_tensor_on_another_device_stays_there():
-    """As the host's index into a CUDA tensor does."""
+def test_a_saved_tensor_on_another_device_stays_there(sim):
+    """As the host's index into a GPU's tensor does."""
     meter, index = Meter(HOST, CPU), torch.arange(200)
     meter.count(index)
-    assert Offloader(stores.HostStore(torch.device("cuda", 0)), meter, 0)(index) is None
+    assert Offloader(stores.HostStore(sim), meter, 0)(index) is None
     assert torch.equal(Offloader(stores.FileStore(HOST), meter, 0)(index)(), index)

@@ -19,7 +19,7 @@ from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_own_loss import Detector, scenes
 from tests.autoscale.test_side_effects import LAYERS, in_blocks
 from tests.autoscale.worlds import ROUTES, World, count_plans
-from tests.parity import assert_same, cross_entropy, descend, seed_everything, state_of
+from tests.parity import assert_same, cross_entropy, descend, placed, seed_everything, state_of
 
 
 def usual(model, step):
@@ -33,7 +33,7 @@ def assert_same_loop(build, loop=usual, steps=3, **options):
     models = []
     for _ in range(2):
         seed_everything(100)
-        models.append(build())
+        models.append(placed(build()))
     assert wrap(models[1], **options) is models[1]
     for step in range(steps):
         states = []
@@ -69,7 +69,7 @@ def without_backward(model, step):
 
 
 def behind_another_layer(model, step):
-    scale = torch.ones(3, 1, 1, dtype=torch.float64, requires_grad=True)
+    scale = placed(torch.ones(3, 1, 1, dtype=torch.float64)).requires_grad_()
     inputs = batch(seed=step)[0] * scale
     (model(inputs).square().mean() + inputs.mean()).backward()
     return scale.grad
@@ -133,6 +133,7 @@ LOOPS += [with_gradient_hooks, evaluating_in_between]
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
+@pytest.mark.usefixtures("device")
 def test_a_loop(loop, route):
     plan = assert_same_loop(dropping, loop, **ROUTES[route])
     assert route != "micro-batches" or (plan.micro_batch, plan.notes) == (2, ())
@@ -140,6 +141,7 @@ def test_a_loop(loop, route):
 
 
 @pytest.mark.parametrize("name", [n for n in LAYERS if "reentrant" not in n and "watched" not in n])
+@pytest.mark.usefixtures("device")
 def test_a_layer_with_an_effect(name):
     assert assert_same_loop(lambda: in_blocks(LAYERS[name]()), micro_batch=2).micro_batch == 2
 
@@ -163,6 +165,7 @@ class TwoHeads(nn.Module):
 
 
 @pytest.mark.parametrize("name", ["a counter", "a mask"])
+@pytest.mark.usefixtures("device")
 def test_any_arguments_and_outputs(name):
     def loop(model, step):
         gain = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
@@ -181,19 +184,19 @@ def test_a_detector():
 
 
 @pytest.mark.parametrize("backward_too", [False, True])
-def test_autocast_and_a_grad_scaler(backward_too):
+def test_autocast_and_a_grad_scaler(backward_too, device):
     def gradient(dtype, **options):
         seed_everything(0)
         model, (inputs, masks) = net(nn.Tanh()).float(), batch()
         model, scaler = (
             wrap(model, **options) if options else model,
-            torch.amp.GradScaler("cpu", 256),
+            torch.amp.GradScaler(device.type, 256),
         )
         for _ in range(2):
             model.zero_grad()
-            with torch.autocast("cpu", dtype, enabled=bool(dtype)):
+            with torch.autocast(device.type, dtype, enabled=bool(dtype)):
                 logits = model(inputs.float())
-            with torch.autocast("cpu", dtype, enabled=bool(dtype) and backward_too):
+            with torch.autocast(device.type, dtype, enabled=bool(dtype) and backward_too):
                 scaler.scale(cross_entropy(logits.float(), masks)).backward()
         assert logits.dtype == (dtype or torch.float32)
         return torch.cat([weight.grad.flatten() for weight in model.parameters()])
@@ -234,6 +237,7 @@ def test_the_budget_covers_the_loss_and_validation():
         usual(wrap(model.train(), budget="1MB"), 0)
 
 
+@pytest.mark.usefixtures("device")
 def test_a_forward_pass_that_is_dropped_holds_nothing():
     model, inputs = wrap(net(), micro_batch=2), batch()[0]
     usual(model, 0)
@@ -249,6 +253,7 @@ def saved_and_loaded(model):
 
 
 @pytest.mark.parametrize("twin_of", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.usefixtures("device")
 def test_it_stays_the_same_module_and_a_copy_has_its_own_weights(twin_of):
     plain = net()
     model = wrap(copy.deepcopy(plain), micro_batch=2)

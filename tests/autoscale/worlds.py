@@ -11,7 +11,15 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver import pipeline
 from memfit.autoscale.state.step import own_loss
 from tests.autoscale.small import batch
-from tests.parity import assert_same, cross_entropy, descend, plain_step, seed_everything, state_of
+from tests.parity import (
+    assert_same,
+    cross_entropy,
+    descend,
+    placed,
+    plain_step,
+    seed_everything,
+    state_of,
+)
 
 ROUTES = {
     "whole": {},
@@ -58,6 +66,7 @@ def assert_same_world(build, steps=4, **options):
     for _ in range(2):
         seed_everything(100)
         worlds.append(build())
+        placed((worlds[-1].model, worlds[-1].loss_fn))
     plain, ours = worlds
     auto = Autoscaler(ours.model, ours.loss_fn, **options)
 

@@ -122,7 +122,7 @@ def test_a_card_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
     listing = subprocess.CompletedProcess([], 0, "GPU 0: NVIDIA GeForce RTX 3070 (UUID: GPU-1)\n")
     monkeypatch.setattr(devices.shutil, "which", lambda name: name)
     monkeypatch.setattr(devices.subprocess, "run", lambda *args, **kwargs: listing)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(devices, "current_accelerator", lambda: None)
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     train(make_set(), "run", "device=auto").refused("RTX 3070)", "pip install", "device=cpu")
@@ -140,8 +140,10 @@ def test_a_card_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
     ],
 )
 def test_a_card_that_torch_has_no_kernels_for_stops_the_run(capability, built, remedy, monkeypatch):
-    answers = dict(is_available=True, device_count=1, set_device=None, get_arch_list=built)
-    answers |= dict(get_device_capability=capability, get_device_name="GeForce")
+    monkeypatch.setattr(devices, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    answers = dict(get_arch_list=built, get_device_capability=capability, get_device_name="GeForce")
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *args, answer=answer: answer)
     if remedy:

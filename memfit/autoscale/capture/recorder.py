@@ -23,6 +23,8 @@ from memfit.autoscale.capture.tape import Role, Tape
 from memfit.autoscale.capture.tensors import Compute, Tensors
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import aten, is_strided, name_of
+from memfit.autoscale.ops.portable import portable_form
+from memfit.autoscale.ops.transfers import fetched, fetched_shapes
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.random_state import state_of
 
@@ -86,6 +88,9 @@ class Recorder(private.TorchDispatchMode):
                 return self.tensors.shadow(args[0].ref)
         elif func.namespace not in ("prim", "profiler"):
             with self._lock, private.no_torch_function():
+                if (form := portable_form(func)) and all(map(_is_ordinary, tensors_in(args))):
+                    with self:
+                        return form(*args, **(kwargs or {}))
                 return self.call(func, args, kwargs or {})
         with private.no_torch_function():
             return func(*args, **(kwargs or {}))
@@ -109,7 +114,7 @@ class Recorder(private.TorchDispatchMode):
             if type(tensor) is Shadow and tensor.ref:
                 refs.append(tensor.ref)
                 metas.append(tensor.ref.meta)
-            elif type(tensor) is Shadow or is_plain(tensor):
+            elif _is_ordinary(tensor):
                 refs.append(None)
                 metas.append(meta_of(tensor))
             else:
@@ -151,24 +156,15 @@ class Recorder(private.TorchDispatchMode):
         slot = self.tensors.add_input(real, given, self.tensors.role_of(memory))
         if given is meta:
             return slot
-        # A training step ends by waiting for the card, and a prediction by its copy to the host.
-        options = {"device": meta.device, "non_blocking": meta.device.type == "cuda"}
         on_host = Shadow.of(Ref(Memory(self, given, slot), given))
-        fetched: Shadow = self._record_anyway(aten._to_copy.default, on_host, options)
-        assert fetched.ref
-        memory.allocation = fetched.ref.memory.allocation
-        return self.tensors.slot_of(fetched.ref.memory)
+        options = {"self": on_host, "order": meta.value.order, "device": meta.device}
+        on_device: Memory = self.call(fetched, (), options, fetched_shapes).ref.memory
+        memory.allocation = on_device.allocation
+        return self.tensors.slot_of(on_device)
 
     def is_written(self, tensor: Tensor) -> bool:
         """Whether the tape holds a write to this real tensor."""
         return is_strided(tensor) and any(each.written for each in self.tensors.sharing(tensor))
-
-    def _record_anyway(self, op: Any, shadow: Shadow, kwargs: dict[str, Any]) -> Any:
-        assert shadow.ref
-        key = op, tuple(kwargs.items()), (shadow.ref.meta,)
-        signature = self._signatures.known.get(key)
-        signature = signature or self._signatures.add(key, op, [shadow], kwargs, key[2], "")
-        return self._record(signature, [shadow], [shadow.ref], [])
 
     def _waits(self, operands: list[Tensor], node: Any) -> bool | None:
         """None leaves it to the call's results."""
@@ -359,3 +355,7 @@ class Recorder(private.TorchDispatchMode):
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         with self._as_outside(), torch.no_grad(), unhooked:
             return self._compute(tape, meter)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) is Shadow or is_plain(tensor)

@@ -75,5 +75,5 @@ def recorded_lstm(recorder: Recorder, x: Tensor, states: Any, weights: Any, *opt
     results = _Recorded.apply(recorder, options, gates, x, h, c, *weights)
     if x.dtype != torch.float32 or not torch.is_autocast_enabled(x.device.type):
         return results
-    # The plain step's are 16-bit, and on CUDA a dropout's mask depends on its input's width.
+    # The plain step's are 16-bit, and on a GPU a dropout's mask depends on its input's width.
     return tuple(result.to(torch.get_autocast_dtype(x.device.type)) for result in results)

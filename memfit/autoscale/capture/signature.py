@@ -166,6 +166,9 @@ class Signatures:
 
         args, kwargs = marked(list(args)), {name: marked(arg) for name, arg in kwargs.items()}
         arguments = kwargs if shapes else private.named_arguments(op, args, kwargs)
+        if "non_blocking" in arguments:
+            # The user's own wait for this copy comes while it is only recorded, and so too early.
+            arguments["non_blocking"] = False
         signature = Signature(op, arguments, operands, place)
         try:
             if not shapes:

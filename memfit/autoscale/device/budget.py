@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from memfit.autoscale.device.card import Card
+from memfit.autoscale.device.accelerator import Accelerator
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.device.host import host_memory
 
@@ -39,19 +39,20 @@ class Budget:
             "'7.5GiB', a share of the device such as '80%', 'auto' or 'min'."
         )
 
-    def in_bytes(self, card: Card | None, held: int) -> int | None:
-        """Of the card, or else of the host, where `held` is what it covers and is there already.
+    def in_bytes(self, accelerator: Accelerator | None, held: int) -> int | None:
+        """Of the GPU, or else of the host, where `held` is what it covers and is there already.
 
         None for "min".
         """
         if self.unit in ("bytes", "min"):
             return int(self.amount) or None
-        if card:
-            available, total = card.available, card.total
+        if accelerator:
+            free = min(accelerator.available * SHARE_OF_FREE, accelerator.largest_budget)
+            total = accelerator.total
         else:
-            free, total = host_memory()
-            available = free + held
-        return int(total * self.amount / 100 if self.unit == "%" else available * SHARE_OF_FREE)
+            unused, total = host_memory()
+            free = (unused + held) * SHARE_OF_FREE
+        return int(total * self.amount / 100 if self.unit == "%" else free)
 
 
 @dataclass(frozen=True)

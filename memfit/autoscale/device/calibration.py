@@ -9,11 +9,20 @@ import torch
 from torch.nn import functional as F
 
 from memfit.autoscale.device.hardware import Hardware
+from memfit.autoscale.device.host import pinnable_bytes
+from memfit.autoscale.device.memory import (
+    DeviceMemory,
+    copies_in_background,
+    host_bytes,
+    synchronize,
+)
 
+FULL_ROOM = 1 << 28
+"""With so many bytes free, every probe has its full size. With fewer they shrink to fit."""
 _SECONDS_EACH = 0.02
 _LEAST_STREAMED_BYTES = 1 << 25
 _COPIED_BYTES = 1 << 23
-_MAPS = 4, 64, 128, 128
+_CHANNELS, _MOST_SIDE = 64, 128
 _IN_A_PROGRAM = 2
 """Against a bare call: a program also finds its operands, and keeps or frees its results."""
 _MOST_WORKSPACE = 2.0
@@ -21,31 +30,33 @@ _MOST_WORKSPACE = 2.0
 
 
 @torch.no_grad()
-def calibrate(device: torch.device, dtype: torch.dtype, nominal: Hardware) -> Hardware:
-    """`nominal` with the device's own rates, for work in `dtype`. It draws no random number."""
+def calibrate(
+    memory: DeviceMemory, dtype: torch.dtype, nominal: Hardware, room: int = FULL_ROOM
+) -> Hardware:
+    """Return `nominal` with the device's own rates in `dtype`. It draws no random number."""
+    device = memory.device
     tiny = torch.zeros(1, 8, 8, 8, dtype=dtype, device=device)
     tiny_kernel = tiny.new_zeros(8, 8, 3, 3)
     F.linear(tiny, tiny[0, 0], tiny[0, 0, 0])  # cuBLAS takes its lasting workspace at first use.
-    flops_per_second, workspace = _convolution(device, dtype)
+    flops_per_second, workspace = _convolution(memory, dtype, room // 8)
     call = _seconds(lambda: torch.ops.aten.relu.default(self=tiny), device)
     heavy_call = _seconds(lambda: F.conv2d(tiny, tiny_kernel), device)
+    pinned, pageable = _bus_speeds(device, min(_COPIED_BYTES, room // 2 + 1))
     return replace(
         nominal,
         flops_per_second=_rounded(flops_per_second),
-        bytes_per_second=_rounded(_bandwidth(device)),
-        offload_bytes_per_second=_rounded(_bus_speed(device)),
+        bytes_per_second=_rounded(_bandwidth(memory, room // 2)),
+        offload_bytes_per_second=_rounded(pinned),
+        pageable_bytes_per_second=_rounded(min(pageable, pinned)),
+        pinnable_bytes=pinnable_bytes(),
         call_seconds=_rounded(_IN_A_PROGRAM * call),
         heavy_call_seconds=_rounded(_IN_A_PROGRAM * heavy_call),
-        convolution_workspace=min(max(round(4 * workspace) / 4, 1.0), _MOST_WORKSPACE),
+        convolution_workspace=workspace,
     )
 
 
-def synchronize(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize(device)
-
-
 def _rounded(rate: float) -> float:
-    """To half an octave, so that noise seldom gives the same card another plan."""
+    """To half an octave, so that noise seldom gives the same GPU another plan."""
     return math.pow(2, round(2 * math.log2(rate)) / 2)
 
 
@@ -65,32 +76,40 @@ def _seconds(call: Callable[[], object], device: torch.device) -> float:
         count *= 2
 
 
-def _bandwidth(device: torch.device) -> float:
-    cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
-    data = torch.zeros(max(2 * cache, _LEAST_STREAMED_BYTES) // 4, device=device)
-    return 2 * data.nbytes / _seconds(data.neg_, device)
+def _bandwidth(memory: DeviceMemory, most_bytes: int) -> float:
+    cache = getattr(memory.properties(), "L2_cache_size", 0)
+    size = min(max(2 * cache, _LEAST_STREAMED_BYTES), most_bytes)
+    data = torch.zeros(size // 4 + 1, dtype=torch.float32, device=memory.device)
+    return 2 * data.nbytes / _seconds(data.neg_, memory.device)
 
 
-def _bus_speed(device: torch.device) -> float:
-    data = torch.zeros(_COPIED_BYTES, dtype=torch.uint8, device=device)
+def _bus_speeds(device: torch.device, size: int) -> tuple[float, float]:
+    """Return the bytes a second to pinned memory, and to pageable memory."""
+    data = torch.zeros(size, dtype=torch.uint8, device=device)
+
+    def speed(pinned: bool) -> float:
+        host = host_bytes(size, pinned)
+        return size / _seconds(lambda: host.copy_(data, non_blocking=pinned), device)
+
+    pageable = speed(False)
     try:
-        host = torch.empty(_COPIED_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    except RuntimeError:  # Then offload will be to pageable memory too.
-        host = torch.empty(_COPIED_BYTES, dtype=torch.uint8)
-    return data.nbytes / _seconds(lambda: host.copy_(data, non_blocking=True), device)
+        return speed(copies_in_background(device)), pageable
+    except RuntimeError:  # Pinning is refused, so offload will be to pageable memory too.
+        return pageable, pageable
 
 
-def _convolution(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
-    """Its FLOPs a second, and its workspace in units of its input and output."""
-
-    def ever_allocated() -> int:  # Reading the peak would mean resetting it, under the user.
-        stats = torch.cuda.memory_stats(device) if device.type == "cuda" else {}
-        return int(stats.get("allocated_bytes.all.allocated", 0))
-
-    x = torch.ones(_MAPS, dtype=dtype, device=device)
-    kernel = x.new_ones(x.shape[1], x.shape[1], 3, 3)
-    seconds = _seconds(lambda: F.conv2d(x, kernel, padding=1), device)
-    before = ever_allocated()
+def _convolution(memory: DeviceMemory, dtype: torch.dtype, most_bytes: int) -> tuple[float, float]:
+    """Return its FLOPs a second, and its workspace in units of its input and output."""
+    pixels = most_bytes // dtype.itemsize // _CHANNELS
+    side = min(max(math.isqrt(pixels // 4), 1), _MOST_SIDE)
+    x = torch.ones(4, _CHANNELS, side, side, dtype=dtype, device=memory.device)
+    kernel = x.new_ones(_CHANNELS, _CHANNELS, 3, 3)
+    seconds = _seconds(lambda: F.conv2d(x, kernel, padding=1), memory.device)
+    # Reading the peak would mean resetting it, under the user.
+    before = memory.statistic("allocated_bytes.all.allocated")
     y = F.conv2d(x, kernel, padding=1)
-    workspace = ever_allocated() - before - y.nbytes
-    return 2 * y.numel() * kernel[0].numel() / seconds, workspace / (x.nbytes + y.nbytes)
+    taken = memory.statistic("allocated_bytes.all.allocated") - before - y.nbytes
+    workspace = min(max(round(4 * taken / (x.nbytes + y.nbytes)) / 4, 1.0), _MOST_WORKSPACE)
+    # cuDNN picks an algorithm for each shape, so one that takes nothing proves nothing there.
+    takes_none = taken <= 0 and not x.is_cuda
+    return 2 * y.numel() * kernel[0].numel() / seconds, 0.0 if takes_none else workspace

@@ -72,7 +72,7 @@ class Group:
             )
 
     def _highest(self, *numbers: int) -> list[int]:
-        tensor = torch.tensor(numbers)
+        tensor = torch.tensor(numbers, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._host_group)
         return tensor.tolist()
 

@@ -22,6 +22,8 @@ class Allocator:
     gaps: float = 0.0
     """Between the tensors, as a share of them, up to `most_gap_bytes`."""
     most_gap_bytes: int = 0
+    page_bytes: int = 0
+    """It grows by whole pages of this size, and only after it has checked its cap."""
 
     def reserved(self, live: float) -> float:
         return live * self.factor + min(live * self.gaps, self.most_gap_bytes)
@@ -31,8 +33,9 @@ class Allocator:
         return max(reserved / (self.factor + self.gaps), past_the_gaps)
 
 
-# Torch's two ways on CUDA. The figures are from benchmarks/allocator.py.
-EXPANDABLE_SEGMENTS = Allocator(factor=1.03, gaps=0.7, most_gap_bytes=400 * MB)
+EXACT = Allocator(factor=1.01)
+# The two ways of torch's caching allocators. The figures are from benchmarks/allocator.py.
+EXPANDABLE_SEGMENTS = Allocator(factor=1.03, gaps=0.7, most_gap_bytes=400 * MB, page_bytes=20 << 20)
 FIXED_SEGMENTS = Allocator(factor=1.05, gaps=0.85, most_gap_bytes=1000 * MB)
 
 
@@ -63,13 +66,24 @@ class Hardware:
     """The most in one sample's largest map with which they still gain."""
     overlaps_offload: bool = False
     """Whether a piece is copied to the store while the work goes on."""
+    pinnable_bytes: float = math.inf
+    """So much can be offloaded at the full rate. The rest goes to pageable memory."""
+    pageable_bytes_per_second: float = math.inf
     convolution_workspace: float = 1.0
-    """cuDNN's, in units of a convolution's input and output."""
+    """A GPU's, in units of a convolution's input and output."""
     call_weight: float = 1.0
     """How many times its time the search counts a call.
 
     Of plans that take nearly the same time, it so prefers the one that asks least of the host.
     """
+
+    def storing(self, size: int) -> "Hardware":
+        """Return it with the mean rate at which so many bytes would be offloaded."""
+        if size <= self.pinnable_bytes:
+            return self
+        pinned = self.pinnable_bytes / self.offload_bytes_per_second
+        pageable = (size - self.pinnable_bytes) / self.pageable_bytes_per_second
+        return replace(self, offload_bytes_per_second=size / (pinned + pageable))
 
     def weighted(self) -> "Hardware":
         return replace(
@@ -89,12 +103,12 @@ CPU = Hardware(
     context_bytes=2 * MB,
     convolution_bytes=300_000,
     banded_convolution_bytes=150_000,
-    allocator=Allocator(factor=1.01),
+    allocator=EXACT,
     channels_last_below=_CHANNELS_LAST_BELOW.get(_INSTRUCTIONS, 0.0),
     channels_last_pixels=_CHANNELS_LAST_PIXELS.get(_INSTRUCTIONS, math.inf),
 )
 GPU = Hardware(
-    kind="cuda",
+    kind="gpu",
     flops_per_second=8e12,
     bytes_per_second=2.5e11,
     offload_bytes_per_second=6e9,
@@ -106,4 +120,4 @@ GPU = Hardware(
     overlaps_offload=True,
     call_weight=3,
 )
-"""An entry-level card, from data sheets and reports, for estimates. A real card is measured."""
+"""An entry-level GPU, from data sheets and reports, for estimates. A real one is measured."""

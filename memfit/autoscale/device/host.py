@@ -1,5 +1,6 @@
 """How much memory the host has."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,18 @@ _CGROUPS = (
         "total_rss",
     ),
 )
+_PINNED_SHARE = 0.4
+"""Windows pins at most half of the memory, and a loader needs some of that."""
+
+
+def processes_here() -> int:
+    """Return how many of torchrun's processes share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def pinnable_bytes() -> int:
+    """Return how much of the host's memory this process may pin for offload."""
+    return int(host_memory()[1] * _PINNED_SHARE) // processes_here()
 
 
 def host_memory() -> tuple[int, int]:

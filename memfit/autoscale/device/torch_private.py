@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -101,6 +102,24 @@ def is_sized_by(op: OpOverload, name: str) -> bool:
 
 def argument_names(op: OpOverload) -> list[str]:
     return [p.name for p in op._schema.arguments]
+
+
+@cache
+def has_kernel(name: str, device: torch.device) -> bool:
+    """Say whether that kind of device has a kernel of its own for an operator of ATen's."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Say whether torch can write the operator in terms of others."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Torch's own definition of an operator in terms of others, whatever overrides it."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -232,7 +251,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def for_each(name: str, tensors: list[Tensor], *others: Any) -> list[Tensor]:
-    """An elementwise operator on many tensors, for which a card launches one kernel or a few."""
+    """An elementwise operator on many tensors, for which a GPU launches one kernel or a few."""
     return list(getattr(torch, f"_foreach_{name}")(tensors, *others))
 
 
@@ -267,11 +286,6 @@ def packed_by(node: Any) -> list[Any]:
 def expected_gradients(node: Any) -> list[tuple[list[int], torch.dtype, torch.device]]:
     """What an autograd node takes, for each result of its forward call."""
     return [(meta.shape, meta.dtype, meta.device) for meta in node._input_metadata]
-
-
-def composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Torch's own definition of an operator in terms of others, whatever overrides it."""
-    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 @contextmanager

@@ -3,10 +3,10 @@
 import gc
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from memfit.autoscale.device.accelerator import empty_caches
 from memfit.autoscale.driver.recorded_step import RecordedStep
 from memfit.autoscale.errors import is_out_of_memory
 from memfit.autoscale.state.random_state import RandomState
@@ -32,7 +32,7 @@ class Attempt:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            free_memory(step.device)
+            free_memory()
             self.buffers = Buffers(step.modules)
 
     def begin(self, recorded: RecordedStep) -> None:
@@ -67,7 +67,6 @@ class Attempt:
         self.recorded, self.is_recorded = None, False
 
 
-def free_memory(device: torch.device) -> None:
+def free_memory() -> None:
     gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    empty_caches()

@@ -54,4 +54,8 @@ def compile_graph(
     banding = banding_for(fused, batches[0], options.bands, samples)
     ways = [banding] if options.bands or not banding else [None, banding]
     schedule, relative_time = find_schedule(map(partition, ways), options, hardware, device, limit)
+    if (slower := hardware.storing(schedule.stored_bytes)) != hardware:
+        schedule, relative_time = find_schedule(
+            map(partition, ways), options, slower, device, limit
+        )
     return Compiled(Program(schedule), schedule, relative_time)

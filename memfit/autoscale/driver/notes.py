@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.plan import format_bytes
 
@@ -20,6 +21,14 @@ def barrier_notes(tape: Tape) -> Iterator[str]:
             f"the code from {place} on runs as it is" if stops else f"{place} needs whole tensors"
         )
         yield f"{what}, which takes {format_bytes(cost)}: {cause}"
+
+
+def pageable_notes(stored_bytes: int, hardware: Hardware) -> Iterator[str]:
+    if (excess := stored_bytes - hardware.pinnable_bytes) > 0:
+        yield (
+            f"{format_bytes(excess)} are offloaded to pageable memory, which is slower, since only "
+            f"{format_bytes(hardware.pinnable_bytes)} may be pinned"
+        )
 
 
 def unsplit_notes(partition: Partition) -> Iterator[str]:

@@ -12,7 +12,7 @@ from memfit.autoscale.capture.trace import Trace, partial_trace, whole_trace
 from memfit.autoscale.driver.agreement import agreed, require_same_tensors
 from memfit.autoscale.driver.choice import Choice, RealBytes, Request
 from memfit.autoscale.driver.compiler import Compiled, compile_graph
-from memfit.autoscale.driver.notes import barrier_notes, unsplit_notes
+from memfit.autoscale.driver.notes import barrier_notes, pageable_notes, unsplit_notes
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.ir.printer import Printer
@@ -102,7 +102,11 @@ def _staged(
         recomputed=schedule.recomputed,
         offloaded_bytes=schedule.offloaded_bytes + meter.offloaded,
         relative_time=round(compiled.relative_time, 2),
-        notes=(*barrier_notes(tape), *unsplit_notes(compiled.program.partition)),
+        notes=(
+            *barrier_notes(tape),
+            *unsplit_notes(compiled.program.partition),
+            *pageable_notes(schedule.stored_bytes, memory.hardware),
+        ),
     )
     choice.stored_bytes = schedule.stored_bytes
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []

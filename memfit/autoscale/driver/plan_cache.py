@@ -13,6 +13,7 @@ from torch import Tensor
 from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.device.budget import Budget, MemoryLimit
+from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.driver.agreement import agreed
 from memfit.autoscale.driver.choice import Choice, RealBytes, Request
 from memfit.autoscale.driver.known_tapes import KnownTapes
@@ -30,6 +31,7 @@ log = logging.getLogger("memfit")
 _MOST_ENTRIES = 600
 _MOST_KINDS = 4
 _SHRINK = 0.75
+_SLACK_BYTES = 1 << 16
 _MARGIN, _MARGIN_AFTER_GROWTH = 1.05, 1.25
 """For the code that runs as it is, whose sizes may depend on the batch."""
 
@@ -49,7 +51,7 @@ class Entry:
     ceiling: int | None = None
     """A lower budget, learnt from running out of memory."""
     cap: int = 0
-    """On a card, the most that the allocator may take: the budget, or else what was free."""
+    """On a GPU, the most that the step may take: the budget, or else what was free."""
     overdrawn: bool = False
     """A step ran out of the budget before it had a plan, and may take what is free to get one."""
 
@@ -67,14 +69,16 @@ class Entry:
 
 
 def capped(step: Step, entry: Entry) -> AbstractContextManager[None]:
-    return step.card.capped(entry.cap) if step.card else nullcontext()
+    if not (step.accelerator and entry.memory):
+        return nullcontext()
+    return step.accelerator.capped(entry.cap - entry.memory.hardware.context_bytes)
 
 
 class PlanCache:
     def __init__(self, budget: Budget, options: Options, explain: bool = False) -> None:
         self.budget, self.options, self.explain = budget, options, explain
         self._offload_failure: str | None = None
-        self._card_is_short = False
+        self._gpu_is_short = False
         self._entries: OrderedDict[tuple[Hashable, tuple[Any, ...]], Entry] = OrderedDict()
         self._tapes: OrderedDict[Hashable, KnownTapes] = OrderedDict()
 
@@ -109,14 +113,16 @@ class PlanCache:
     def _measure(self, entry: Entry, step: Step, resident: int) -> None:
         if entry.memory and resident <= entry.memory.resident:
             return
+        resident += _slack(step)
+        # This comes first, since measuring a GPU loads libraries that take some of its memory.
+        hardware = step.hardware(self.budget.in_bytes(step.accelerator, resident))
+        hardware = agreed(step.shard, "the hardware", hardware, _common_hardware)
         budget = self._budget_bytes(step, resident)
         entry.budget = budget = budget and agreed(step.shard, "the budget", budget, min)
         limit = budget and min(budget, entry.ceiling or budget)
-        # Each card measures a little differently, and all the processes need one plan.
-        hardware = agreed(step.shard, "the hardware", step.hardware, lambda each: each[0])
         entry.memory = MemoryLimit(limit, resident, hardware)
-        if step.card:
-            entry.cap = budget if budget and not entry.overdrawn else step.card.available
+        if accelerator := step.accelerator:
+            entry.cap = budget if budget and not entry.overdrawn else accelerator.largest_budget
 
     def still_fits(self, entry: Entry, choice: Choice) -> bool:
         """It also brings the plan's figures up to date."""
@@ -152,9 +158,10 @@ class PlanCache:
         choice = choose(request, tape, meter, real if known else real.times(_MARGIN))
         peak, budget = agreed(shard, "the peak", choice.plan.peak_bytes, max), entry.budget
         if budget is not None and peak > budget:
-            refusal = self._refusal(choice, budget)
+            least = peak + _slack(request.step)
+            refusal = self._refusal(choice, budget, least)
             if not known:
-                raise BudgetError(refusal, peak, budget, request.memory.peak(0, 0))
+                raise BudgetError(refusal, least, budget, request.memory.peak(0, 0))
             log.warning("This batch needs more memory than those before it. %s Going on.", refusal)
         if choice.stored_bytes:
             store_for(request.step.device).require(choice.stored_bytes)
@@ -170,19 +177,20 @@ class PlanCache:
         self.options = replace(self.options, offload=False)
 
     def _budget_bytes(self, step: Step, resident: int) -> int | None:
-        """Never more than a card has free, or its cap would limit nothing."""
-        budget = self.budget.in_bytes(step.card, resident)
-        if not (step.card and budget) or budget <= (available := step.card.available):
+        """It is never more than a GPU has free, or its cap would limit nothing."""
+        accelerator = step.accelerator
+        budget = self.budget.in_bytes(accelerator, resident)
+        if not (accelerator and budget) or budget <= (available := accelerator.largest_budget):
             return budget
-        if not self._card_is_short:
+        if not self._gpu_is_short:
             log.warning(
                 "The budget of %s is more than %s has free. Keeping to its %s.",
                 *(format_bytes(budget), step.device, format_bytes(available)),
             )
-        self._card_is_short = True
+        self._gpu_is_short = True
         return available
 
-    def _refusal(self, choice: Choice, budget: int) -> str:
+    def _refusal(self, choice: Choice, budget: int, least: int) -> str:
         plan, options = choice.plan, self.options
         held_back = {
             f"micro_batch={options.micro_batch}": (options.micro_batch or 1) > 1,
@@ -192,18 +200,28 @@ class PlanCache:
         }
         lines = [
             f"No plan fits a budget of {format_bytes(budget)} ({budget} bytes): the smallest needs "
-            f"{format_bytes(plan.peak_bytes)} ({plan.peak_bytes} bytes), of which "
+            f"{format_bytes(least)} ({least} bytes), of which "
             f"{format_bytes(choice.resident)} are weights, gradients and optimiser state."
         ]
         if any(held_back.values()):
             lines.append(
                 f"It is held back by {' and '.join(k for k, v in held_back.items() if v)}."
             )
-        if self._card_is_short:
-            lines.append("That budget is all that the card has free.")
+        if self._gpu_is_short:
+            lines.append("That budget is all that the GPU has free.")
         if self._offload_failure:
             lines.append(f"Offload is off because {self._offload_failure}.")
         return " ".join([*lines, *(f"Note that {note}." for note in plan.notes)])
+
+
+def _slack(step: Step) -> int:
+    """All that is on a GPU counts, and a loop leaves small tensors there, such as its last loss."""
+    return _SLACK_BYTES if step.accelerator else 0
+
+
+def _common_hardware(each: list[Hardware]) -> Hardware:
+    """Each GPU measures a little differently, and all the processes need one plan."""
+    return replace(each[0], context_bytes=max(hardware.context_bytes for hardware in each))
 
 
 def _recent(table: OrderedDict[Any, Any], key: Hashable, make: Any, most: int) -> Any:

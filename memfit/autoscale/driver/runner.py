@@ -61,13 +61,14 @@ class Runner:
         return self._persevere(attempt, partial(self._run_once, attempt, scale), training)
 
     def begin(self, attempt: Attempt, attach: Attach) -> tuple[Any, Plan | None]:
-        """A wrapped module's output. Or else the plain step's plan, and nothing has run."""
+        """Run a wrapped module's forward pass. Return its output, and its plan if that is plain."""
 
         def forward(entry: Entry) -> tuple[Any, Plan | None]:
-            if entry.choice and entry.is_eager:
-                return None, entry.choice.plan
             step, batch = attempt.step, batch_size(attempt.inputs)
             with capped(step, entry):
+                if entry.choice and entry.is_eager:
+                    _protect_writes(entry, attempt)
+                    return step.forward(attempt.inputs), entry.choice.plan
                 self._check_recording(step, entry, batch)
                 attempt.begin(call := RecordedCall(step, batch, self._plans, entry))
                 return call.forward(attempt.inputs, attempt.buffers.tensors, attach), None
@@ -98,7 +99,7 @@ class Runner:
                     attempt.recorded.stop()
                 else:
                     attempt.undo(computing=not step.shard)
-                free_memory(step.device)
+                free_memory()
                 last_tries += self._learn(result, step, entry, last_tries)
         except BaseException:
             attempt.undo(computing=not step.shard)
@@ -135,11 +136,8 @@ class Runner:
                 outcome = attempt.recorded.finish(choice)
             else:
                 assert isinstance(choice.route, EagerRoute | AveragedRoute)
-                batch = attempt.inputs, attempt.targets
-                attempt.protect(
-                    [*entry.written, *tensors_in(batch if entry.writes_to_batch else ())]
-                )
-                outcome = choice.route.run(step, *batch, scale)
+                _protect_writes(entry, attempt)
+                outcome = choice.route.run(step, attempt.inputs, attempt.targets, scale)
             if step.loss_fn is not None:
                 make_ready(outcome, scale, attempt.buffers.then_and_now())
         finite = outcome.forward_is_finite, outcome.is_finite
@@ -149,7 +147,7 @@ class Runner:
 
     def _entry(self, attempt: Attempt, training: bool) -> Entry:
         step, buffers = attempt.step, attempt.buffers.tensors
-        if attempt.is_recorded and attempt.resident:  # The step's own tensors are on the card now.
+        if attempt.is_recorded and attempt.resident:  # The step's own tensors are on the GPU now.
             return self._plans.entry(step, attempt.inputs, attempt.resident)
         attempt.resident = self._resident.bytes(step.weights, buffers * 2, step.device, training)
         return self._plans.entry(step, attempt.inputs, attempt.resident)
@@ -202,13 +200,18 @@ def _note_writes(entry: Entry, attempt: Attempt, recorded: RecordedStep) -> None
     entry.writes_to_batch = len(entry.written) < len(written)
 
 
+def _protect_writes(entry: Entry, attempt: Attempt) -> None:
+    batch = (attempt.inputs, attempt.targets) if entry.writes_to_batch else ()
+    attempt.protect([*entry.written, *tensors_in(batch)])
+
+
 def _exhausted(step: Step, entry: Entry, cause: str) -> BudgetError:
-    available = step.card.available if step.card else 0
+    available = step.accelerator.largest_budget if step.accelerator else 0
     if 0 < entry.cap < SHARE_OF_FREE * available:  # Then our own cap was the cause.
         megabytes = math.floor(min(_RAISE * entry.cap, available) / 1e6)
         return BudgetError(
             f"The step ran out of its budget of {format_bytes(entry.cap)} even under the smallest "
-            f"plan ({cause}). The card has {format_bytes(available)} for it, so raise the budget: "
+            f"plan ({cause}). The GPU has {format_bytes(available)} for it, so raise the budget: "
             f"memory.budget={megabytes}MB, or in your own loop budget='{megabytes}MB'.",
             megabytes * 10**6,
             entry.cap,

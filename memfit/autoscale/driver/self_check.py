@@ -14,6 +14,7 @@ from memfit.autoscale.capture.signature import Signatures
 from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.device.budget import MemoryLimit
 from memfit.autoscale.device.hardware import CPU, GPU
+from memfit.autoscale.device.memory import has_float64
 from memfit.autoscale.driver.choice import Request
 from memfit.autoscale.driver.pipeline import compute_once
 from memfit.autoscale.errors import is_out_of_memory
@@ -30,7 +31,7 @@ def staging_fault(device: torch.device) -> str | None:
     """Why a tiny staged step differs from the plain one on `device`, if it does."""
     state = RandomState(device)
     try:
-        dtype = _widest_dtype(device)
+        dtype = torch.float64 if has_float64(device) else torch.float32
         with torch.enable_grad():
             error = _largest_error(device, dtype)
     except Exception as failure:
@@ -44,22 +45,25 @@ def staging_fault(device: torch.device) -> str | None:
     return f"a trial of staged execution on {device} was off by {error:.0e}"
 
 
-def _widest_dtype(device: torch.device) -> torch.dtype:
-    try:
-        torch.empty(1, dtype=torch.float64, device=device)
-    except (TypeError, RuntimeError) as error:  # Apple's GPUs have no float64.
-        if is_out_of_memory(error):
-            raise
-        return torch.float32
-    return torch.float64
+class _Trial(nn.Module):
+    """It has the kinds of layer for which devices pick operators of their own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.25)
+        self.body = nn.Sequential(*layers, nn.MaxPool2d(2))
+        self.pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(4, eps=0.1))
+        self.linear, self.resize = nn.Linear(4, 3), nn.Upsample(8, mode="bilinear")
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.body(images)
+        pixels = (maps + self.pooled(maps)).movedim(1, -1)
+        logits: Tensor = self.resize(self.linear(pixels).movedim(-1, 1))
+        return logits
 
 
 def _largest_error(device: torch.device, dtype: torch.dtype) -> float:
-    layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.25)
-    model = nn.Sequential(
-        *layers, nn.MaxPool2d(2), nn.Conv2d(4, 3, 1), nn.Upsample(8, mode="bilinear")
-    )
-    model.to(device, dtype)
+    model = _Trial().to(device, dtype)
     images = torch.randn(_BATCH, 2, 8, 8, dtype=dtype)
     masks = torch.randint(3, (_BATCH, 8, 8))
     step = Step(model, nn.functional.cross_entropy, device, None, False)

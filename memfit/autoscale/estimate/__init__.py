@@ -1,5 +1,5 @@
-"""Plans for a CUDA card, made without one. Nothing that trains imports this."""
+"""Plans for a CUDA GPU, made without one. Nothing that trains imports this."""
 
-from memfit.autoscale.estimate.estimator import CudaEstimator
+from memfit.autoscale.estimate.estimator import CudaEstimator, estimate
 
-__all__ = ["CudaEstimator"]
+__all__ = ["CudaEstimator", "estimate"]

@@ -1,4 +1,4 @@
-"""A backward pass without the C++ engine, which would ask a real card for its streams."""
+"""A backward pass without the C++ engine, which would ask a real GPU for its streams."""
 
 import heapq
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""The kernels that torch would choose on a card, where it cannot ask one."""
+"""The kernels that torch would choose on a GPU, where it cannot ask one."""
 
 import math
 from collections.abc import Iterator
@@ -64,7 +64,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As on a card of compute capability 8, within what `sdpa_kernel` allows."""
+    """As on a GPU of compute capability 8, within what `sdpa_kernel` allows."""
     operands, options = (query, key, value), (dropout_p, is_causal)
     if not _is_recorded(query):
         usual = aten.scaled_dot_product_attention.default

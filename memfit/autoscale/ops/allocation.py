@@ -91,25 +91,25 @@ def _sized(node: Node) -> Iterator[Split]:
 define(blank, filled, overwritten, "expand", splits=_sized)
 define(blank, moves_bytes=False)
 define(overwritten, cpu_slowness=3)
-define(blank, filled, overwritten, gather, cuda_workspace=workspace.nothing)
+define(blank, filled, overwritten, gather, gpu_workspace=workspace.nothing)
 define(
     "empty empty_like empty_strided new_empty new_empty_strided",
     lower=lambda graph, node: [blank_like(graph, node.output)],
     makes_blank=True,
-    cuda_workspace=workspace.nothing,
+    gpu_workspace=workspace.nothing,
 )
 define(
     "zeros zeros_like new_zeros zero ones ones_like new_ones full full_like new_full fill",
     lower=_constant,
     makes_blank=True,
     takes_any_numbers=True,
-    cuda_workspace=workspace.nothing,
+    gpu_workspace=workspace.nothing,
 )
 define("scalar_tensor bernoulli", takes_any_numbers=True)
-define(handed_over, cpu_workspace=_as_measured, cuda_workspace=_as_measured, moves_bytes=False)
-define("copy", lower=_copy, cuda_workspace=workspace.nothing)
+define(handed_over, cpu_workspace=_as_measured, gpu_workspace=_as_measured, moves_bytes=False)
+define("copy", lower=_copy, gpu_workspace=workspace.nothing)
 define(
     "empty_permuted scalar_tensor arange linspace _unsafe_view",
     "native_dropout bernoulli rand rand_like randn randn_like uniform normal",
-    cuda_workspace=workspace.nothing,
+    gpu_workspace=workspace.nothing,
 )

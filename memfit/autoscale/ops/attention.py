@@ -1,11 +1,11 @@
-"""Fused attention: the CPU's kernel and CUDA's three."""
+"""Fused attention: the CPU's kernel, CUDA's three, Intel's and Apple's."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.utils.flop_counter import sdpa_backward_flop_count, sdpa_flop_count
 
 from memfit.autoscale.ir.graph import Graph, Node
 from memfit.autoscale.ops import workspace
@@ -46,6 +46,8 @@ def _with_aligned_rows(mask: Tensor) -> Tensor:
 def _lower(graph: Graph, node: Node, efficient: bool = False) -> Outputs:
     """Without dropout, the kernels neither write nor read their seeds."""
     node.op = _on_attention_layouts(node.op, efficient)
+    if not node.args.get("grad_input_mask", [True])[-1]:  # No kernel makes the mask's gradient.
+        return keeping(graph, node, 3)
     if node.random or "out" in node.args or node.args.get("return_debug_mask"):
         return unchanged(graph, node)
     return keeping(graph, node, 2 if node.args.get("compute_log_sumexp", True) else 1)
@@ -64,13 +66,13 @@ def _splits(node: Node) -> Iterator[Split]:
 
 def _flops(node: Node) -> int:
     query, key, value = (node.args[name].shape for name in ("query", "key", "value"))
-    key, value = (*query[:2], *key[2:]), (*query[:2], *value[2:])  # Heads may share them.
-    if "out" in node.args:
-        return int(sdpa_backward_flop_count(node.args["out"].shape, query, key, value))
-    return int(sdpa_flop_count(query, key, value))
+    # The backward pass computes the scores again, and then takes two products for each one.
+    by_keys, by_values = (3, 2) if "out" in node.args else (1, 1)
+    scores = math.prod(query[:-1]) * key[-2]
+    return int(2 * scores * (by_keys * key[-1] + by_values * value[-1]))
 
 
-def _on_cuda(node: Node) -> workspace.Bytes:
+def _on_gpu(node: Node) -> workspace.Bytes:
     """A mask with its rows aligned again, and in the backward pass float32 sums and copies."""
     args, total = node.args, 0
     mask = args.get("attn_bias")
@@ -84,12 +86,26 @@ def _on_cuda(node: Node) -> workspace.Bytes:
     return total, 0
 
 
+def _scores(node: Node) -> workspace.Bytes:
+    """It may write out the scores and their softmax."""
+    query, key = node.args["query"], node.args["key"]
+    return 2 * query.nbytes // query.shape[-1] * key.shape[-2], 0
+
+
 for _kernel, _lowering in (
     ("flash_attention_for_cpu", unchanged),
     ("flash_attention", _lower),
     ("cudnn_attention", _lower),
+    ("fused_attention_overrideable", _lower),
     ("efficient_attention", partial(_lower, efficient=True)),
 ):
     _name = f"_scaled_dot_product_{_kernel}"
-    define(f"{_name}*", lower=_lowering, splits=_splits, flops=_flops, cuda_workspace=_on_cuda)
+    define(f"{_name}*", lower=_lowering, splits=_splits, flops=_flops, gpu_workspace=_on_gpu)
     define(f"{_name}_backward", launches=3)
+define(  # Apple's kernel has no backward pass, and torch reads only its first result.
+    "_scaled_dot_product_attention_math_for_mps",
+    lower=partial(keeping, count=1),
+    splits=_splits,
+    flops=_flops,
+    gpu_workspace=_scores,
+)

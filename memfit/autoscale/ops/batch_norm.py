@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.autoscale.device.torch_private import for_each
+from memfit.autoscale.device.torch_private import for_each, has_kernel
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
@@ -26,7 +26,11 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 def bn_moments(x: Tensor) -> Tensor:
     """Each channel's mean and biased variance, as two rows."""
-    if x.is_cuda:
+    axes = [0, *range(2, x.ndim)]
+    if not has_kernel("batch_norm_update_stats", x.device):
+        variance, mean = torch.var_mean(x.to(statistics_dtype(x.dtype)), axes, correction=0)
+        return torch.stack([mean, variance])
+    if not x.is_cpu:
         return torch.stack(torch.batch_norm_update_stats(x, None, None, 0.0))
     if x.ndim == 4 and x.stride(1) == 1 and x.dtype.itemsize >= 4:
         # Column by column, so that no single sum grows long enough to lose digits.
@@ -34,7 +38,6 @@ def bn_moments(x: Tensor) -> Tensor:
         columns = torch.batch_norm_update_stats(rows, None, None, 0.0)
         return merged_moments(*(moment.view(-1, x.shape[1]) for moment in columns))
     # Vectorised passes beat the CPU's scalar statistics kernel about fourfold.
-    axes = [0, *range(2, x.ndim)]
     mean = x.mean(axes, dtype=statistics_dtype(x.dtype))
     centred = x - _per_channel(mean, x)
     if x.ndim > 2 and x.stride(-1) == 1:  # Row by row, for the same reason.
@@ -161,10 +164,10 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
 
 
 def _lower_cudnn(graph: Graph, node: Node) -> Outputs:
-    """It differs in two names, and in a reserve that only its own backward pass reads."""
+    """It differs in two names, as MIOpen's does, and in a reserve for its own backward pass."""
     node.args |= {"momentum": node.args["exponential_average_factor"], "eps": node.args["epsilon"]}
     y, mean, invstd, *running = _lower(graph, node)
-    return [y, mean, invstd, blank_like(graph, node.results[3]), *running]
+    return [y, mean, invstd, *(blank_like(graph, each) for each in node.results[3:]), *running]
 
 
 def _lower_cudnn_backward(graph: Graph, node: Node) -> Outputs:
@@ -180,16 +183,25 @@ def moments_on_cpu(node: Node) -> workspace.Bytes:
     return x.numel * max(4, x.dtype.itemsize), 0
 
 
-_whole = partial(define, cuda_workspace=workspace.dense_copies)
-_whole("native_batch_norm", lower=_lower, cuda_workspace=workspace.nothing)
+def moments_on_gpu(node: Node) -> workspace.Bytes:
+    x = node.args["x"]
+    is_widened = x.dtype.itemsize < 4 and not has_kernel("batch_norm_update_stats", x.device)
+    return 4 * x.numel if is_widened else 0, 0
+
+
+_whole = partial(define, gpu_workspace=workspace.dense_copies)
+_whole("native_batch_norm", lower=_lower, gpu_workspace=workspace.nothing)
 _whole("native_batch_norm_backward", lower=_lower_backward)
-_whole("cudnn_batch_norm", lower=_lower_cudnn)
-_whole("cudnn_batch_norm_backward", lower=_lower_cudnn_backward)
-define("native_batch_norm cudnn_batch_norm", hidden_writes=("running_mean", "running_var"))
+_whole("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
+_whole("cudnn_batch_norm_backward miopen_batch_norm_backward", lower=_lower_cudnn_backward)
+define(
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm",
+    hidden_writes=("running_mean", "running_var"),
+)
 define("native_batch_norm", takes_any_numbers=True)
 
 _SUMS = SumOfVectors, SumOfVectors
-_part = partial(define, launches=4, cuda_workspace=workspace.nothing)
+_part = partial(define, launches=4, gpu_workspace=workspace.nothing)
 _part(bn_running, bn_invstd, bn_coefficients, joins=True)
 _part(bn_corrections, launches=1)
 _part(bn_moments, splits=by_sample("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
@@ -198,9 +210,10 @@ _part(bn_gradient_sums, splits=by_sample("grad x", *_SUMS), layout=Layout.REDUCE
 _part(bn_input_gradient, splits=by_sample("grad x", 0), layout=Layout.KEEPS, cpu_slowness=2)
 _part(bn_frozen_input_gradient, splits=by_sample("grad", 0), layout=Layout.KEEPS)
 define(bn_moments, bands=by_row("x", Moments), cpu_workspace=moments_on_cpu)
+define(bn_moments, gpu_workspace=moments_on_gpu)
 define(bn_normalise, bands=by_row("x", None))
 define(bn_gradient_sums, bands=by_row("grad x", *_SUMS))
 define(bn_input_gradient, bands=by_row("grad x", None))
 define(bn_frozen_input_gradient, bands=by_row("grad", None))
-define(bn_gradient_sums, cuda_workspace=workspace.dense_copies)
-define(bn_frozen_input_gradient, cuda_workspace=lambda node: (4 * node.output.numel, 0))
+define(bn_gradient_sums, gpu_workspace=workspace.dense_copies)
+define(bn_frozen_input_gradient, gpu_workspace=lambda node: (4 * node.output.numel, 0))

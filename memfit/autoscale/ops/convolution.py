@@ -191,7 +191,7 @@ def _blocked(value: Value) -> int:
     )
 
 
-def _on_cuda(node: Node) -> workspace.Bytes:
+def _on_gpu(node: Node) -> workspace.Bytes:
     """cuDNN works on copies in a layout of its own."""
     copies = sum(value.nbytes for value in _maps(node)) + workspace.dense_copies(node)[0]
     return copies, 3 * node.args["weight"].nbytes
@@ -206,7 +206,7 @@ define(
     cpu_slowness=_slowness_on_cpu,
     is_convolution=True,
     cpu_workspace=_on_cpu,
-    cuda_workspace=_on_cuda,
+    gpu_workspace=_on_gpu,
 )
 define("convolution", splits=by_sample("input", 0))
 define(

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import Node, aten
 from memfit.autoscale.ops.spec import spec_of
+from memfit.autoscale.ops.transfers import fetched
 from memfit.autoscale.ops.workspace import Bytes
 
 
@@ -20,7 +21,7 @@ def seconds(node: Node, hardware: Hardware) -> float:
     moved: float = sum(value.nbytes for value in (*node.inputs, *node.results))
     if hardware.kind == "cpu":
         moved *= spec.cpu_slowness(node) if callable(spec.cpu_slowness) else spec.cpu_slowness
-    elif node.target is aten._to_copy and node.args["self"].device != node.output.device:
+    elif node.target in (aten._to_copy, fetched) and node.args["self"].device != node.output.device:
         return node.output.nbytes / hardware.offload_bytes_per_second
     return spec.flops(node) / hardware.flops_per_second + moved / hardware.bytes_per_second
 
@@ -36,7 +37,7 @@ def seconds_per_call(node: Node, hardware: Hardware) -> float:
 
 def workspace(node: Node, hardware: Hardware) -> Bytes:
     spec = spec_of(node)
-    scaling, fixed = (spec.cpu_workspace if hardware.kind == "cpu" else spec.cuda_workspace)(node)
+    scaling, fixed = (spec.cpu_workspace if hardware.kind == "cpu" else spec.gpu_workspace)(node)
     if spec.is_convolution:
         scaling = round(scaling * hardware.convolution_workspace)
     return scaling + node.scratch, fixed

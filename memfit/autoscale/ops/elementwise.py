@@ -18,8 +18,8 @@ define(
     "log_sigmoid_forward log_sigmoid_backward",
     splits=elementwise,
     takes_any_numbers=True,
-    cuda_workspace=workspace.nothing,
+    gpu_workspace=workspace.nothing,
 )
 define("threshold_backward leaky_relu_backward hardtanh_backward", layout=Layout.ELEMENTWISE)
-define("_to_copy", cuda_workspace=workspace.dense_copies)
+define("_to_copy", gpu_workspace=workspace.dense_copies)
 define("log_sigmoid_forward", lower=_log_sigmoid)

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
-from memfit.autoscale.ops.batch_norm import bn_gradient_sums, bn_moments, cast, moments_on_cpu
+from memfit.autoscale.ops.batch_norm import (
+    bn_gradient_sums,
+    bn_moments,
+    cast,
+    moments_on_cpu,
+    moments_on_gpu,
+)
 from memfit.autoscale.ops.reductions import Moments, Sum, merged_moments, statistics_dtype
 from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
@@ -123,7 +129,7 @@ def _widened(node: Node) -> workspace.Bytes:
 
 define("native_group_norm", lower_for_bands=_lower)
 define("native_group_norm_backward", lower_for_bands=_lower_backward)
-_part = partial(define, launches=4, cuda_workspace=workspace.nothing)
+_part = partial(define, launches=4, gpu_workspace=workspace.nothing)
 _part(gn_statistics, gn_coefficients, gn_corrections)
 _part(gn_moments, splits=by_sample("x", 0), bands=by_row("x", Moments), cpu_slowness=3)
 _part(gn_normalise, splits=by_sample("x gain shift", 0), bands=by_row("x", None))
@@ -131,7 +137,9 @@ _part(gn_gradient_sums, splits=by_sample("grad x mean invstd", 0, 0))
 _part(
     gn_input_gradient, splits=by_sample("grad x gain slope shift", 0), bands=by_row("grad x", None)
 )
-define(gn_moments, layout=Layout.REDUCES, cpu_workspace=moments_on_cpu)
+define(
+    gn_moments, layout=Layout.REDUCES, cpu_workspace=moments_on_cpu, gpu_workspace=moments_on_gpu
+)
 define(gn_gradient_sums, bands=by_row("grad x", Sum, Sum), layout=Layout.REDUCES)
 define(
     gn_normalise,
@@ -139,5 +147,5 @@ define(
     layout=Layout.KEEPS,
     cpu_slowness=2,
     cpu_workspace=_widened,
-    cuda_workspace=_widened,
+    gpu_workspace=_widened,
 )

@@ -91,8 +91,8 @@ def _counting(node: Node) -> workspace.Bytes:
 
 
 define(target_weight, splits=by_sample("target", Sum), bands=_target_bands)
-define(target_weight, cpu_workspace=_counting, cuda_workspace=_counting)
-_nll = partial(define, cuda_workspace=workspace.contiguous_copies)
+define(target_weight, cpu_workspace=_counting, gpu_workspace=_counting)
+_nll = partial(define, gpu_workspace=workspace.contiguous_copies)
 _nll("nll_loss_forward nll_loss2d_forward", lower=_lower_nll_loss, splits=_nll_loss)
 _nll("nll_loss_backward nll_loss2d_backward", lower=reads_only_the_shape, splits=_nll_loss_backward)
 define("nll_loss2d_forward nll_loss2d_backward", bands=_nll_loss_bands)
@@ -103,10 +103,10 @@ for _name in [
     "soft_margin_loss",
     "binary_cross_entropy",
 ]:
-    define(f"{_name}*", splits=_elementwise_loss, cuda_workspace=workspace.first_input)
-    define(f"{_name}_backward", lower=_lower_elementwise_backward, cuda_workspace=workspace.nothing)
+    define(f"{_name}*", splits=_elementwise_loss, gpu_workspace=workspace.first_input)
+    define(f"{_name}_backward", lower=_lower_elementwise_backward, gpu_workspace=workspace.nothing)
 define(
     "binary_cross_entropy_with_logits",
     splits=_elementwise_loss,
-    cuda_workspace=lambda node: (3 * node.inputs[0].nbytes, 0),
+    gpu_workspace=lambda node: (3 * node.inputs[0].nbytes, 0),
 )

@@ -32,4 +32,4 @@ def _flops(node: Node) -> int:
 define("mm addmm", splits=_matrix_product, flops=_flops)
 define("bmm", splits=lambda node: [alike(node, 0)], flops=_flops)
 define("baddbmm", splits=_batched_product_and_sum, flops=_flops)
-define("mm addmm bmm baddbmm mv dot vdot", cuda_workspace=workspace.dense_copies)
+define("mm addmm bmm baddbmm mv dot vdot", gpu_workspace=workspace.dense_copies)

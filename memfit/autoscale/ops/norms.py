@@ -24,16 +24,18 @@ def _lower_group_norm(graph: Graph, node: Node) -> Outputs:
 
 
 def _layer_norm(node: Node) -> Iterator[Split]:
+    """It serves RMSNorm too, which lacks the mean and the bias."""
     for axis in range(node.args["input"].ndim - len(node.args["normalized_shape"])):
-        if node.target is aten.native_layer_norm:
-            yield Split({"input": axis}, (axis, axis, axis))
+        if "grad_out" in node.args:
+            cut = dict.fromkeys(node.args.keys() & {"grad_out", "input", "mean", "rstd"}, axis)
+            yield Split(cut, (axis, *[Sum] * (len(node.outputs) - 1)))
         else:
-            yield Split(
-                dict.fromkeys(("grad_out", "input", "mean", "rstd"), axis), (axis, Sum, Sum)
-            )
+            yield Split({"input": axis}, (axis,) * len(node.outputs))
 
 
 define("native_layer_norm*", splits=_layer_norm)
+if hasattr(aten, "_fused_rms_norm_backward"):  # It came with torch 2.9.
+    define("_fused_rms_norm*", splits=_layer_norm, gpu_workspace=workspace.contiguous_copies)
 define("native_group_norm*", lower=_lower_group_norm)
 define("native_group_norm", splits=by_sample("input", 0, 0, 0, count="N"))
 define(
@@ -46,5 +48,5 @@ define(
 )
 define(
     "native_layer_norm* native_group_norm* _weight_norm_interface*",
-    cuda_workspace=workspace.contiguous_copies,
+    gpu_workspace=workspace.contiguous_copies,
 )

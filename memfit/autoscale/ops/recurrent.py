@@ -113,7 +113,7 @@ define(
     splits=_splits,
     chunked_rows=lambda node: node.args["h"].shape[1],
     cpu_workspace=_workspace,
-    cuda_workspace=_workspace,
+    gpu_workspace=_workspace,
 )
 define(lstm_rows, flops=partial(_flops, 1))
 define(lstm_rows_backward, flops=partial(_flops, 4), launches=3)

@@ -60,22 +60,22 @@ _resampling = partial(define, splits=_spatial, cpu_workspace=workspace.dense_cop
 _resampling(
     "avg_pool2d* _adaptive_avg_pool2d* max_pool2d_with_indices* max_pool3d_with_indices*",
     "upsample_nearest2d* upsample_bilinear2d* _upsample_nearest_exact2d*",
-    cuda_workspace=workspace.dense_copies,
+    gpu_workspace=workspace.dense_copies,
 )
 _resampling(
     "avg_pool3d* _adaptive_avg_pool3d* adaptive_max_pool2d* adaptive_max_pool3d*",
     "max_unpool2d max_unpool3d upsample_nearest1d* upsample_nearest3d* upsample_linear1d*",
     "upsample_bicubic2d* upsample_trilinear3d* _upsample_bilinear2d_aa*",
     "_upsample_nearest_exact1d* _upsample_nearest_exact3d*",
-    cuda_workspace=workspace.contiguous_copies,
+    gpu_workspace=workspace.contiguous_copies,
 )
 define(
     "reflection_pad1d* reflection_pad2d* reflection_pad3d*",
     "replication_pad1d* replication_pad2d* replication_pad3d*",
     splits=_spatial,
-    cuda_workspace=workspace.contiguous_copies,
+    gpu_workspace=workspace.contiguous_copies,
 )
-define("grid_sampler_2d* grid_sampler_3d*", splits=_spatial, cuda_workspace=workspace.nothing)
+define("grid_sampler_2d* grid_sampler_3d*", splits=_spatial, gpu_workspace=workspace.nothing)
 define(
     "avg_pool2d_backward avg_pool3d_backward adaptive_max_pool2d_backward",
     "adaptive_max_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward",

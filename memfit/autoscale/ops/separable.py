@@ -28,6 +28,8 @@ def separable(node: Node) -> Iterator[Split]:
     rank = int(re.findall(r"(\d)d", node.name)[0])
     if x.ndim != rank + 2 or not x.dtype.is_floating_point:
         return
+    if x.device.type == "mps" and not private.has_kernel("_embedding_bag", x.device):
+        return  # An older torch could not blend the rows there.
     small, large = (y, x) if "grad_output" in node.args else (x, y)
     for key, before, after in zip(
         _scales(node.args), small.shape[2:], large.shape[2:], strict=False

@@ -180,12 +180,12 @@ def _slice_backward(graph: Graph, node: Node) -> Outputs:
     return [graph.call(overwritten, node.output, self=grad, **node.output.layout)]
 
 
-def _sort_on_cuda(node: Node) -> workspace.Bytes:
+def _sort_on_gpu(node: Node) -> workspace.Bytes:
     """A second buffer of keys, and two of indices."""
     return 2 * node.inputs[0].nbytes + 16 * node.inputs[0].numel, 0
 
 
-_moving = partial(define, cuda_workspace=workspace.nothing)
+_moving = partial(define, gpu_workspace=workspace.nothing)
 _moving("reshape", splits=_reshape, bands=_reshape_bands)
 _moving("permute", splits=_permute)
 _moving("select", splits=_select)
@@ -201,19 +201,19 @@ define("embedding embedding_dense_backward", splits=_embedding)
 define("slice cat", layout=Layout.KEEPS)
 define("slice* slice_scatter", bands=_slice_bands)
 define("slice_backward", lower=_slice_backward)
-define("roll", splits=along_other_axes, cuda_workspace=workspace.first_input)
+define("roll", splits=along_other_axes, gpu_workspace=workspace.first_input)
 define(
     "pixel_shuffle pixel_unshuffle",
     bands=_shuffle_bands,
     splits=_optionally_batched,
-    cuda_workspace=workspace.first_input,
+    gpu_workspace=workspace.first_input,
 )
-define("im2col col2im", splits=_optionally_batched, cuda_workspace=workspace.contiguous_copies)
+define("im2col col2im", splits=_optionally_batched, gpu_workspace=workspace.contiguous_copies)
 define(
     "sort topk",
     splits=along_other_axes,
     cpu_workspace=lambda node: (0, 16 * node.inputs[0].shape[-1]),
 )
-define("sort", cpu_slowness=100, cuda_workspace=_sort_on_cuda)
-define("topk", cpu_slowness=30, cuda_workspace=workspace.first_input)
-define(aten.cat.out, cuda_workspace=workspace.nothing)  # It joins pieces at run time.
+define("sort", cpu_slowness=100, gpu_workspace=_sort_on_gpu)
+define("topk", cpu_slowness=30, gpu_workspace=workspace.first_input)
+define(aten.cat.out, gpu_workspace=workspace.nothing)  # It joins pieces at run time.

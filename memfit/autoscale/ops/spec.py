@@ -46,6 +46,8 @@ class OpSpec:
     bands: rules.SplitRule = rules.whole
     """Further ways to cut one sample into rows. `splits` are tried for that too."""
     lower_for_bands: Callable[[Graph, Node], Outputs] = unchanged
+    takes_any_strides: bool = False
+    """A piece with gaps need not be made dense for it."""
     layout: Layout | None = None
     has_channels_last_kernel: Callable[[Node], bool] = lambda node: True
 
@@ -63,16 +65,17 @@ class OpSpec:
     """The rows that it works through, as many at a time as its argument `chunk` says."""
 
     cpu_workspace: workspace.Rule = workspace.nothing
-    cuda_workspace: workspace.Rule = workspace.unknown
+    gpu_workspace: workspace.Rule = workspace.unknown
 
 
 _UNKNOWN = OpSpec()
-_VIEW = OpSpec(cuda_workspace=workspace.nothing, moves_bytes=False)
+_VIEW = OpSpec(takes_any_strides=True, gpu_workspace=workspace.nothing, moves_bytes=False)
 _POINTWISE = OpSpec(
     takes_any_numbers=True,
+    takes_any_strides=True,
     splits=rules.elementwise,
     layout=Layout.ELEMENTWISE,
-    cuda_workspace=workspace.nothing,
+    gpu_workspace=workspace.nothing,
 )
 _SPECS: dict[Any, dict[str, Any]] = {}
 

@@ -40,33 +40,33 @@ def _norm(node: Node) -> Iterator[Split]:
     return _reducing(reduction if order > 0 else None, node)
 
 
-def _cast_on_cuda(node: Node) -> workspace.Bytes:
+def _cast_on_gpu(node: Node) -> workspace.Bytes:
     """A sum of flags first makes them 8-byte integers. Only 16-bit floats widen on the way."""
     x, y = node.inputs[0], node.output
     widens = x.dtype.is_floating_point and y.dtype == torch.float32
     return 0 if x.dtype == y.dtype or widens else x.numel * y.dtype.itemsize, 0
 
 
-def _define(names: str, reduction: ReductionFactory | None, on_cuda: workspace.Rule) -> None:
-    define(names, splits=partial(_reducing, reduction), cuda_workspace=on_cuda)
+def _define(names: str, reduction: ReductionFactory | None, on_gpu: workspace.Rule) -> None:
+    define(names, splits=partial(_reducing, reduction), gpu_workspace=on_gpu)
 
 
-_define("sum", Sum, _cast_on_cuda)
-_define("mean", Mean, _cast_on_cuda)
-_define("prod", None, _cast_on_cuda)
+_define("sum", Sum, _cast_on_gpu)
+_define("mean", Mean, _cast_on_gpu)
+_define("prod", None, _cast_on_gpu)
 _define("count_nonzero", Sum, lambda node: (9 * node.inputs[0].numel, 0))
 _define("logsumexp", reduced_by(torch.logsumexp), workspace.first_input)
 _define("amax max any", reduced_by(torch.amax), workspace.nothing)
 _define("amin min all", reduced_by(torch.amin), workspace.nothing)
 _define("argmax argmin var std var_mean std_mean", None, workspace.nothing)
-define("linalg_vector_norm", splits=_norm, cuda_workspace=workspace.nothing)
+define("linalg_vector_norm", splits=_norm, gpu_workspace=workspace.nothing)
 define("sum mean", layout=Layout.REDUCES)
 define(
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
     splits=along_other_axes,
     cpu_workspace=workspace.contiguous_copies,
-    cuda_workspace=workspace.contiguous_copies,
+    gpu_workspace=workspace.contiguous_copies,
 )
 define("_softmax _log_softmax", cpu_slowness=2)
-define("_safe_softmax", cuda_workspace=workspace.first_input)
-define("cumsum", splits=along_other_axes, cuda_workspace=workspace.contiguous_copies)
+define("_safe_softmax", gpu_workspace=workspace.first_input)
+define("cumsum", splits=along_other_axes, gpu_workspace=workspace.contiguous_copies)

@@ -1,6 +1,6 @@
 """Rules for the memory that an operator takes inside a call, and that no value shows.
 
-Those for the CPU are measured. Those for CUDA follow torch's kernels.
+Those for the CPU are measured. Those for a GPU follow torch's CUDA kernels.
 """
 
 from collections.abc import Callable

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from memfit.autoscale.ir.graph import Graph, Node, Value, values_in
 from memfit.autoscale.ops.rules import Split, tensor_arguments
+from memfit.autoscale.ops.spec import spec_of
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Partition:
         return [
             key
             for key, value in tensor_arguments(node).items()
-            if not (node.view or node.pointwise)
+            if not spec_of(node).takes_any_strides
             and value.dense
             and not self.lies_together(value, rows.get(key))
         ]

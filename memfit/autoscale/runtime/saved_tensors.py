@@ -48,7 +48,7 @@ class Offloader:
         return copy
 
     def _can_store(self, tensor: Tensor) -> bool:
-        # A CUDA operator may save a host tensor, such as an index.
+        # A GPU's operator may save a host tensor, such as an index.
         if tensor.device != self._store.device or tensor.is_nested or tensor.is_complex():
             return False
         dense = tensor.permute(Value.of(tensor).order).is_contiguous()

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.autoscale.device.host import host_memory
+from memfit.autoscale.device.host import host_memory, pinnable_bytes, processes_here
+from memfit.autoscale.device.memory import copies_in_background, host_bytes, memory_of
+from memfit.autoscale.device.streams import side_stream, working_on
 from memfit.autoscale.errors import OffloadError
 from memfit.autoscale.plan import format_bytes
 
@@ -189,27 +191,44 @@ def _parts(region: _Region, offset: int, data: Tensor) -> Iterator[tuple[Tensor,
         start += len(host)
 
 
-class HostStore(Store):
-    """Pinned memory up to a quarter of the host's, then pageable memory.
+class _PageableSlabs(list[Tensor]):
+    """Those that are free. They outlast a step, since fresh pages would have to be faulted in."""
 
-    On CUDA, writes and reads ahead run on a stream of their own, beside the work. The host never
-    waits for one.
+
+_pageable: "weakref.WeakValueDictionary[torch.device, _PageableSlabs]" = (
+    weakref.WeakValueDictionary()
+)
+"""A device's stores share them, and they go when the last of those stores does."""
+
+
+class HostStore(Store):
+    """Pinned memory as far as the host can spare it, and then pageable memory.
+
+    Writes and reads ahead run on a stream of their own, beside the work, if the device has one.
+    The host waits only for copies to and from pageable memory.
     """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._pinnable = host_memory()[1] // 4 // _processes_here()
+        self._in_background = copies_in_background(device) and memory_of(device) is not None
+        self._pinnable = pinnable_bytes() if self._in_background else 0
         self._slabs: weakref.WeakValueDictionary[int, _Slab] = weakref.WeakValueDictionary()
         self._spare: list[Tensor] = []
+        self._pageable = _pageable.setdefault(device, _PageableSlabs())
         self._in_flight: Tensor | None = None
         self._is_busy = False
 
     @cached_property
-    def _stream(self) -> Any:
-        return torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+    def _stream(self) -> torch.Stream | None:
+        return side_stream(self.device) if self._in_background else None
+
+    @property
+    def _work(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.device)
 
     def require(self, size: int) -> None:
-        if size > (free := host_memory()[0] // _processes_here()):
+        free = host_memory()[0] // processes_here() + len(self._pageable) * _SLAB_BYTES
+        if size > free:
             raise OffloadError(
                 f"the plan would keep {format_bytes(size)} in host memory, where "
                 f"{format_bytes(free)} are free; {_MORE_MEMORY}"
@@ -218,18 +237,17 @@ class HostStore(Store):
     def reserve(self, size: int) -> _Region:
         region = []
         while size:
-            slab = self._slab_with_room() or _pageable(size)
+            slab = self._slab_with_room()
             region.append((slab, slab.cut(size)))
             size -= len(region[-1][1])
         return region
 
-    def _slab_with_room(self) -> _Slab | None:
+    def _slab_with_room(self) -> _Slab:
         for slab in self._slabs.values():
             if slab.used < _SLAB_BYTES:
                 return slab
-        memory = self._spare.pop() if self._spare else self._pin()
-        if memory is None:
-            return None
+        pinned = self._spare.pop() if self._spare else self._pin()
+        memory = self._unpinned() if pinned is None else pinned
         slab = self._slabs[id(memory)] = _Slab(memory)
         weakref.finalize(slab, self._take_back, memory)
         return slab
@@ -238,20 +256,30 @@ class HostStore(Store):
         if (len(_pinned) + 1) * _SLAB_BYTES > self._pinnable:
             return None
         try:
-            memory = torch.empty(_SLAB_BYTES, dtype=torch.uint8, pin_memory=True)
+            memory = host_bytes(_SLAB_BYTES, pinned=True)
         except RuntimeError:  # WSL refuses early, and would refuse again.
             self._pinnable = 0
             return None
         _pinned[id(memory)] = memory
         return memory
 
+    def _unpinned(self) -> Tensor:
+        with suppress(IndexError):
+            return self._pageable.pop()
+        if host_memory()[0] < _SLAB_BYTES:
+            raise OffloadError(f"host memory is full; {_MORE_MEMORY}")
+        return host_bytes(_SLAB_BYTES)
+
     def _take_back(self, memory: Tensor) -> None:
         """Torch would pin more while a copy from this slab is pending, so a step reuses its own.
 
-        That is safe, as a write waits for all earlier work. Between steps, slabs go back to torch.
+        That is safe, as a write waits for all earlier work. Between steps, pinned slabs go back to
+        torch, which keeps them for the next.
         """
         self._slabs.pop(id(memory), None)
-        self._spare = [*self._spare, memory] if list(self._slabs.values()) else []
+        (self._spare if id(memory) in _pinned else self._pageable).append(memory)
+        if not list(self._slabs.values()):
+            self._spare = []
 
     def write(self, region: _Region, offset: int, tensor: Tensor) -> None:
         if self._stream is None:
@@ -259,31 +287,31 @@ class HostStore(Store):
                 host.copy_(data)
             return
         self.flush()
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._stream.wait_stream(self._work)  # The work may still be making that tensor.
         self._in_flight, self._is_busy = _bytes_of(tensor), True
-        with torch.cuda.stream(self._stream):
+        with working_on(self._stream):
             for host, data in _parts(region, offset, self._in_flight):
-                host.copy_(data, non_blocking=True)
+                host.copy_(data, non_blocking=host.is_pinned())
 
     def read(self, region: _Region, offset: int, tensor: Tensor) -> None:
         self.flush()
         for host, data in _parts(region, offset, _bytes_of(tensor)):
-            data.copy_(host, non_blocking=self._stream is not None)
+            data.copy_(host, non_blocking=self._stream is not None and host.is_pinned())
 
     def read_ahead(self, region: _Region, spans: Spans, blank: Blank) -> Callable[[], Tensor]:
         if self._stream is None:
             return partial(self.read_all, region, spans, blank)
-        tensor, work = blank(), torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(work)  # Earlier work may still be using that memory.
+        tensor = blank()
+        self._stream.wait_stream(self._work)  # Earlier work may still be using that memory.
         self._is_busy = True
-        with torch.cuda.stream(self._stream):
+        with working_on(self._stream):
             for offset, part in _filling(spans, tensor):
                 for host, data in _parts(region, offset, part):
-                    data.copy_(host, non_blocking=True)
+                    data.copy_(host, non_blocking=host.is_pinned())
         arrived = self._stream.record_event()
 
         def finish() -> Tensor:
-            work.wait_event(arrived)
+            self._work.wait_event(arrived)
             return tensor
 
         return finish
@@ -291,16 +319,6 @@ class HostStore(Store):
     def flush(self) -> None:
         # Once the work is ordered after the copy, the allocator may reuse the memory at once.
         # With `record_stream` it could not until the host, which runs ahead, saw the copy done.
-        if self._is_busy:
-            torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        if self._stream is not None and self._is_busy:
+            self._work.wait_stream(self._stream)
             self._in_flight, self._is_busy = None, False
-
-
-def _processes_here() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def _pageable(size: int) -> _Slab:
-    if size > host_memory()[0]:
-        raise OffloadError(f"host memory is full; {_MORE_MEMORY}")
-    return _Slab(torch.empty(size, dtype=torch.uint8))

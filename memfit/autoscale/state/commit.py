@@ -44,7 +44,8 @@ def _buffer_faults(pairs: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
 
 def _unscale(gradients: list[Tensor], scale: float) -> Tensor:
     """Divide a group by `scale`, in place. Returns a flag that is set if any is not finite."""
-    if gradients[0].dtype != torch.bfloat16:  # CUDA lacks the fused kernel for it.
+    is_fused = private.has_kernel("_amp_foreach_non_finite_check_and_unscale_", gradients[0].device)
+    if is_fused and gradients[0].dtype != torch.bfloat16:  # GPUs lack the fused kernel for bf16.
         return private.unscale_and_check(gradients, scale)
     if scale != 1:
         for gradient in gradients:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from memfit.autoscale.device import cuda
+from memfit.autoscale.device.memory import has_fast_bf16
+
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = (None, "auto", *_DTYPES)
 
@@ -14,10 +17,9 @@ def autocast_dtype(precision: str | None, device: torch.device) -> torch.dtype |
         return torch.get_autocast_dtype(device.type) if enabled else None
     if precision != "auto":
         return _DTYPES[precision]
-    if device.type != "cuda":  # Most processors emulate 16-bit arithmetic, slowly.
-        return None
-    major, _ = torch.cuda.get_device_capability(device)
-    return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else None
+    if device.type == "cuda":
+        return cuda.fastest_16_bits(device)
+    return torch.bfloat16 if has_fast_bf16(device) else None
 
 
 @dataclass

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale.device.card import Card, card_of
+from memfit.autoscale.device.accelerator import Accelerator, accelerator_of
 from memfit.autoscale.device.hardware import CPU, GPU, Hardware
+from memfit.autoscale.device.memory import copies_in_background
 from memfit.autoscale.device.torch_private import own_parameters, run_backward, tree_map_only
 from memfit.autoscale.state.batch import map_tensors, tensors_in
 from memfit.autoscale.state.shard import Shard
@@ -33,15 +34,15 @@ class Step:
     """Set if other processes hold the rest of the batch."""
 
     @property
-    def card(self) -> Card | None:
-        return card_of(self.device) if self.device.type == "cuda" else None
+    def accelerator(self) -> Accelerator | None:
+        return accelerator_of(self.device)
 
-    @property
-    def hardware(self) -> Hardware:
-        if not self.card:
+    def hardware(self, budget: int | None) -> Hardware:
+        """On a GPU this may measure it, inside the budget."""
+        if not self.accelerator:
             return CPU if self.device.type == "cpu" else GPU
         weights = (p.dtype for p in self.model.parameters() if p.is_floating_point())
-        return self.card.hardware(self.autocast or next(weights, torch.float32))
+        return self.accelerator.hardware(self.autocast or next(weights, torch.float32), budget)
 
     @property
     def is_real(self) -> bool:
@@ -95,9 +96,9 @@ class Step:
         return loss, tree_map_only(Tensor, Tensor.detach, extras)
 
     def _fetched(self, batch: Any) -> Any:
-        # A training step ends by waiting for the card, so the caller cannot reuse the batch's
+        # A training step ends by waiting for the GPU, so the caller cannot reuse the batch's
         # memory too early. A copy to the host must block, or its result would be read too early.
-        non_blocking = self.loss_fn is not None and self.device.type == "cuda"
+        non_blocking = self.loss_fn is not None and copies_in_background(self.device)
         return _moved(batch, self.device, non_blocking)
 
     def _autocast(self, dtype: torch.dtype | None) -> torch.autocast:

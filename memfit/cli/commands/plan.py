@@ -11,7 +11,7 @@ from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
 from memfit.data.geometry import shown
 from memfit.training.cards import ASSUMED_SIZE, cards_table, on_card, survey_cards
-from memfit.training.devices import choose_device, describe_device, parse_device
+from memfit.training.devices import choose_device, count_of, describe_device, parse_device
 from memfit.training.planning import Planning
 from memfit.training.processes import Processes
 from memfit.training.reporting import say
@@ -34,7 +34,7 @@ def _plan_stage(config: Config) -> dict[str, Any]:
     deadline = time.monotonic() + config.plan.seconds
     workload, assumed = workload_without_data(config.recipe())
     device = parse_device(config.device)
-    is_estimate = device.type == "cuda" and device.index >= torch.cuda.device_count()
+    is_estimate = device.type == "cuda" and device.index >= count_of("cuda")
 
     def planning_on(place: torch.device) -> Planning:
         for module in (workload.model, workload.loss_fn):
@@ -47,7 +47,9 @@ def _plan_stage(config: Config) -> dict[str, Any]:
         card = f"cuda of {ASSUMED_SIZE} GB" if sized else "cuda"
         say(f"Device: {card}. An estimate, with no GPU here.")
     else:
-        device = choose_device(config.device) if device.type == "cuda" else device
+        device = (
+            device if device.type == "cpu" else choose_device(config.device, config.train.dtype)
+        )
         say(f"Device: {describe_device(device)}")
     train = config.train
     say(f"Recipe: batch {train.batch_size}, crop {shown(workload.crop)}, {train.precision}")

@@ -21,7 +21,7 @@ from memfit.training.trackers import require_installed
 
 
 def train(config: Config, run_dir: Path) -> dict[str, Any]:
-    device = choose_device(config.device)
+    device = choose_device(config.device, config.train.dtype)
     require_installed(config.loggers)
     processes = join(device)
     with processes.stopping_together():

@@ -56,7 +56,7 @@ def _path(given: str | None, default: Path) -> Path:
 
 
 def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
-    device, split = choose_device(config.device), config.eval.split or "val"
+    device, split = choose_device(config.device, config.train.dtype), config.eval.split or "val"
     path = output_file(_path(config.output, run_dir), [".json"], "eval.json")
     if config.uses_weights_alone and not config.input:  # No page of the set is the model's own.
         config.input = config.data.root
@@ -86,7 +86,7 @@ def predict(config: Config, run_dir: Path) -> None:
     source, output = _path(config.input, run_dir), _path(config.output, run_dir / "predictions")
     if not source.exists():
         raise UserError(f"input: {source} does not exist. Check the path.")
-    model, _ = _trained(config, run_dir, choose_device(config.device))
+    model, _ = _trained(config, run_dir, choose_device(config.device, config.train.dtype))
     for notice in model.recipe.predict(model, source, output, _predictors(config, model)):
         say(notice)
 

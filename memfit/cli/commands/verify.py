@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import torch
+
 from memfit.cli.commands.check import workload_without_data
 from memfit.cli.schema import Config
 from memfit.data.geometry import shown
@@ -19,7 +21,7 @@ def verify(config: Config, run_dir: Path) -> None:
 
 def _verify_stage(config: Config) -> None:
     workload, _ = workload_without_data(config.recipe())
-    device = choose_device(config.device)
+    device = choose_device(config.device, torch.float64)
     trial = Verification(workload, device, config.train, config.optim, config.memory)
     name = type(workload.network).__name__
     say(f"{name} in float64, batch {trial.batch_size}, {shown(trial.crop)}")
