@@ -14,7 +14,6 @@ from typing import Any
 from benchmarks.cases import CITYSCAPES, Problem
 from benchmarks.replay import planned, replay
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.device.card import PAGE_BYTES
 from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, FIXED_SEGMENTS, GPU
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.ir.graph import node_of_call
@@ -22,6 +21,7 @@ from memfit.autoscale.ops import cost
 from memfit.autoscale.state.batch import tensors_in
 
 MIB = 2**20
+PAGE_BYTES = EXPANDABLE_SEGMENTS.page_bytes
 _STEPS = 3
 _CASES = [
     *((CITYSCAPES, budget) for budget in (8e9, 4e9, 2e9, 1.6e9)),

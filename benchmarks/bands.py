@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks import measure
 from benchmarks.cases import Problem, Stepper, Variant
+from benchmarks.devices import default_device
 from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from benchmarks.pages import PageProblem
 from memfit.autoscale.estimate import CudaEstimator
@@ -191,7 +192,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sides", type=int, nargs="+", default=[1024, 2048, 4096, 8192])
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for the growth")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=default_device())
     args = parser.parse_args()
     sys.exit(0 if parts[args.part](args) else "A target was missed.")
 

@@ -3,10 +3,9 @@
 import argparse
 import sys
 
-import torch
-
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
+from benchmarks.devices import default_device
 
 MIB = 2**20
 _SHARES_OF_THE_PLAIN_PEAK = (1 / 2, 1 / 3, 1 / 5, 1 / 8)
@@ -18,14 +17,15 @@ def main() -> int:
     parser.add_argument("--models", choices=MODELS, nargs="+", default=list(MODELS))
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--size", type=int, default=384)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=default_device())
+    parser.add_argument("--precision", choices=["bf16", "fp16"])
     args = parser.parse_args()
 
     print("| Model | Budget, MiB | Predicted | Measured | Error | Offloaded | Planning, s |")
     print("|---|---|---|---|---|---|---|")
     misses = 0
     for model in args.models:
-        problem = Problem(model, args.batch, args.size, args.device)
+        problem = Problem(model, args.batch, args.size, args.device, args.precision)
         context = measure.context_bytes(problem)
         plain = measure.predicted_plain_peak(problem) - context
         for share in _SHARES_OF_THE_PLAIN_PEAK:

@@ -11,6 +11,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.devices import device_named
 from memfit import Autoscaler, wrap
 from memfit.autoscale.ir.graph import Value
 from memfit.autoscale.runtime.stores import FileStore
@@ -53,7 +54,7 @@ class Problem:
 
     def build(self) -> nn.Module:
         torch.manual_seed(0)
-        return MODELS[self.model]().to(self.device)
+        return MODELS[self.model]().to(device_named(self.device))
 
     def data(self) -> tuple[Tensor, Tensor]:
         """On the host, as a loader gives it."""

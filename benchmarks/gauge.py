@@ -5,32 +5,34 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.devices import device_named
 from memfit.autoscale.device.host import read_counter
+from memfit.autoscale.device.memory import memory_of
 
 # glibc returns each freed tensor to the system, so that the resident size is what is live.
 FOR_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
 
-class CardGauge:
+class GpuGauge:
     def __init__(self, device: str) -> None:
-        self._device = device
+        self._memory = memory_of(device_named(device))
 
     def start(self, held: int = 0) -> None:
         gc.collect()
-        torch.cuda.empty_cache()
+        self._memory.empty_cache()
         self.reset_peak()
 
     def reset_peak(self) -> None:
-        torch.cuda.reset_peak_memory_stats(self._device)
+        self._memory.reset_peak()
 
     def live(self) -> int:
-        return torch.cuda.memory_allocated(self._device)
+        return self._memory.allocated()
 
     def live_peak(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device)
+        return self._memory.statistic("allocated_bytes.all.peak")
 
     def peak(self) -> int:
-        return torch.cuda.max_memory_reserved(self._device)
+        return self._memory.peak_reserved()
 
 
 class HostGauge:
@@ -54,11 +56,11 @@ class HostGauge:
     live_peak = peak
 
 
-Gauge = CardGauge | HostGauge
+Gauge = GpuGauge | HostGauge
 
 
 def gauge_for(device: str) -> Gauge:
-    return HostGauge() if device == "cpu" else CardGauge(device)
+    return HostGauge() if device == "cpu" else GpuGauge(device)
 
 
 def bytes_of(model: torch.nn.Module) -> int:

@@ -13,11 +13,12 @@ from unittest import mock
 import torch
 
 from benchmarks.cases import Problem, Stepper, Variant
+from benchmarks.devices import device_named
 from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from memfit.autoscale import Plan
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.device.calibration import synchronize
-from memfit.autoscale.device.hardware import GPU
+from memfit.autoscale.device.accelerator import accelerator_of
+from memfit.autoscale.device.memory import synchronize
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.state.batch import tensors_in
@@ -66,7 +67,7 @@ def memory(problem: Problem, variant: Variant) -> Memory:
 
 
 def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Time]:
-    """Interleaved on a CPU. On a card each is alone, or the others would count against its cap."""
+    """Interleaved on a CPU. On a GPU each is alone, or the others would count against its cap."""
     groups = [variants] if problem.device == "cpu" else [[variant] for variant in variants]
     return [
         time
@@ -76,13 +77,27 @@ def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Ti
 
 
 def predicted_plain_peak(problem: Problem) -> int:
+    return _off_the_gpu(_predicted_plain_peak, problem)
+
+
+def _off_the_gpu(function: Callable[[Problem], int], problem: Problem) -> int:
+    """This process takes no GPU memory, which the measuring ones would count as their context."""
+    return function(problem) if problem.device == "cpu" else in_fresh_process({}, function, problem)
+
+
+def _predicted_plain_peak(problem: Problem) -> int:
     step = Stepper(problem, Variant("memfit", {"budget": "1TB"}), problem.build())
     return step.auto.prepare(*problem.data()).plain_peak_bytes
 
 
 def context_bytes(problem: Problem) -> int:
     """What a budget covers and a GPU's reserved bytes leave out."""
-    return GPU.context_bytes if problem.device != "cpu" else 0
+    return _off_the_gpu(context_here, problem)
+
+
+def context_here(problem: Problem) -> int:
+    accelerator = accelerator_of(device_named(problem.device))
+    return accelerator.hardware(torch.float32).context_bytes if accelerator else 0
 
 
 def gradient_error(problem: Problem, variant: Variant) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import memfit
 from benchmarks import commands, measure
 from benchmarks.cases import Problem, Stepper, Variant
+from benchmarks.devices import default_device
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
 from memfit.pages.targets import PageLoss
 
@@ -97,7 +98,7 @@ def fine_tuning(data: Path, weights: Path, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=["step", "accuracy", "fine-tuning"])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=default_device())
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
     parser.add_argument("--steps", type=int, default=700)
     parser.add_argument("--seed", type=int, default=0)

@@ -11,7 +11,7 @@ from torch import Tensor
 from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.driver import plan_cache
 from memfit.autoscale.driver.choice import Choice
-from memfit.autoscale.estimate import CudaEstimator, fake_card
+from memfit.autoscale.estimate import CudaEstimator, fake_gpu
 from memfit.autoscale.runtime import staged
 from memfit.autoscale.runtime.stores import Store
 
@@ -67,7 +67,7 @@ def replay(step: Planned, watch: AbstractContextManager) -> list[Tensor]:
     mode = next(tensor for tensor in step.inputs.values() if tensor.is_cuda).fake_mode
     inputs = {slot: t if t.is_cuda else mode.from_tensor(t) for slot, t in step.inputs.items()}
     statistics = mock.patch.object(torch, "batch_norm_update_stats", _statistics)
-    with fake_card.inserted(), mode, statistics, watch:
+    with fake_gpu.inserted(), mode, statistics, watch:
         return next(step.choice.route.run_on(step.tape, inputs))
 
 

@@ -2,10 +2,9 @@
 
 import argparse
 
-import torch
-
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
+from benchmarks.devices import default_device
 
 MIB = 2**20
 _BATCHES_AND_SIZES = (4, 256), (40, 256), (4, 810)
@@ -14,7 +13,7 @@ _BATCHES_AND_SIZES = (4, 256), (40, 256), (4, 810)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="hardnet")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=default_device())
     args = parser.parse_args()
     print("| Batch | Plain, MiB | Smallest plan | Planning, s | With offload | Planning, s |")
     print("|---|---|---|---|---|---|")

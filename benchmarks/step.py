@@ -14,6 +14,7 @@ import torch
 
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
+from benchmarks.devices import default_device
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.runtime.staged import StagedRoute
 
@@ -128,7 +129,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--models", choices=MODELS, nargs="+", default=["hardnet"])
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--size", type=int, default=512)
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=default_device())
     parser.add_argument("--precision", choices=["bf16", "fp16"])
     shares = "budgets, as the number of times they are below the plain step's measured peak"
     parser.add_argument("--less", type=float, nargs="*", help=shares)

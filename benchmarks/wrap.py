@@ -3,10 +3,9 @@
 import argparse
 import sys
 
-import torch
-
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
+from benchmarks.devices import default_device
 
 _LESS, _MOST_TIME = 3, 1.15
 
@@ -14,7 +13,7 @@ _LESS, _MOST_TIME = 3, 1.15
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="hardnet")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--device", default=default_device())
     args = parser.parse_args()
     problem = Problem(args.model, 16, 512, args.device)
     plain = measure.memory(problem, Variant("plain")).peak

@@ -1,11 +1,12 @@
 """The Cityscapes step under budgets, recovery from a real shortage, and the host's waits."""
 
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,43 +14,55 @@ from torch import Tensor
 from benchmarks import measure
 from benchmarks.cases import CITYSCAPES, Problem, Variant
 from benchmarks.gauge import bytes_of
-from benchmarks.verdict.checks import Check, NotApplicableError, Result, Setup, memfits_warnings
+from benchmarks.verdict.checks import (
+    PASSED,
+    Check,
+    NotApplicableError,
+    Result,
+    Setup,
+    memfits_warnings,
+    titled,
+)
 from memfit import Autoscaler, BudgetError
-from memfit.autoscale.device.calibration import synchronize
-from memfit.autoscale.device.card import card_of
 from memfit.autoscale.device.host import read_counter
+from memfit.autoscale.device.memory import synchronize
 from memfit.autoscale.plan import format_bytes
+from memfit.autoscale.state import commit
 
 _GIGABYTES = 8, 4, 2, 1
 _SMALL_UNIT = 20 * 10**6
 
 
 def checks(setup: Setup) -> dict[str, Check]:
-    context = measure.context_bytes(_problem(setup))
-    sizes = [context + n * _SMALL_UNIT if setup.small else n * 10**9 for n in _GIGABYTES]
-    found: dict[str, Check] = {format_bytes(size): partial(_budget, size) for size in sizes}
-    return found | {"recovery": _recovery, "waits": _waits}
+    found: dict[str, Check] = {}
+    for precision in setup.precisions:
+        for count in _GIGABYTES:
+            size = count * (_SMALL_UNIT if setup.small else 10**9)
+            found[titled(format_bytes(size), precision)] = partial(_budget, size, precision)
+    return found | {
+        "a GPU that is nearly full": _nearly_full,
+        "recovery": _recovery,
+        "waits": partial(_waits, {}),
+        "waits, in bands": partial(_waits, {"bands": 4}),
+    }
 
 
-def _problem(setup: Setup) -> Problem:
-    problem = replace(CITYSCAPES, device=setup.device)
+def _problem(precision: str | None, setup: Setup) -> Problem:
+    problem = replace(CITYSCAPES, device=setup.device, precision=precision)
     return replace(problem, model="unet", batch=8, size=96) if setup.small else problem
 
 
-def loaded(problem: Problem) -> list[Tensor]:
-    """As a loader gives it: on the host, and pinned for a card."""
-    return [t if problem.device == "cpu" else t.pin_memory() for t in problem.data()]
-
-
-def _budget(budget: int, setup: Setup) -> Result:
+def _budget(budget: int, precision: str | None, setup: Setup) -> Result:
     """A budget that is refused before the first step is replaced by the one that is offered."""
-    if setup.is_cuda and budget > (free := card_of(torch.device(setup.device)).available):
-        raise NotApplicableError(f"the card has {format_bytes(free)} free")
+    problem = _problem(precision, setup)
+    budget += measure.context_here(problem) if setup.small else 0
+    if setup.accelerator and budget > (free := setup.accelerator.largest_budget):
+        raise NotApplicableError(f"the GPU has {format_bytes(free)} free")
     try:
-        return _train(budget, setup)
+        return _train(budget, problem, setup)
     except _RefusedError as error:
         (minimum,) = error.args
-    result = _train(minimum, setup)
+    result = _train(minimum, problem, setup)
     summary = f"refused for the {format_bytes(minimum)} that it needs, in which: {result.summary}"
     return replace(result, summary=summary, figures=result.figures | {"refused_bytes": budget})
 
@@ -58,13 +71,16 @@ class _RefusedError(Exception):
     pass
 
 
-def _train(budget: int, setup: Setup) -> Result:
+def _train(budget: int, problem: Problem, setup: Setup) -> Result:
     """Many steps with their updates, so that fragmentation shows."""
-    problem, gauge = _problem(setup), setup.gauge()
+    gauge = setup.gauge()
     measure.warm_up(problem, Variant("memfit"))
-    model, batch, steps = problem.build(), loaded(problem), 2 if setup.small else 20
+    model, batch = problem.build(), setup.loaded(problem.data())
+    steps, retries = 2 if setup.small else 20, _retries(setup)
     optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, weight_decay=5e-4)
-    auto = Autoscaler(model, problem.loss, budget=budget, optimizer=optimizer)
+    auto = Autoscaler(
+        model, problem.loss, budget=budget, optimizer=optimizer, precision=problem.precision
+    )
     gauge.start(held=bytes_of(model))
     with memfits_warnings() as faults:
         try:
@@ -77,48 +93,71 @@ def _train(budget: int, setup: Setup) -> Result:
             optimizer.step()
             optimizer.zero_grad()
         synchronize(torch.device(setup.device))
-    seconds, context = (time.perf_counter() - start) / steps, measure.context_bytes(problem)
+    seconds, retries = (time.perf_counter() - start) / steps, _retries(setup) - retries
+    context = setup.accelerator.context if setup.accelerator else 0
     peak, live = gauge.peak() + context, gauge.live_peak() + context
     if peak > budget:
         faults.append("the budget is exceeded")
     summary = (
         f"peak {format_bytes(peak)}, live {format_bytes(live)}, predicted "
-        f"{format_bytes(plan.peak_bytes)}; {seconds:.2f} s a step; {plan.means}"
+        f"{format_bytes(plan.peak_bytes)}; {seconds:.2f} s a step; the allocator emptied its "
+        f"cache {retries} times; {plan.means}"
     )
     figures = {"budget_bytes": budget, "peak_bytes": peak, "live_bytes": live, "steps": steps}
-    figures |= {"seconds_a_step": seconds, "plan": plan.as_dict()}
+    figures |= {"seconds_a_step": seconds, "num_alloc_retries": retries, "plan": plan.as_dict()}
     return Result.judged(summary, figures, list(dict.fromkeys(faults)))
+
+
+def _retries(setup: Setup) -> int:
+    """At its cap, torch's allocator waits for the GPU and empties its cache before it fails."""
+    return setup.accelerator.memory.statistic("num_alloc_retries") if setup.accelerator else 0
+
+
+def _nearly_full(setup: Setup) -> Result:
+    """A budget above what is free must leave the driver room for the kernels that it loads."""
+    if not (accelerator := setup.accelerator):
+        raise NotApplicableError("only a GPU's budget is cut to what is free")
+    problem, left = _problem(None, setup), 2 * _SMALL_UNIT if setup.small else 3 * 10**9
+    setup.gauge().start()
+    taken = max(0, accelerator.memory.free_and_total()[0] - left)
+    _ballast = torch.empty(taken, dtype=torch.uint8, device=setup.device)
+    auto, batch = Autoscaler(problem.build(), problem.loss, budget="1TB"), problem.data()
+    with memfits_warnings() as said:
+        for _ in range(2):
+            auto.backward(*batch)
+    faults = [message for message in said if "Keeping to" not in message]
+    summary = f"with {format_bytes(left)} free: {auto.plan.means}"
+    return Result.judged(summary, {"plan": auto.plan.as_dict()}, faults)
 
 
 @contextmanager
 def _only(spare: int, setup: Setup) -> Iterator[None]:
     """The allocator really fails past `spare` more bytes, and memfit is not told."""
     setup.gauge().start()
-    if setup.is_cuda:
-        total = torch.cuda.get_device_properties(setup.device).total_memory
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
-        undo = partial(torch.cuda.set_per_process_memory_fraction, 1.0)
-    else:
-        import resource  # Linux alone gets here.
+    if accelerator := setup.accelerator:
+        with accelerator.capped(accelerator.memory.reserved() + spare):
+            yield
+        return
+    import resource  # Linux alone gets here.
 
-        before = resource.getrlimit(resource.RLIMIT_DATA)
-        limit = read_counter("/proc/self/status", "VmData") + spare
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
-        undo = partial(resource.setrlimit, resource.RLIMIT_DATA, before)
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = read_counter("/proc/self/status", "VmData") + spare
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))
     try:
         yield
     finally:
-        undo()
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def _recovery(setup: Setup) -> Result:
+    setup.require("float64")
     problem = Problem("unet", 8, 64 if setup.small else 192, setup.device)
     twin, model = problem.build().double(), problem.build().double()
     images, masks = problem.data()
     problem.loss(twin(images.to(setup.device).double()), masks.to(setup.device)).backward()
     auto, images = Autoscaler(model, problem.loss), images.double()
     first = auto.prepare(images, masks)
-    spare = (first.peak_bytes - measure.context_bytes(problem)) // 2
+    spare = (first.peak_bytes - measure.context_here(problem)) // 2
     with _only(spare, setup), memfits_warnings() as said:
         auto.backward(images, masks)
 
@@ -136,18 +175,23 @@ def _recovery(setup: Setup) -> Result:
     return Result.judged(summary, figures, faults)
 
 
-def _waits(setup: Setup) -> Result:
-    if not setup.is_cuda:
-        raise NotApplicableError("the host waits only for a card")
-    problem = Problem("unet", 8, 128, setup.device, bootstrapped=True)
-    auto, batch = Autoscaler(problem.build(), problem.loss, budget="min"), loaded(problem)
-    auto.backward(*batch)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
+def _waits(options: dict[str, Any], setup: Setup) -> Result:
+    """Any wait but the step's last raises. A warning under `torch.ops` would miss `warnings`."""
+    set_mode = getattr(torch.get_device_module(setup.device), "set_sync_debug_mode", None)
+    if set_mode is None:
+        raise NotApplicableError("torch reports no waits for this device")
+    problem, read = Problem("unet", 8, 128, setup.device, bootstrapped=True), commit._read
+    auto = Autoscaler(problem.build(), problem.loss, budget="min", **options)
+    auto.backward(*(batch := setup.loaded(problem.data())))
+
+    def last_wait(numbers: list[Tensor]) -> list[float]:
+        set_mode("default")
+        return read(numbers)
+
+    try:
+        with mock.patch.object(commit, "_read", last_wait):
+            set_mode("error")
             auto.backward(*batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    places = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchroniz" in str(w.message)]
-    faults = [] if len(places) == 1 else ["a staged step should wait once"]
-    return Result.judged(f"{len(places)} in {auto.plan.means}", {"waits": places}, faults)
+    finally:
+        set_mode("default")
+    return Result(PASSED, f"one, in {auto.plan.means}", {"plan": auto.plan.as_dict()})

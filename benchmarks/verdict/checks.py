@@ -4,7 +4,7 @@ import logging
 import multiprocessing
 import os
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -12,10 +12,16 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
+from benchmarks.devices import device_named
 from benchmarks.gauge import FOR_MEMORY, Gauge, gauge_for
+from memfit.autoscale.device.accelerator import Accelerator, accelerator_of
+from memfit.autoscale.device.memory import copies_in_background, has_float64
+from memfit.autoscale.state.precision import autocast_dtype
 
 PASSED, FAILED, SKIPPED, MEASURED = "passed", "FAILED", "skipped", "measured"
+_WEIGHT_BYTES = (1 << 20) + 1
 
 
 @dataclass(frozen=True)
@@ -26,11 +32,34 @@ class Setup:
     """The figures of the part's checks so far."""
 
     @property
-    def is_cuda(self) -> bool:
+    def is_gpu(self) -> bool:
         return self.device != "cpu"
 
+    @property
+    def accelerator(self) -> Accelerator | None:
+        return accelerator_of(torch.device(self.device))
+
+    @property
+    def precisions(self) -> tuple[str | None, ...]:
+        """Memory and speed are checked in these. Every GPU in use computes in fp16."""
+        return (None, "fp16") if self.is_gpu else (None,)
+
+    def require(self, precision: str | None) -> None:
+        device = torch.device(self.device)
+        if precision == "float64" and not has_float64(device):
+            raise NotApplicableError("the GPU has no float64")
+        if precision == "bf16" and self.is_gpu and autocast_dtype("auto", device) != torch.bfloat16:
+            raise NotApplicableError("the GPU has no bf16 of its own")
+
+    def loaded(self, batch: Iterable[Tensor]) -> list[Tensor]:
+        """Return it as a loader gives it: on the host, and pinned for a GPU."""
+        pins = copies_in_background(torch.device(self.device))
+        return [tensor.pin_memory() if pins else tensor for tensor in batch]
+
     def gauge(self) -> Gauge:
-        if not (self.is_cuda or os.access("/proc/self/clear_refs", os.W_OK)):
+        if self.device.startswith("mps"):
+            raise NotApplicableError("torch keeps no peak for Apple's GPUs")
+        if not (self.is_gpu or os.access("/proc/self/clear_refs", os.W_OK)):
             raise NotApplicableError("a CPU's memory is measured through Linux's /proc")
         return gauge_for(self.device)
 
@@ -50,6 +79,10 @@ class Result:
 Check = Callable[[Setup], Result]
 
 
+def titled(name: str, precision: str | None) -> str:
+    return f"{name}, {precision or 'float32'}"
+
+
 class NotApplicableError(Exception):
     """The device lacks what the check needs."""
 
@@ -57,7 +90,7 @@ class NotApplicableError(Exception):
 class Worker:
     """Runs one check after another. After a crash the next gets a fresh process.
 
-    An error in CUDA can spoil all later calls, and a traceback keeps tensors alive.
+    An error on a GPU can spoil all later calls, and a traceback keeps tensors alive.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -91,17 +124,20 @@ class Worker:
         spawn = multiprocessing.get_context("spawn")
         self._connection, theirs = spawn.Pipe()
         self._process = spawn.Process(target=_serve, args=(theirs,), daemon=True)
-        with mock.patch.dict(os.environ, {} if setup.is_cuda else FOR_MEMORY):
+        with mock.patch.dict(os.environ, {} if setup.is_gpu else FOR_MEMORY):
             self._process.start()
         theirs.close()
 
 
 def _serve(connection: Connection) -> None:
+    weight = None
     while True:
         check, setup = connection.recv()
         try:
-            if setup.is_cuda:
-                torch.cuda.set_device(setup.device)
+            if setup.is_gpu and weight is None:
+                torch.accelerator.set_device_index(device := device_named(setup.device))
+                # A user's model is on the GPU before memfit is, in a partly free segment.
+                weight = torch.empty(_WEIGHT_BYTES, dtype=torch.uint8, device=device)
             result = check(setup)
         except NotApplicableError as error:
             result = Result(SKIPPED, str(error))

@@ -16,8 +16,8 @@ from benchmarks.verdict.networks import Mixed, mixed_batch
 from memfit import Autoscaler
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.calibration import calibrate
-from memfit.autoscale.device.card import card_of
-from memfit.autoscale.device.hardware import CPU, GPU, Hardware
+from memfit.autoscale.device.hardware import CPU, EXPANDABLE_SEGMENTS, GPU, Hardware
+from memfit.autoscale.device.memory import memory_of
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops import cost
 from memfit.autoscale.plan import format_bytes
@@ -37,17 +37,19 @@ def checks(setup: Setup) -> dict[str, Check]:
 def _versions(setup: Setup) -> Result:
     system = f"{platform.system()} {platform.release()}"
     facts = {"torch": str(torch.__version__), "Python": platform.python_version(), "system": system}
-    if not setup.is_cuda:
+    if not (accelerator := setup.accelerator):
         facts["threads"] = torch.get_num_threads()
     else:
-        card = card_of(torch.device(setup.device))
         facts |= {
-            "card": torch.cuda.get_device_name(),
+            "GPU": getattr(accelerator.memory.properties(), "name", setup.device),
+            "memory": format_bytes(accelerator.total),
+            "free": format_bytes(accelerator.available),
+        }
+    if setup.device.startswith("cuda"):
+        facts |= {
             "compute capability": "{}.{}".format(*torch.cuda.get_device_capability()),
-            "memory": format_bytes(card.total),
-            "free": format_bytes(card.available),
             "cuDNN": torch.backends.cudnn.version(),
-            "expandable segments": card.has_expandable_segments,
+            "expandable segments": accelerator.allocator == EXPANDABLE_SEGMENTS,
         }
         facts |= {name: value for name, value in os.environ.items() if "_ALLOC_CONF" in name}
     return Result(MEASURED, ", ".join(f"{key} {value}" for key, value in facts.items()), facts)
@@ -55,18 +57,21 @@ def _versions(setup: Setup) -> Result:
 
 def _rates(setup: Setup) -> Result:
     """Twice: the first call also loads the libraries, which a step would have to do anyway."""
+    if not setup.is_gpu:
+        raise NotApplicableError("a CPU's plans use fixed rates")
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
-        found = calibrate(torch.device(setup.device), torch.float32, GPU if setup.is_cuda else CPU)
+        found = calibrate(memory_of(torch.device(setup.device)), torch.float32, GPU)
         seconds.append(time.perf_counter() - start)
     summary = (
         f"launch {found.call_seconds * 1e6:.1f} us, or {found.heavy_call_seconds * 1e6:.0f} us for "
         f"a convolution; {found.flops_per_second / 1e12:.3g} TFLOP/s; bandwidth "
         f"{found.bytes_per_second / 1e9:.0f} GB/s; bus {found.offload_bytes_per_second / 1e9:.1f} "
-        f"GB/s; measured in {seconds[1]:.2f} s, and {seconds[0]:.2f} s the first time"
+        f"GB/s, or {found.pageable_bytes_per_second / 1e9:.1f} to pageable memory; "
+        f"measured in {seconds[1]:.2f} s, and {seconds[0]:.2f} s the first time"
     )
-    slow = setup.is_cuda and seconds[1] > _LONGEST_CALIBRATION  # A CPU's plans do not use them.
+    slow = not setup.small and seconds[1] > _LONGEST_CALIBRATION
     figures = asdict(found) | {"seconds": seconds}
     return Result.judged(summary, figures, ["measuring takes over a second"] if slow else [])
 
@@ -105,10 +110,9 @@ def _workspace(setup: Setup) -> Result:
     ]
     gauge = setup.gauge()
     gauge.start()
-    device = torch.device(setup.device)
-    watch = Workspaces(gauge, card_of(device).hardware(torch.float32) if setup.is_cuda else CPU)
+    watch = Workspaces(gauge, setup.accelerator.hardware(torch.float32) if setup.is_gpu else CPU)
     for model, loss_fn, batch in steps:
-        for precision in (None, "fp16") if setup.is_cuda else (None,):
+        for precision in (None, "fp16") if setup.is_gpu else (None,):
             auto = Autoscaler(model, loss_fn, micro_batch=2, precision=precision)
             auto.backward(*batch)
             with watch:
@@ -124,12 +128,12 @@ def _workspace(setup: Setup) -> Result:
 
 def _context(setup: Setup) -> Result:
     """After the steps above have loaded their kernels."""
-    if not setup.is_cuda:
-        raise NotApplicableError("only a card has one")
-    free, total = torch.cuda.mem_get_info()
-    outside = total - free - torch.cuda.memory_reserved()
+    if not (accelerator := setup.accelerator):
+        raise NotApplicableError("only a GPU has one")
+    free, total = accelerator.memory.free_and_total()
+    outside, counted = total - free - accelerator.memory.reserved(), accelerator.context
     summary = (
         f"{format_bytes(outside)} in use outside torch's allocator, other programs included; a "
-        f"budget allows {format_bytes(GPU.context_bytes)}"
+        f"budget counts {format_bytes(counted)}"
     )
-    return Result(MEASURED, summary, {"bytes": outside, "allowed_bytes": GPU.context_bytes})
+    return Result(MEASURED, summary, {"bytes": outside, "counted_bytes": counted})

@@ -1,4 +1,4 @@
-"""A small network with every kind of layer that a card treats in a way of its own."""
+"""Small networks with every kind of layer that a GPU treats in a way of its own."""
 
 import torch
 from torch import Tensor, nn
@@ -61,11 +61,50 @@ class Mixed(nn.Module):
         return self.decoder(torch.cat([skip, maps], 1))
 
 
-def mixed_batch(dtype: torch.dtype, side: int = _SIDE) -> tuple[Tensor, Tensor]:
+class Specialised(nn.Module):
+    """The layers for which some GPUs pick operators that the CPU does not have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.flow = _block(3, nn.Tanh()), nn.Conv2d(_WIDTH, 2, 1)
+        self.pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(_WIDTH))
+        self.norm, self.head = nn.RMSNorm(_WIDTH), nn.Linear(_WIDTH, CLASSES)
+        self.gru, self.lstm = nn.GRUCell(_WIDTH, _WIDTH), nn.LSTMCell(_WIDTH, _WIDTH)
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps = self.stem(images)
+        # The points stay inside one cell, where the interpolation is smooth.
+        grid = self.flow(maps).tanh().permute(0, 2, 3, 1) / (2 * _SIDE)
+        maps = maps + F.grid_sample(maps, grid, align_corners=True) + self.pooled(maps)
+        pixels = self.norm(maps.permute(0, 2, 3, 1).flatten(0, 2).to(self.norm.weight.dtype))
+        logits = self.head(self.lstm(self.gru(pixels))[0])
+        return logits.view(len(images), *images.shape[2:], CLASSES).permute(0, 3, 1, 2)
+
+
+class Volumetric(nn.Module):
+    """A UNet in 3-D, with InstanceNorm as in nnU-Net."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem, self.down = self._unit(3, 1), self._unit(_WIDTH // 4, 2)
+        self.up = nn.ConvTranspose3d(_WIDTH // 4, _WIDTH // 4, 2, 2, bias=False)
+        self.head = nn.Sequential(self._unit(_WIDTH // 2, 1), nn.Conv3d(_WIDTH // 4, CLASSES, 1))
+
+    @staticmethod
+    def _unit(channels: int, stride: int) -> nn.Module:
+        convolution = nn.Conv3d(channels, _WIDTH // 4, 3, stride, 1, bias=False)
+        return nn.Sequential(convolution, nn.InstanceNorm3d(_WIDTH // 4, affine=True), nn.SiLU())
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        skip = self.stem(volumes)
+        return self.head(torch.cat([skip, self.up(self.down(skip))], 1))
+
+
+def mixed_batch(dtype: torch.dtype, side: int = _SIDE, rank: int = 2) -> tuple[Tensor, Tensor]:
     """The samples differ in mean, spread and labelled share, so that no part is like the whole."""
     generator = torch.Generator().manual_seed(0)
-    rank = torch.arange(BATCH).view(-1, 1, 1)
-    images = torch.randn(BATCH, 3, side, side, generator=generator, dtype=dtype)
+    place = torch.arange(BATCH).view(-1, *[1] * rank)
+    images = torch.randn(BATCH, 3, *[side] * rank, generator=generator, dtype=dtype)
     masks = images[:, 0].mul(2).add(CLASSES / 2).clamp(0, CLASSES - 1).long()
-    masks[torch.rand(masks.shape, generator=generator) < rank / BATCH] = IGNORED
-    return images * (1 + rank[:, None] / 2) + rank[:, None], masks
+    masks[torch.rand(masks.shape, generator=generator) < place / BATCH] = IGNORED
+    return images * (1 + place[:, None] / 2) + place[:, None], masks

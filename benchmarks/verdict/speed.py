@@ -9,7 +9,6 @@ import torch
 from benchmarks import measure
 from benchmarks.cases import Problem, Stepper, Variant
 from benchmarks.gauge import bytes_of
-from benchmarks.verdict.budgets import loaded
 from benchmarks.verdict.checks import (
     MEASURED,
     Check,
@@ -17,51 +16,61 @@ from benchmarks.verdict.checks import (
     Result,
     Setup,
     memfits_warnings,
+    titled,
 )
 from memfit import BudgetError
-from memfit.autoscale.device.calibration import synchronize
+from memfit.autoscale.device.memory import synchronize
 from memfit.autoscale.plan import format_bytes
 
 
 def checks(setup: Setup) -> dict[str, Check]:
-    found: dict[str, Check] = {"plain": _plain, "torch's checkpointing": _checkpointing}
-    return found | {f"memfit, 1/{factor}": partial(_memfit, factor) for factor in (2, 4, 10)}
+    found: dict[str, Check] = {}
+    for precision in setup.precisions:
+        kinds = {"plain": _plain, "torch's checkpointing": _checkpointing}
+        kinds |= {f"memfit, 1/{factor}": partial(_memfit, factor) for factor in (2, 4, 10)}
+        found |= {titled(name, precision): partial(kind, precision) for name, kind in kinds.items()}
+    return found
 
 
-def _problem(setup: Setup) -> Problem:
-    """With a batch at which the plain step fits the card."""
+def _problem(precision: str | None, setup: Setup) -> Problem:
+    """With a batch at which the plain step fits the GPU."""
+    setup.require(precision)
     if setup.small:
-        return Problem("unet", 32, 96, setup.device)
-    total = torch.cuda.mem_get_info()[1] if setup.is_cuda else torch.inf
-    return Problem("hardnet", 16 if total > 6e9 else 8 if total > 3e9 else 4, 512, setup.device)
+        return Problem("unet", 32, 96, setup.device, precision)
+    total = setup.accelerator.total if setup.accelerator else torch.inf
+    batch = 16 if total > 6e9 else 8 if total > 3e9 else 4
+    return Problem("hardnet", batch, 512, setup.device, precision)
 
 
-def _plain(setup: Setup) -> Result:
-    figures = _measured(Variant("plain"), setup)
+def _plain(precision: str | None, setup: Setup) -> Result:
+    figures = _measured(Variant("plain"), precision, setup)
     peak, milliseconds = format_bytes(figures["peak_bytes"]), 1000 * figures["seconds"]
-    return Result(MEASURED, f"{_problem(setup)}: {peak}, {milliseconds:.0f} ms", figures)
+    return Result(MEASURED, f"{_problem(precision, setup)}: {peak}, {milliseconds:.0f} ms", figures)
 
 
-def _checkpointing(setup: Setup) -> Result:
-    plain, figures = _baseline(setup), _measured(Variant("checkpointing"), setup)
+def _checkpointing(precision: str | None, setup: Setup) -> Result:
+    plain, figures = (
+        _baseline(precision, setup),
+        _measured(Variant("checkpointing"), precision, setup),
+    )
     return Result(MEASURED, _against(plain, figures), figures)
 
 
-def _memfit(factor: int, setup: Setup) -> Result:
-    plain, context = _baseline(setup), measure.context_bytes(_problem(setup))
+def _memfit(factor: int, precision: str | None, setup: Setup) -> Result:
+    plain, context = _baseline(precision, setup), measure.context_here(_problem(precision, setup))
     allowed = plain["peak_bytes"] // factor
     variant = Variant("memfit", {"budget": allowed + context})
     with memfits_warnings() as faults:
-        figures = _measured(variant, setup)
+        figures = _measured(variant, precision, setup)
     if figures["peak_bytes"] > allowed:
         faults.append("the budget is exceeded")
     return Result.judged(f"{_against(plain, figures)}; {figures['means']}", figures, faults)
 
 
-def _baseline(setup: Setup) -> dict[str, Any]:
-    if not setup.earlier["plain"]:
+def _baseline(precision: str | None, setup: Setup) -> dict[str, Any]:
+    if not (figures := setup.earlier[titled("plain", precision)]):
         raise NotApplicableError("the plain step was not measured")
-    return setup.earlier["plain"]
+    return figures
 
 
 def _against(plain: dict[str, Any], figures: dict[str, Any]) -> str:
@@ -69,17 +78,17 @@ def _against(plain: dict[str, Any], figures: dict[str, Any]) -> str:
     return f"{less:.2f} times less memory, in {ratio:.2f} times the time"
 
 
-def _measured(variant: Variant, setup: Setup) -> dict[str, Any]:
+def _measured(variant: Variant, precision: str | None, setup: Setup) -> dict[str, Any]:
     """The peak over planning and all the steps, and the best time after the first step."""
-    problem, gauge = _problem(setup), setup.gauge()
+    problem, gauge = _problem(precision, setup), setup.gauge()
     measure.warm_up(problem, variant)
-    model, batch = problem.build(), loaded(problem)
+    model, batch = problem.build(), setup.loaded(problem.data())
     step, seconds = Stepper(problem, variant, model), []
     gauge.start(held=bytes_of(model))
     try:
         step.prepare(*batch)
     except BudgetError as error:
-        needed = format_bytes(error.minimum_bytes - measure.context_bytes(problem))
+        needed = format_bytes(error.minimum_bytes - measure.context_here(problem))
         raise NotApplicableError(f"refused, as the smallest plan needs {needed}") from None
     for _ in range(2 if setup.small else 6):
         start = time.perf_counter()
