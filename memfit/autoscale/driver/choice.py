@@ -11,6 +11,7 @@ from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.runtime.staged import StagedRoute
+from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.step import Step
 
@@ -75,6 +76,7 @@ class Request:
     options: Options
     memory: MemoryLimit
     explain: bool = False
+    schedules: KnownSchedules = field(default_factory=KnownSchedules)
 
     @property
     def may_run_whole(self) -> bool:

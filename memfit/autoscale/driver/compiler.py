@@ -15,6 +15,7 @@ from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
 from memfit.autoscale.passes.lowering import lower_for_bands
 from memfit.autoscale.runtime.program import Program
+from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.printer import format_schedule
 from memfit.autoscale.schedule.schedule import Schedule
@@ -39,7 +40,8 @@ def compile_graph(
     options: Options,
     limit: float | None,
     batches: tuple[int, int],
-    training: bool = False,
+    training: bool,
+    known: KnownSchedules,
 ) -> Compiled:
     """`limit` is in bytes of tensors. `batches` are the whole one, and the most of one process."""
     fused = join_calls(fuse_activations(graph))

@@ -81,6 +81,7 @@ def _compiled(request: Request, trace: Trace, limit: float | None) -> Compiled:
         limit,
         batches=(request.batch, request.local_batch),
         training=request.step.loss_fn is not None,
+        known=request.schedules,
     )
 
 

@@ -22,6 +22,7 @@ from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import format_bytes
 from memfit.autoscale.runtime.stores import store_for
+from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.batch import sizes_of
 from memfit.autoscale.state.step import Step
@@ -79,6 +80,7 @@ class PlanCache:
         self.budget, self.options, self.explain = budget, options, explain
         self._offload_failure: str | None = None
         self._gpu_is_short = False
+        self.schedules = KnownSchedules()
         self._entries: OrderedDict[tuple[Hashable, tuple[Any, ...]], Entry] = OrderedDict()
         self._tapes: OrderedDict[Hashable, KnownTapes] = OrderedDict()
 

@@ -50,7 +50,9 @@ class RecordedStep:
     def retry_under(self, entry: Entry) -> None:
         assert entry.memory is not None
         self._entry, plans = entry, self._plans
-        self._request = Request(self._step, self._batch, plans.options, entry.memory, plans.explain)
+        self._request = Request(
+            self._step, self._batch, plans.options, entry.memory, plans.explain, plans.schedules
+        )
 
     def stop(self) -> None:
         self._running: Choice | None = None
