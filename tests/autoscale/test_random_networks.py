@@ -74,7 +74,9 @@ def test_any_plan_gives_the_plain_step(blocks, size, share, offload, channels_la
     ).plan
     is_staged = plan.relative_time is not None
     assert is_staged == (budget < plan.plain_peak_bytes)
-    assert not any("traced" in note for note in plan.notes)
+    # An older torch cannot say what shapes weight norm gives.
+    if torch.__version__ >= "2.11" or all(name != "weight norm" for name, _, _ in blocks):
+        assert all(note.startswith("these operators run on the whole batch") for note in plan.notes)
 
 
 @settings(max_examples=15)
