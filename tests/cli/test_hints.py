@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -121,6 +122,7 @@ def test_help_loads_no_torch_and_bears_a_closed_pipe():
 
 
 def test_a_log_gets_a_line_now_and_then_with_the_losss_digits(capsys, monkeypatch):
+    monkeypatch.setattr(bars, "time", SimpleNamespace(monotonic=lambda: 1.0))
     text = train(make_set(), "run", "train.steps=6", "train.val_every=1").succeeded().text
     assert "\r" not in text
     assert text.count("Training") <= 1

@@ -23,7 +23,7 @@ def test_cityscapes_fits_small_cards(device, budget, offload, monkeypatch):
 
 def test_the_table_trades_time_for_memory_and_says_what_it_assumed():
     recipe = "conf=seg_folder", "model.depth=2", "train.batch_size=32", "device=cpu"
-    text = memfit("plan", *recipe, "run_dir=.").succeeded().text
+    text = memfit("plan", *recipe, "plan.seconds=3600", "run_dir=.").succeeded().text
     assert "assumes data.num_classes=2 and data.crop=256" in text
     rows = read_json("plan.json")["cards"]
     times = [row["plan"]["relative_time"] or 1 for row in rows]

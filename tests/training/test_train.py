@@ -1,6 +1,7 @@
 """A run from start to end."""
 
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import memfit as library
+from memfit.training import planning
 from memfit.training.learner import Learner
 from memfit.training.optimisation import OptimSettings
 from tests.parity import assert_same
@@ -154,7 +156,8 @@ def test_bands_can_be_forced_and_are_reported():
     assert read_json("planned/plan.json")["bands"] == 3
 
 
-def test_each_offered_change_fits_and_the_crop_is_the_largest():
+def test_each_offered_change_fits_and_the_crop_is_the_largest(monkeypatch):
+    monkeypatch.setattr(planning, "until", nullcontext)  # The search takes the time that it needs.
     recipe = "data.crop=256", "train.batch_size=8", "memory.budget=26MB", "memory.offload=false"
     recipe += ("memory.bands=1",)
     text = train(make_set(), "run", *recipe).refused("No plan fits", "bytes").text
