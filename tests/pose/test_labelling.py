@@ -11,19 +11,14 @@ import sleap_io
 
 from memfit.pose.geometry import robust_reach
 from memfit.pose.tracking import Tracker
-from tests.pose.animals import NODES, TINY, animals, make_project, make_slp
+from tests.pose.animals import NODES, animals, make_slp
+from tests.pose.learnt import learnt_run
 from tests.runs import check, memfit, pasted
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    place = f"data.root={make_project(40, 2, folder / 'project')}", f"run_dir={folder / 'run'}"
-    sharp = "pose.output_stride=2", "pose.sigma=1", "pose.paf_stride=2", "pose.paf_sigma=4"
-    # With half the steps a limb may be unlearnt, as the processor's rounding falls.
-    steps = "train.steps=500", "optim.lr=3e-3", "train.val_every=500"
-    memfit("train", "conf=pose_bottomup", *place, *TINY, *sharp, *steps).succeeded()
-    return place[1]
+    return f"run_dir={learnt_run(tmp_path_factory.mktemp('run'))}"
 
 
 def with_suggestions(package):
