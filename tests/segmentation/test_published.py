@@ -1,5 +1,8 @@
 """The recipes taken from mmsegmentation, and transformers' models by name."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -21,8 +24,18 @@ SMALL = {
 }
 
 
+@pytest.fixture
+def camvid(shared_data):
+    """Every fiftieth sample, which still shows every class."""
+    for name in ("train", "trainannot", "val", "valannot"):
+        Path("camvid", name).mkdir(parents=True)
+        for file in sorted((shared_data / "camvid" / name).iterdir())[::50]:
+            shutil.copy(file, Path("camvid", name))
+    return "camvid"
+
+
 @pytest.mark.parametrize("conf", SMALL)
-def test_it_trains_on_camvid_and_verifies(conf, shared_data):
+def test_it_trains_on_camvid_and_verifies(conf, camvid):
     small = (
         f"conf={conf}",
         *SMALL[conf],
@@ -31,7 +44,7 @@ def test_it_trains_on_camvid_and_verifies(conf, shared_data):
         "data.crop=64",
     )
     memfit("verify", *small, "data.num_classes=3").succeeded()
-    data = f"data.root={shared_data / 'camvid'}", "data.ignore_index=11"
+    data = f"data.root={camvid}", "data.ignore_index=11"
     scale = [] if conf == "seg_upernet" else ["data.scale=0.17"]
     text = memfit("train", *small, *data, *scale, "train.steps=2", "run_dir=run").succeeded().text
     assert "gets no loss" not in text
