@@ -2,22 +2,27 @@
 
 import io
 import json
-import os
 import re
 import shlex
-import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+import time
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
 from memfit.cli.main import main
+from tests import hydra_shortcuts
+from tests.forks import process_context
+
+hydra_shortcuts.install()
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 TINY = ("model.width=4", "model.depth=2", "data.crop=16", "train.batch_size=4", "device=cpu")
@@ -50,27 +55,32 @@ def memfit(*arguments):
     return Result(code, text.getvalue())
 
 
-def start(*arguments, launcher=()):
-    """In a process of its own, which can import the tests' modules."""
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    return subprocess.Popen(
-        [sys.executable, *launcher, "-m", "memfit", *map(str, arguments)],
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+def during(patch, owner, method, call, action):
+    original, calls = getattr(owner, method), iter(range(1, 10**6))
+
+    def wrapped(*args, **kwargs):
+        if next(calls) == call:
+            action()
+        return original(*args, **kwargs)
+
+    patch.setattr(owner, method, wrapped)
 
 
-def finish(process):
+def _run_until(at, arguments):
+    during(pytest.MonkeyPatch(), *at, partial(time.sleep, 600))
+    sys.exit(main(arguments))
+
+
+@contextmanager
+def killed_afterwards(*arguments, waits_at):
+    """The command in a process of its own, which gets no further than a method's nth call."""
+    process = process_context(__name__).Process(target=_run_until, args=(waits_at, arguments))
+    process.start()
     try:
-        text = process.communicate(timeout=180)[0]
+        yield process
     finally:
         process.kill()
-    return Result(process.returncode, text)
+        process.join()
 
 
 def train(root, run_dir, *overrides):

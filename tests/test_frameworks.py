@@ -1,7 +1,6 @@
 """Each framework ends with the same weights with memfit and without it."""
 
 import copy
-import multiprocessing
 import os
 import socket
 import sys
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from memfit import Autoscaler, plan_of, wrap
 from tests.autoscale.small import batch, net
+from tests.forks import process_context
 from tests.parity import assert_same, cross_entropy, images, plain_step, seed_everything
 from tests.test_examples import example
 
@@ -246,10 +246,10 @@ def on_two_processes(rank, folder):
 def test_lightning_and_accelerate_on_two_processes(accelerate, tmp_path):
     pytest.importorskip("lightning")
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port, spawn = server.getsockname()[1], multiprocessing.get_context("spawn")
+        port, context = server.getsockname()[1], process_context("accelerate", "lightning")
     with (
-        ProcessPoolExecutor(1, spawn, join, (0, port)) as first,
-        ProcessPoolExecutor(1, spawn, join, (1, port)) as second,
+        ProcessPoolExecutor(1, context, join, (0, port)) as first,
+        ProcessPoolExecutor(1, context, join, (1, port)) as second,
     ):
         futures = [
             pool.submit(on_two_processes, *job)

@@ -1,7 +1,6 @@
 """Two processes over loopback take the step of their joint batch, or stop together."""
 
 import copy
-import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -22,6 +21,7 @@ from tests.autoscale.test_losses import GATHERED, SPLIT
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
 from tests.autoscale.test_own_loss import Detector, scenes
 from tests.autoscale.test_recovery import CONVOLUTION_BACKWARD, Failing
+from tests.forks import process_context
 from tests.parity import assert_same, cross_entropy, descend, plain_step, seed_everything, state_of
 
 
@@ -35,10 +35,10 @@ def join(rank, file):
 @pytest.fixture(scope="module")
 def on_both(tmp_path_factory):
     """Calls `function(rank, *args)` in each process, and returns the futures."""
-    file, spawn = tmp_path_factory.mktemp("group") / "store", multiprocessing.get_context("spawn")
+    file, context = tmp_path_factory.mktemp("group") / "store", process_context(__name__)
     with ExitStack() as stack:
         pools = [
-            stack.enter_context(ProcessPoolExecutor(1, spawn, join, (rank, file)))
+            stack.enter_context(ProcessPoolExecutor(1, context, join, (rank, file)))
             for rank in (0, 1)
         ]
         yield lambda function, *args: [

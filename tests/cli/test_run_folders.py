@@ -1,7 +1,6 @@
 """A run's folder is one run's, and nothing in it is lost."""
 
 import csv
-import signal
 import time
 from pathlib import Path
 
@@ -9,28 +8,19 @@ import pytest
 import torch
 import yaml
 
-from tests.runs import TINY, finish, make_set, memfit, read_json, start, train, weights
-
-
-def started(*overrides):
-    """A run that has stored its recipe, and will take long to reach a checkpoint."""
-    place = f"data.root={make_set()}", "run_dir=run"
-    process = start("train", "conf=seg_folder", *place, *TINY, *overrides)
-    while not Path("run/config.yaml").exists():
-        assert process.poll() is None, finish(process).text
-        time.sleep(0.01)
-    return process
+from memfit.segmentation.recipe import SegmentationRecipe
+from tests.runs import TINY, killed_afterwards, make_set, memfit, read_json, train, weights
 
 
 def test_a_second_run_is_refused_and_a_killed_one_resumes_from_step_0():
-    process = started("train.steps=3", "data.workers=1")
-    try:
-        process.send_signal(signal.SIGSTOP)
+    command = "train", "conf=seg_folder", f"data.root={make_set()}", "run_dir=run", *TINY
+    command += "train.steps=3", "data.workers=1"
+    with killed_afterwards(*command, waits_at=(SegmentationRecipe, "check", 1)) as process:
+        while not Path("run/config.yaml").exists():
+            assert process.is_alive()
+            time.sleep(0.01)
         train("data", "run").refused("in use by another run")
         memfit("train", "run_dir=run", "resume=true").refused("in use by another run")
-    finally:
-        process.kill()
-        process.wait()
     recipe = Path("run/config.yaml").read_text()
     assert not Path("run/last.pt").exists()
     memfit("train", "run_dir=run").refused("resume=true")

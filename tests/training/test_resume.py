@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -17,7 +18,16 @@ from memfit.training import stopping
 from memfit.training.learner import Learner, MeasuredPredictor
 from tests.own_code import NET
 from tests.parity import assert_same
-from tests.runs import REPOSITORY, finish, make_set, memfit, read_json, start, train, weights
+from tests.runs import (
+    REPOSITORY,
+    during,
+    killed_afterwards,
+    make_set,
+    memfit,
+    read_json,
+    train,
+    weights,
+)
 from tests.training.test_train import STALLED, scalars
 
 RECIPE = (
@@ -41,17 +51,6 @@ def assert_as_unbroken(run_dir="run"):
         theirs[k] for k in ("ended", "steps", "best")
     ]
     assert ours["metrics"]["iou"] == theirs["metrics"]["iou"]
-
-
-def during(patch, owner, method, call, action):
-    original, calls = getattr(owner, method), iter(range(1, 10**6))
-
-    def wrapped(*args, **kwargs):
-        if next(calls) == call:
-            action()
-        return original(*args, **kwargs)
-
-    patch.setattr(owner, method, wrapped)
 
 
 def interrupted(*arguments, at=(Learner, "step", 4), number=signal.SIGINT):
@@ -90,12 +89,12 @@ def test_sigkill_at_random_moments():
     unbroken(*longer)
     arguments = *RECIPE, *longer, "run_dir=run", "resume=true", "train.save_minutes=0"
     for _ in range(2):
-        before, process = step_of("run/last.pt"), start(*arguments)
-        while step_of("run/last.pt") <= before and process.poll() is None:
-            time.sleep(0.01)
-        time.sleep(rng.uniform(0, 0.2))
-        os.killpg(process.pid, signal.SIGKILL)
-        assert finish(process).code == -signal.SIGKILL
+        before = step_of("run/last.pt")
+        with killed_afterwards(*arguments, waits_at=(Learner, "step", 70)) as process:
+            while step_of("run/last.pt") <= before and process.is_alive():
+                time.sleep(0.02)
+            time.sleep(rng.uniform(0, 0.2))
+        assert process.exitcode == -signal.SIGKILL
     assert 0 < step_of("run/last.pt") < 150
     memfit(*arguments).succeeded()
     assert_as_unbroken()
@@ -106,7 +105,12 @@ def on_two_processes(*arguments):
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    return finish(start(*arguments, launcher=(*launcher, f"--master-port={port}")))
+    command = [sys.executable, *launcher, f"--master-port={port}", "-m", "memfit", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.run(command, env=environment, timeout=300, **output).stdout
 
 
 @on_posix
@@ -114,7 +118,7 @@ def test_two_processes_resume_an_uneven_batch_and_survive_a_failed_job():
     unbroken()
     interrupted(*RECIPE, "run_dir=sweep/1", "model.args.failing_rank=null")
     jobs = "-m", "run_dir=sweep", "resume=true", "model.args.failing_rank=1,null"
-    text = on_two_processes(*RECIPE, *jobs).text
+    text = on_two_processes(*RECIPE, *jobs)
     assert "Process 1 stopped" in read_json("sweep/0/job.json")["reason"], text
     assert read_json("sweep/1/summary.json")["plan"]["processes"] == 2
     assert read_json("sweep/1/summary.json")["metrics"]["pixels"] == 3 * 24 * 32
