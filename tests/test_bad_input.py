@@ -91,6 +91,7 @@ def test_a_mutated_file(kind):
     attempt()
 
 
+@pytest.mark.slow
 @QUICK
 @given(
     st.sampled_from(
@@ -111,6 +112,7 @@ def test_a_mutated_override(override, edits):
         config(mutated(override, edits)).stored()
 
 
+@pytest.mark.slow
 @QUICK
 @given(EDITS)
 def test_a_mutated_recipe(edits):
@@ -137,6 +139,7 @@ def test_aliases_that_multiply():
     refused(write({"a.yaml": "\n".join(lines)}) + "/a.yaml", "data", "a.yaml", "100,000")
 
 
+@pytest.mark.slow
 def test_too_many_classes():
     (make_set() / "classes.txt").write_text("".join(f"c{n}\n" for n in range(5000)))
     refused("seg_folder", "data", "classes.txt", "limit of 2,000")

@@ -36,6 +36,7 @@ def test_the_two_loops_differ_in_a_few_lines():
     assert len(added) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_lightning_module_equals_a_plain_loop():
     pytest.importorskip("lightning")
@@ -58,6 +59,7 @@ def test_the_lightning_module_equals_a_plain_loop():
     assert logged["accuracy"] == pytest.approx(extras["accuracy"].item())
 
 
+@pytest.mark.slow
 def test_the_monai_loop_learns():
     pytest.importorskip("monai")
     assert example("monai_3d")["train"](steps=30, side=16) > 0.7

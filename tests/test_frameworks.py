@@ -162,6 +162,7 @@ def segformer():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_hugging_face_trainer_and_its_resume(bf16, accelerate, tmp_path, request):
     scalers = request.getfixturevalue("scalers") if bf16 else []
@@ -243,6 +244,7 @@ def on_two_processes(rank, folder):
     return [state["0.weight"].tolist() for state in states]
 
 
+@pytest.mark.slow
 def test_lightning_and_accelerate_on_two_processes(accelerate, tmp_path):
     pytest.importorskip("lightning")
     with socket.create_server(("127.0.0.1", 0)) as server:

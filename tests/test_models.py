@@ -36,6 +36,7 @@ def test_logits_have_the_size_of_any_input(model):
     assert model(4, 5).eval()(torch.rand(1, 5, 67, 93)).shape == (1, 4, 67, 93)
 
 
+@pytest.mark.slow
 def test_the_hardnet_unet_is_split_and_exact():
     model, data = (
         HarDNetUNet(3, variant="39ds").double(),

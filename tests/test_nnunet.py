@@ -59,6 +59,7 @@ def trainer(tmp_path, monkeypatch):
     return build
 
 
+@pytest.mark.slow
 def test_its_steps_and_validation_are_the_stock_trainers(trainer, monkeypatch, capsys):
     monkeypatch.setenv("MEMFIT_BUDGET", "min")
     masks = labels(2, (1, 32, 16, 16), 3) % 3

@@ -11,6 +11,7 @@ import pytest
 from tests.runs import REPOSITORY, memfit, read_json
 
 
+@pytest.mark.slow
 def test_the_demo_trains_from_a_wheel():
     wheel = pytest.importorskip("hatchling.builders.wheel")
     (file,) = wheel.WheelBuilder(str(REPOSITORY)).build(

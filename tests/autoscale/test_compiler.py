@@ -218,6 +218,7 @@ def test_joined_layers_keep_their_own_settings_and_a_shared_one_is_updated_twice
     assert_fully_split(assert_parity(model, cross_entropy, *batch, 3, micro_batch=2).plan, 2)
 
 
+@pytest.mark.slow
 def test_searching_again_finds_a_faster_plan_under_the_same_budget(monkeypatch):
     model, batch = FCHarDNet70(19), (torch.empty(8, 3, 256, 256), labels(8, (256, 256), 19))
     seconds, improve = [], Search.improve

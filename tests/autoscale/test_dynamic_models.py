@@ -11,6 +11,7 @@ WHOLLY = ["SegFormer", "UperNet", "DPT", "BEiT", "ViTPose", "BERT", "DynUNet", "
 IN_PART = ["Mask2Former", "DETR", "Mask R-CNN", "Keypoint R-CNN", "RetinaNet"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WHOLLY + IN_PART)
 def test_is_staged_and_exact(name):
     (stock,) = (stock for full_name, stock in STOCK.items() if name in full_name)

@@ -79,6 +79,7 @@ def test_the_minimum_in_a_budget_error_is_enough(offload):
     assert auto.plan.peak_bytes <= minimum
 
 
+@pytest.mark.slow
 def test_a_budget_for_one_sample_gives_the_step_of_eight():
     model, (inputs, targets) = UNet(3, width=8, depth=2).double(), batch(8, side=48)
     budget = Autoscaler(model, cross_entropy).prepare(inputs[:1], targets[:1]).peak_bytes
@@ -109,6 +110,7 @@ def test_optimiser_state_is_counted(make, copies, given):
     assert auto.plan.peak_bytes - bare == pytest.approx(copies * 10**6, abs=100)
 
 
+@pytest.mark.slow
 def test_state_that_appears_later_leads_to_a_new_plan():
     model, (inputs, targets) = UNet(3, width=16, depth=2).double(), batch(side=32)
     budget = Autoscaler(model, cross_entropy).prepare(inputs, targets).peak_bytes

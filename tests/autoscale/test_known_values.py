@@ -64,6 +64,7 @@ def test_recomputed_dropout_draws_once():
     assert assert_parity(model, cross_entropy, *batch(side=32), checkpointing=True).plan.recomputed
 
 
+@pytest.mark.slow
 def test_batch_norm_after_global_pooling_with_room_for_two_samples():
     pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6))
     model, (inputs, targets) = (

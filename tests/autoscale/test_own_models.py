@@ -28,6 +28,7 @@ def problem(name):
     return build().double(), cross_entropy, images(5, 3, *size), labels(5, size, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch", [1, 2, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_micro_batches_give_the_plain_step(name, micro_batch):
@@ -35,6 +36,7 @@ def test_micro_batches_give_the_plain_step(name, micro_batch):
     assert_fully_split(auto.plan, micro_batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_batch", [1, 2, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_plain_accumulation_fails_the_same_check(name, micro_batch):
@@ -82,6 +84,7 @@ def test_every_kind_of_plan_with_every_norm(norm, options):
         assert bool(plan.offloaded_bytes) == options.get("offload", True)
 
 
+@pytest.mark.slow
 def test_a_batch_of_one_is_recomputed_in_depth():
     model = UNet(4, width=8, depth=3, norm="group").double()
     inputs, targets = images(1, 3, 96, 96), labels(1, (96, 96), 4)

@@ -32,6 +32,7 @@ def test_tighter_budgets_split_the_batch_and_then_the_image():
     assert banded.tile == (128 // banded.bands, 160) < (128, 160)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [lambda: FCHarDNet70(2), lambda: UNet(2, width=8, depth=2, norm="group")]
 )

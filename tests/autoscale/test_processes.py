@@ -76,6 +76,7 @@ def with_layers(rank, names):
     return plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [[name for name in LAYERS if "Sync" not in name][::4], list(ACROSS_SAMPLES)],
@@ -94,6 +95,7 @@ def with_losses(rank):
     return plan
 
 
+@pytest.mark.slow
 def test_losses_with_dropout_and_a_share_of_one_sample(on_both):
     assert "runs as it is" in results(on_both(with_losses))[0].notes[0]
 
@@ -126,6 +128,7 @@ def short_of_memory(rank, name, call):
     return check_parity(rank, net(nn.Dropout(0.3)), cross_entropy, data, 6, failing), failing.calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "call"),
     [
@@ -223,6 +226,7 @@ def detecting(rank):
     return auto.plan.batch_size, auto.plan.micro_batch, model.calls
 
 
+@pytest.mark.slow
 def test_a_detector_on_lists_of_images(on_both):
     assert results(on_both(detecting)) == [(8, 2, 4)] * 2
 

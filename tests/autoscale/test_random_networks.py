@@ -1,5 +1,6 @@
 """Random small networks, batches and budgets."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +54,7 @@ def budget_between(model, inputs, targets, share, **options):
     return plan.peak_bytes + int(share * max(0, plan.plain_peak_bytes - plan.peak_bytes))
 
 
+@pytest.mark.slow
 @settings(max_examples=24)
 @given(
     blocks(st.sampled_from(list(PLAIN_LAYERS)) | st.sampled_from(list(CHOICES))),
@@ -79,6 +81,7 @@ def test_any_plan_gives_the_plain_step(blocks, size, share, offload, channels_la
         assert all(note.startswith("these operators run on the whole batch") for note in plan.notes)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     blocks(st.sampled_from(list(PLAIN_LAYERS))), st.integers(2, 9), st.floats(0, 0.9), st.booleans()

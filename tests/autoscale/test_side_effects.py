@@ -197,6 +197,7 @@ def test_a_layer_with_an_effect(name, route):
         assert name in PARTLY_WHOLE or plan.notes == ()
 
 
+@pytest.mark.slow
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(
     names=st.lists(st.sampled_from(sorted(LAYERS.keys() - {"a GRU"})), min_size=2, max_size=4),
@@ -362,6 +363,7 @@ WORLDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", WORLDS)
 def test_a_training_habit(name, route):

@@ -59,6 +59,7 @@ def test_stock_model(name):
     assert_fully_split(auto.plan, 2)
 
 
+@pytest.mark.slow
 @needs_fake_cuda
 @pytest.mark.parametrize("name", MODELS)
 def test_stock_model_as_a_card_would_run_it(name):
@@ -67,6 +68,7 @@ def test_stock_model_as_a_card_would_run_it(name):
     assert "convolution" in cuda_operators(build(), on_every_head, *data, precision="bf16")
 
 
+@pytest.mark.slow
 def test_an_auxiliary_head_that_the_loss_ignores_gets_no_gradient():
     model = MODELS["torchvision DeepLabV3"][0]().double()
     inputs, targets = images(3, 3, *FLAT), labels(3, FLAT, 3)
@@ -89,6 +91,7 @@ def test_monai_meta_tensors():
     assert assert_parity(model, loss_fn, *batch, micro_batch=2).plan.micro_batch == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", ["min", "auto"])
 def test_a_compiled_model(budget):
     model = torch.compile(nets.UNet(2, 3, 3, (4, 8), (2,), norm="batch").double(), backend="eager")

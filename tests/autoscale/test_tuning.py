@@ -70,6 +70,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_channels_last_gives_the_plain_step(name):
     torch.manual_seed(0)

@@ -11,6 +11,7 @@ from memfit.autoscale.device.hardware import CPU, MB
 from memfit.autoscale.ir.graph import aten
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's high-water mark")
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

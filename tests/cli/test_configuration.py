@@ -59,6 +59,7 @@ def test_the_model_group_takes_effect_in_every_recipe(recipe):
     assert config("model=hardnet", conf=recipe).model.name == "hardnet"
 
 
+@pytest.mark.slow
 def test_the_command_line_beats_the_recipe_which_beats_the_defaults():
     Path("mine.yaml").write_text("train:\n  batch_size: 4\n")
     recipe = "conf=mine.yaml", f"data.root={make_set()}", *TINY[:3], "train.steps=1"

@@ -88,6 +88,7 @@ def test_the_channels_that_are_offered_exist():
     assert (report["errors"], report["class_pixels"]) == ([], class_pixels())
 
 
+@pytest.mark.slow
 def test_the_outputs_that_are_offered_are_written():
     train(make_set(), "run").succeeded()
     for command, output, made in (

@@ -8,6 +8,7 @@ from tests.own_code import NET
 from tests.runs import memfit, read_json
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "budget", "offload"), [("cuda:7", 4e9, "false"), ("cuda:7", 2e9, "true")]
 )
@@ -21,6 +22,7 @@ def test_cityscapes_fits_small_cards(device, budget, offload, monkeypatch):
     assert "An estimate" in text
 
 
+@pytest.mark.slow
 def test_the_table_trades_time_for_memory_and_says_what_it_assumed():
     recipe = "conf=seg_folder", "model.depth=2", "train.batch_size=32", "device=cpu"
     text = memfit("plan", *recipe, "plan.seconds=3600", "run_dir=.").succeeded().text
@@ -41,6 +43,7 @@ def test_explain_prints_the_graph_and_the_schedule(monkeypatch):
     memfit("train", "plan.explain=true").refused("plan.explain has no effect on train")
 
 
+@pytest.mark.slow
 def test_a_budget_of_a_kilobyte_is_refused_with_both_figures():
     memfit("plan", "memory.budget=1kB").refused("(1000 bytes)", "the smallest needs")
 
@@ -72,6 +75,7 @@ def test_the_verdict_does_not_wait_for_the_advice(budget, words):
     assert "trying" not in text
 
 
+@pytest.mark.slow
 def test_a_second_run_takes_its_schedule_from_the_first(monkeypatch):
     recipe = "plan", "data.crop=16", "memory.budget=min", "plan.seconds=0"
     memfit(*recipe, "run_dir=first").succeeded()

@@ -12,6 +12,7 @@ from memfit.segmentation.recipe import SegmentationRecipe
 from tests.runs import TINY, killed_afterwards, make_set, memfit, read_json, train, weights
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_and_a_killed_one_resumes_from_step_0():
     command = "train", "conf=seg_folder", f"data.root={make_set()}", "run_dir=run", *TINY
     command += "train.steps=3", "data.workers=1"
@@ -56,6 +57,7 @@ def ranking(folder):
     return list(csv.DictReader(Path(folder, "sweep.csv").read_text().splitlines()))
 
 
+@pytest.mark.slow
 def test_hydras_functions_choose_among_paths_and_recipes():
     for name in ("a", "b"):
         make_set(name)

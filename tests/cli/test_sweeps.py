@@ -38,6 +38,7 @@ def test_each_job_has_its_folder_and_the_sweep_is_ranked(monkeypatch):
     assert EventAccumulator("é/0").Reload().PluginTagToContent("hparams")
 
 
+@pytest.mark.slow
 def test_failed_jobs_stop_nothing_and_hold_no_memory():
     make_set()
     gc.collect()
@@ -51,6 +52,7 @@ def test_failed_jobs_stop_nothing_and_hold_no_memory():
     assert not [item for item in gc.get_objects() if type(item) is Net]
 
 
+@pytest.mark.slow
 def test_submitit_in_its_local_mode(monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).resolve().parents[2]))

@@ -59,6 +59,7 @@ def test_kraken_7s_loss_is_that_of_the_upsampled_maps():
     memfit("verify", "conf=seg_pages_kraken7", SPEC).succeeded()
 
 
+@pytest.mark.slow
 def test_export_says_how_kraken_gets_the_padding():
     place = f"data.root={make_pages()}", "run_dir=run"
     memfit("train", "conf=seg_pages", SPEC, *place, "train.steps=1", "pages.padding=[20,20]")
@@ -127,6 +128,7 @@ def kraken_model(*overrides):
     return "weights=model.mlmodel"
 
 
+@pytest.mark.slow
 def test_a_model_of_krakens_is_scored_and_used_without_a_run():
     model = kraken_model()
     memfit("eval", model, "input=pages", "output=alone.json").succeeded()
@@ -140,6 +142,7 @@ def test_a_model_of_krakens_is_scored_and_used_without_a_run():
     memfit("predict", "weights=run/last.pt", "input=pages").succeeded()
 
 
+@pytest.mark.slow
 def test_fine_tuning_offers_the_merges_that_keep_the_learnt_maps():
     model = kraken_model("pages.merge_lines=plain", "pages.merge_regions=text")
     command = "train", "conf=seg_pages", model, "data.root=pages", "train.steps=1", "run_dir=next"

@@ -35,6 +35,7 @@ def counts(root, *overrides):
     return np.concatenate([page[2].ravel() for page in targets(root, *overrides)[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("root", "pages", "lines", "regions", "errors", "a_type"),
     [
@@ -53,6 +54,7 @@ def test_real_sets(shared_data, root, pages, lines, regions, errors, a_type):
     assert ["its image" in error for error in report["errors"]] == [True] * errors
 
 
+@pytest.mark.slow
 def test_twins_give_the_same_targets(shared_data):
     page, alto = (
         counts(shared_data / "page-alto-timeus" / kind, *MERGED) for kind in ("page", "alto")
@@ -60,6 +62,7 @@ def test_twins_give_the_same_targets(shared_data):
     assert np.array_equal(page, alto)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("root", ["alto-medieval-italian", "page-alto-timeus"])
 def test_perfect_targets_give_back_the_real_baselines_with_their_direction(shared_data, root):
     names, pages = targets(shared_data / root)

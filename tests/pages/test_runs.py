@@ -57,6 +57,7 @@ def test_it_learns_and_writes_both_formats_in_the_images_own_coordinates():
     memfit("predict", "run_dir=run", "input=pages", "output=pages").refused("did not write it")
 
 
+@pytest.mark.slow
 def test_another_model_trains_on_batches_of_pages():
     make_pages()
     overrides = "model=unet_small", "data.scale=0.04", "train.batch_size=3", "memory.micro_batch=2"
@@ -80,6 +81,7 @@ def test_what_could_not_learn_is_refused(overrides, words):
     memfit(*RECIPE, *overrides, "run_dir=run").refused(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["run", "model.mlmodel", "model.safetensors"])
 def test_fine_tuning_with_changed_classes(source):
     pytest.importorskip("coremltools")

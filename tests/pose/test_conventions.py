@@ -53,6 +53,7 @@ def test_a_run_from_before_the_settings_counted_keeps_its_labels():
     assert recipe.check(stored).frames("train")[0].points.shape == (1, 3, 2)
 
 
+@pytest.mark.slow
 def test_an_h5_alone_is_passed_over_if_unlisted_and_else_comes_with_its_remedy():
     other = project_with_strangers()
     table = pandas.read_csv(other / "CollectedData_ann.csv", header=[0, 1, 2], index_col=0)
@@ -133,6 +134,7 @@ def test_detections_on_the_unlabelled_are_scored_as_pycocotools_does():
     assert scores.metrics()["oks_map"] == pytest.approx(reference.stats[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conf", ["pose_bottomup", "pose_topdown"])
 def test_the_unlabelled_get_no_loss(conf):
     overrides = f"data.root={coco_with_crowds()}", *TINY, "augment.rotation=0", "data.scale=1"

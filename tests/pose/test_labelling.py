@@ -51,6 +51,7 @@ def test_a_projects_frames_merge_into_it(run, package, frames, indices):
     assert [frame.frame_idx for frame in labels if frame.predicted_instances] == indices
 
 
+@pytest.mark.slow
 def test_a_package_is_split_alike_under_any_name():
     labels = sleap_io.load_slp(make_slp(60))
     labels.labeled_frames = labels.labeled_frames[::4]
@@ -77,6 +78,7 @@ def walking(count=24):
     return "input=walk.avi"
 
 
+@pytest.mark.slow
 def test_tracks_reach_all_three_files(run):
     predict = "predict", run, walking(), "predict.frames=2-99"
     tracking = pasted(memfit(*predict, "output=out.h5").refused().text, "predict.tracking")

@@ -23,6 +23,7 @@ def points_of(data):
     return np.concatenate([entry.frame.points for entry in data.entries])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("root", "frames", "instances", "points"),
     [
@@ -51,6 +52,7 @@ def test_real_sets(shared_data, root, frames, instances, points):
     assert report["errors"] == []
 
 
+@pytest.mark.slow
 def test_a_video_gives_the_frames_that_its_package_holds(shared_data):
     video, package = (
         checked(shared_data / "sleap-fly-pair" / f"centered_pair{kind}.slp")
@@ -70,6 +72,7 @@ def missing_ear(number, points):
     points[:, 1] = np.nan if number == 2 else points[:, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "encoding"),
     [

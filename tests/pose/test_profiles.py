@@ -44,6 +44,7 @@ def new(head="single_instance", name="a.yaml", data=(), **trainer):
     return name
 
 
+@pytest.mark.slow
 def test_sleaps_json_trains_for_its_epochs_with_all_its_augmentations():
     kinds = "rotate translate scale uniform_noise gaussian_noise contrast brightness random_flip"
     profile = old(
@@ -86,6 +87,7 @@ def test_sleap_nns_yaml():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "length", [["train.steps=1"], ["centroid.train.steps=1", "instance.train.steps=1"]]
 )

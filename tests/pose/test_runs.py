@@ -27,6 +27,7 @@ SHARP = "data.scale=1", "pose.output_stride=2", "pose.sigma=1.5", "augment.rotat
 BRIEF = "conf=pose_topdown", "data.root=project", *TINY, "train.steps=4", "train.val_every=2"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "count"), [("single", 1), ("topdown", 2), ("bottomup", 2)])
 def test_it_learns_and_predicts_on_a_video_and_on_images(recipe, count):
     make_project(30, count)
@@ -78,6 +79,7 @@ def test_it_learns_and_predicts_on_a_video_and_on_images(recipe, count):
     assert len(sleap_io.load_slp("images.slp").videos) == 2
 
 
+@pytest.mark.slow
 def test_a_key_for_one_stage_beats_a_shared_one_which_beats_the_recipes():
     def both(key, *overrides):
         whole = config(*overrides, conf="pose_topdown")
@@ -111,6 +113,7 @@ def test_both_stages_are_checked_and_planned_before_the_first_begins(overrides, 
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [3, 7])
 def test_a_pipeline_resumes_in_either_stage(step):
     make_project(count=2)
@@ -122,6 +125,7 @@ def test_a_pipeline_resumes_in_either_stage(step):
         assert_same(weights(f"run/{stage}"), weights(f"unbroken/{stage}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reused", "trained"), [("centroid", "instance"), ("instance", "centroid")]
 )
@@ -140,6 +144,7 @@ def test_a_finished_stage_can_be_reused(reused, trained):
     memfit("predict", "run_dir=second", "input=project").succeeded()
 
 
+@pytest.mark.slow
 def test_export_and_fine_tuning_cover_both_stages():
     pytest.importorskip("onnxruntime")
     make_project(count=2)
@@ -151,6 +156,7 @@ def test_export_and_fine_tuning_cover_both_stages():
     assert "3 classes matched" in text
 
 
+@pytest.mark.slow
 def test_workers_read_a_video_that_the_first_process_has_open():
     recipe = "train", "conf=pose_single", f"data.root={make_slp(20)}", *TINY, "train.steps=4"
     for workers in (0, 2):
@@ -158,6 +164,7 @@ def test_workers_read_a_video_that_the_first_process_has_open():
     assert_same(weights("2"), weights("0"), tolerance=0)
 
 
+@pytest.mark.slow
 def test_predict_overwrites_nobodys_labels():
     memfit(
         "train", "conf=pose_single", f"data.root={make_slp()}", *TINY, "train.steps=1", "run_dir=r"
@@ -165,6 +172,7 @@ def test_predict_overwrites_nobodys_labels():
     memfit("predict", "run_dir=r", "input=a.mp4", "output=labels.slp").refused("did not write it")
 
 
+@pytest.mark.slow
 def test_a_run_from_before_a_key_existed_resumes_under_the_recipe_that_now_sets_it():
     make_project(6, 2)
     memfit("train", *BRIEF, "run_dir=run", "pose.peak_weight=0").succeeded()

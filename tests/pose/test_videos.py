@@ -39,6 +39,7 @@ def run_ffmpeg(text):
     return Path(arguments[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".mp4", ".avi", ".mkv", ".mpg"])
 @pytest.mark.parametrize("damage", ["cut", "zeroed"])
 def test_a_damaged_video_gives_all_its_frames_or_both_counts(run, suffix, damage):

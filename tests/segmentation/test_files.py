@@ -246,6 +246,7 @@ def test_deep_images_keep_every_bit_and_band(write, channels):
     assert np.array_equal(read_image(Path("image")), BANDS[..., :channels])
 
 
+@pytest.mark.slow
 def test_alpha_and_accented_folders_change_nothing():
     train(make_set("plain"), "a").succeeded()
     root = rewritten(
@@ -255,6 +256,7 @@ def test_alpha_and_accented_folders_change_nothing():
     assert_same(weights("données/细胞/b"), weights("a"), tolerance=0)
 
 
+@pytest.mark.slow
 def test_many_bands_train_inside_a_recorded_window():
     def deep(stem, image, number):
         tifffile.imwrite(

@@ -54,6 +54,7 @@ def test_bands_of_sliding_windows_equal_the_whole_average(window, overlap, size)
     torch.testing.assert_close(torch.cat(bands, 1), expected)
 
 
+@pytest.mark.slow
 def test_eval_repeats_the_runs_score_and_its_options_stay_close(run):
     metrics = read_json(run / "summary.json")["metrics"]
     assert evaluated(run) == metrics
@@ -68,6 +69,7 @@ def test_eval_repeats_the_runs_score_and_its_options_stay_close(run):
         )
 
 
+@pytest.mark.slow
 def test_eval_on_other_data(run):
     other = make_set("other", train=3, val=0, size=(20, 20))
     assert evaluated(run, f"input={other}")["pixels"] == 3 * 400
@@ -84,6 +86,7 @@ def with_a_large_image():
     return root
 
 
+@pytest.mark.slow
 def test_an_image_beyond_the_budget_is_tiled_and_scored_as_a_whole():
     train(with_a_large_image(), "run", "memory.budget=60MB", "data.crop=64").succeeded()
     summary = read_json("run/summary.json")
@@ -93,6 +96,7 @@ def test_an_image_beyond_the_budget_is_tiled_and_scored_as_a_whole():
     )
 
 
+@pytest.mark.slow
 def test_where_an_image_fits_no_plan_windows_are_offered_before_step_one():
     root, recipe = with_a_large_image(), ("memory.budget=30MB", "memory.bands=1")
     refusal = train(root, "run", *recipe).refused("1022x1000")
@@ -101,6 +105,7 @@ def test_where_an_image_fits_no_plan_windows_are_offered_before_step_one():
     assert read_json("run/summary.json")["metrics"]["pixels"] == 1000 * 1022
 
 
+@pytest.mark.slow
 def test_a_scaled_run_is_scored_and_predicts_at_the_files_own_size():
     root = make_set(size=(48, 64))
     train(root, "run", "data.scale=0.5").succeeded()
@@ -133,6 +138,7 @@ def test_predict_overwrites_nobodys_files(run):
     memfit("predict", f"run_dir={run}", "input=in", "output=out").refused("would both become")
 
 
+@pytest.mark.slow
 def test_the_exported_model_gives_predicts_masks(run):
     runtime = pytest.importorskip("onnxruntime")
     image = scene(3, (44, 20))[0]
@@ -191,6 +197,7 @@ def make_cityscapes(kind="labelIds"):
 CITYSCAPES = "conf=seg_cityscapes", "model=unet", *TINY, "loss.top_k=64", "train.steps=30"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_miou_is_that_of_the_official_cityscapes_evaluation(monkeypatch):
     official = pytest.importorskip("cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling")
@@ -207,6 +214,7 @@ def test_miou_is_that_of_the_official_cityscapes_evaluation(monkeypatch):
     assert 0 < expected == pytest.approx(read_json("run/summary.json")["metrics"]["miou"], abs=1e-9)
 
 
+@pytest.mark.slow
 def test_cityscapes_is_found_in_each_of_its_forms(monkeypatch):
     def pixels(*overrides):
         memfit("check", "conf=seg_cityscapes", "data.crop=64", "run_dir=c", *overrides).succeeded()

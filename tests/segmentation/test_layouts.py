@@ -162,6 +162,7 @@ def test_the_users_own_dataset():
     ).refused("data.args", "'n'")
 
 
+@pytest.mark.slow
 def test_a_seeded_split_is_recorded_and_follows_the_set():
     root = make_set(train=20, val=0)
     train(root, "run").succeeded()

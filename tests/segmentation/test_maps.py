@@ -63,6 +63,7 @@ def test_tiles_give_the_whole_maps_labels_in_its_place(run):
     assert sorted(path.name for path in Path("whole").iterdir()) == ["a.png", "a.tif"]
 
 
+@pytest.mark.slow
 def test_a_map_is_labelled_as_the_same_image_is(run):
     image = scene(0, (40, 50))[0]
     Image.fromarray(image).save("a.png")
@@ -77,6 +78,7 @@ def test_a_map_is_labelled_as_the_same_image_is(run):
     assert Path("out/a.probabilities.tif").exists()
 
 
+@pytest.mark.slow
 def test_the_input_is_never_written_over(run, monkeypatch):
     before = Path(write("in/a.tif", scene(0)[0])).read_bytes()
     assert (
@@ -105,6 +107,7 @@ def test_crops_that_are_read_by_windows_are_the_same(monkeypatch):
         np.testing.assert_equal(recipe.training_set(data).augmented(epoch, 0), expected)
 
 
+@pytest.mark.slow
 def test_real_orthophotos(shared_data):
     root = shared_data / "geotiff-buildings"
     train(root, "run").succeeded()

@@ -26,6 +26,7 @@ def write_tiff(path, pixels, no_data=None, metadata=None, **options):
     return Path(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "hole", "declared"),
     [
@@ -129,6 +130,7 @@ def test_a_thumbnail_in_front_is_passed_over_and_a_document_refused():
         read_image(write_tiff("b.tif", np.zeros((3, 40, 40), bool), photometric="miniswhite"))
 
 
+@pytest.mark.slow
 def test_images_whose_values_have_different_scales_are_refused():
     for number, scale in enumerate((0.1, 0.1, 0.5)):
         item = f'<GDALMetadata><Item sample="0" role="scale">{scale}</Item></GDALMetadata>'
@@ -210,6 +212,7 @@ def test_an_ignored_value_is_no_class(ignored, overrides, legend, names):
     assert (report["errors"], report["class_names"], report["class_pixels"]) == ([], names, pixels)
 
 
+@pytest.mark.slow
 def test_predictions_are_numbered_as_the_masks_are():
     train(make_set(classes=4), "run", "data.ignore_index=0").succeeded()
     memfit("predict", "run_dir=run", "input=data/images/val/7.png", "output=out.png").succeeded()
@@ -240,6 +243,7 @@ def test_antialiasing_smooths_what_scale_jitter_shrinks():
         assert image.std() == pytest.approx(deviation, abs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["geo/map.tif", "geo/map.TIFF", "geo/map.png"])
 def test_a_named_output_is_that_file(name):
     train(make_set(), "run").succeeded()

@@ -34,6 +34,7 @@ def camvid(shared_data):
     return "camvid"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conf", SMALL)
 def test_it_trains_on_camvid_and_verifies(conf, camvid):
     small = (
@@ -81,6 +82,7 @@ def saved(name, kind, **settings):
     return model
 
 
+@pytest.mark.slow
 def test_a_model_by_name_brings_its_weights_and_gets_a_new_head():
     given = saved(
         "mit", "SegformerForImageClassification", depths=[1] * 4, hidden_sizes=[8, 8, 10, 16]

@@ -14,6 +14,7 @@ def present(report):
     return [label for label, count in enumerate(report["class_pixels"]) if count]
 
 
+@pytest.mark.slow
 def test_camvid(shared_data):
     report = check(shared_data / "camvid", "data.ignore_index=11")
     train, val = report["splits"].values()
@@ -25,6 +26,7 @@ def test_camvid(shared_data):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "samples", "classes", "labels"),
     [
@@ -41,6 +43,7 @@ def test_mask_sets(shared_data, name, samples, classes, labels):
     assert (present(report), report["errors"]) == (labels, [])
 
 
+@pytest.mark.slow
 def test_colours_keep_their_channel_order(shared_data):
     root = shared_data / "formats" / "rgb-colour"
     red = sum((np.array(Image.open(p)) == (255, 0, 0)).all(2).sum() for p in root.glob("labels/*"))
@@ -48,6 +51,7 @@ def test_colours_keep_their_channel_order(shared_data):
     assert report["class_pixels"][report["class_names"].index("cardboard")] == red
 
 
+@pytest.mark.slow
 def test_instance_ids_are_refused_with_the_setting_that_makes_them_binary(shared_data):
     root = shared_data / "formats" / "tiff-16bit"
     (error,) = check(root)["errors"]
@@ -80,6 +84,7 @@ def test_coco_is_drawn_as_pycocotools_draws_it(shared_data, root, file, classes)
         assert np.array_equal(values, expected)
 
 
+@pytest.mark.slow
 def test_from_a_folder_to_masks(shared_data):
     root = shared_data / "formats" / "rgb-colour"
     recipe = "conf=seg_folder", f"data.root={root}", "model=unet_small", "data.scale=0.0625"

@@ -17,6 +17,7 @@ def crops(root, *overrides):
     return TrainingSet(recipe.check(), recipe.data, recipe.augment, recipe.seed)
 
 
+@pytest.mark.slow
 def test_draws_differ_by_sample_and_epoch_and_not_by_workers():
     root = make_set(train=8, size=(64, 64))
     for path in root.glob("*/train/*"):
@@ -92,6 +93,7 @@ def test_the_automatic_crop(size, stride, crop):
     assert automatic_crop([size, size, (5000, 5000)], stride) == crop
 
 
+@pytest.mark.slow
 def test_the_automatic_crop_is_recorded_and_an_odd_one_is_padded():
     root = make_set(size=(50, 70))
     train(root, "a", "data.crop=auto", "data.scale=0.5").succeeded()

@@ -99,6 +99,7 @@ def test_it_gives_the_same_counts_as_its_twin_in_masks(tool, saving):
     assert report["splits"]["val"]["samples"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [labelme, cvat, yolo])
 def test_it_trains_as_its_twin_does(tool):
     train(write(tool()), "run").succeeded()

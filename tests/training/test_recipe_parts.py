@@ -81,6 +81,7 @@ def test_layer_decay_is_timms():
     }
 
 
+@pytest.mark.slow
 def test_groups_and_frozen_parts_hold_through_training_and_validation():
     overrides = (
         "optim.frozen=[stem]",
@@ -94,6 +95,7 @@ def test_groups_and_frozen_parts_hold_through_training_and_validation():
     assert not weights("run")["stem.1.running_mean"].any()
 
 
+@pytest.mark.slow
 def test_an_output_without_a_loss_draws_a_warning_with_its_remedy():
     text = train_two_heads("before", "optim.weight_decay=0").succeeded().text
     assert text.count("aux gets no loss") == 1
@@ -119,6 +121,7 @@ def test_the_auxiliary_loss_is_torchvisions():
     torch.testing.assert_close(work.loss_fn(work.model(images), masks), expected)
 
 
+@pytest.mark.slow
 def test_the_average_is_validated_stored_and_resumed():
     overrides = "optim.schedule=constant", "train.val_every=1"
     make_set()
@@ -173,6 +176,7 @@ def test_ohem_keeps_the_doubtful_pixels_and_at_least_so_many(threshold, least):
     torch.testing.assert_close(loss(logits, masks), losses.sort(descending=True)[0][:count].mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lovasz", "ohem"])
 def test_the_new_losses_are_split_exactly_and_bear_an_ignored_batch(name):
     memfit("verify", "conf=seg_folder", *TINY, f"loss.name={name}").succeeded()
@@ -194,6 +198,7 @@ def test_your_own_loss_gets_its_arguments_and_the_ignored_value(target):
     assert loss(logits, masks.short()) == expected
 
 
+@pytest.mark.slow
 def test_your_own_optimiser():
     own = "optim._target_=torch.optim.SGD", "optim.args.momentum=0.5"
     train(make_set(), "own", *own).succeeded()
@@ -220,6 +225,7 @@ def test_a_crop_is_drawn_again_while_one_class_fills_it():
     assert shares[1] > 0.9
 
 
+@pytest.mark.slow
 def test_a_short_side_scales_each_image_by_itself():
     for number, size in enumerate([(24, 32), (96, 64), (10, 200)]):
         for folder, pixels in zip(("images", "masks"), scene(number, size), strict=True):
@@ -238,6 +244,7 @@ def test_folds_keep_groups_and_copies_together():
     assert all(len(fold & {"p0_0", "p0_1", "p9_29", "p9_27"}) in (0, 4) for fold in folds)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("conf", "make", "count"),
     [("seg_folder", make_set, 8), ("pose_single", make_project, 12), ("seg_pages", make_pages, 4)],
@@ -249,6 +256,7 @@ def test_each_sample_is_validated_once(conf, make, count):
     assert len(names) == len(set(names)) == count
 
 
+@pytest.mark.slow
 def test_a_sweep_over_folds_reports_their_mean():
     place = f"data.root={make_set()}", "run_dir=sweep", *TINY, "train.steps=1", "data.folds=3"
     text = memfit("train", "-m", "conf=seg_folder", *place, "data.fold=0,1,2").succeeded().text
@@ -261,6 +269,7 @@ def test_a_sweep_over_folds_reports_their_mean():
     assert read_json("sweep/1/eval.json")["metrics"]["miou"] == scores[1]
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_through_a_resume(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('mlflow.db').absolute()}")

@@ -83,6 +83,7 @@ def step_of(path):
     return torch.load(path, weights_only=True)["progress"]["step"] if Path(path).exists() else 0
 
 
+@pytest.mark.slow
 @on_posix
 def test_sigkill_at_random_moments():
     longer, rng = ("train.steps=150", "train.val_every=20"), random.Random(0)
@@ -113,6 +114,7 @@ def on_two_processes(*arguments):
     return subprocess.run(command, env=environment, timeout=300, **output).stdout
 
 
+@pytest.mark.slow
 @on_posix
 def test_two_processes_resume_an_uneven_batch_and_survive_a_failed_job():
     unbroken()
@@ -126,6 +128,7 @@ def test_two_processes_resume_an_uneven_batch_and_survive_a_failed_job():
     assert_as_unbroken("sweep/1")
 
 
+@pytest.mark.slow
 def test_patience_and_plateaus_are_carried_over():
     recipe = *STALLED, "train.patience=5", "optim.schedule=plateau", "optim.patience=2"
     train(make_set(), "unbroken", *recipe).succeeded()
@@ -135,6 +138,7 @@ def test_patience_and_plateaus_are_carried_over():
     assert scalars("run", "train/lr") == scalars("unbroken", "train/lr")
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten_and_its_recipe_cannot_drift():
     assert "starts afresh" in train(make_set(), "run", "resume=true").succeeded().text
     before = Path("run/last.pt").read_bytes()
@@ -146,6 +150,7 @@ def test_a_run_is_never_overwritten_and_its_recipe_cannot_drift():
     assert Path("run/last.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_changes_nothing():
     unbroken()
     shutil.copytree("unbroken", "run")
@@ -153,6 +158,7 @@ def test_resuming_a_finished_run_changes_nothing():
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:400] + b"oops" + b[404:]]
 )
@@ -164,6 +170,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(damage):
     assert "best.pt" in train("data", "run", "resume=true", "train.steps=3").succeeded().text
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_checkpoint_and_training_goes_on():
     def half_written(content, file):
         file.write(b"PK half")
@@ -179,6 +186,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_training_goes_on():
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_file_that_vanishes_costs_no_step(monkeypatch):
     unbroken()
     during(monkeypatch, Learner, "step", 5, lambda: Path("data").rename("away"))
@@ -189,6 +197,7 @@ def test_a_file_that_vanishes_costs_no_step(monkeypatch):
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_host_short_of_memory_sheds_workers_and_then_saves_and_stops():
     unbroken()
     with pytest.MonkeyPatch.context() as patch:
@@ -210,6 +219,7 @@ def test_a_checkpoint_of_format_1_still_opens():
     assert step_of("run/last.pt") == 22
 
 
+@pytest.mark.slow
 def test_a_later_format_is_refused():
     train(make_set(), "run").succeeded()
     torch.save(torch.load("run/best.pt", weights_only=True) | {"format": 2}, "run/best.pt")

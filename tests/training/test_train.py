@@ -47,12 +47,14 @@ def test_the_plan_does_not_change_the_weights(plan):
     assert_same(weights("planned"), weights("plain"))
 
 
+@pytest.mark.slow
 def test_the_stored_configuration_repeats_the_run():
     train(make_set(), "first", "optim.name=sgd", "seed=3").succeeded()
     memfit("train", "conf=first/config.yaml", "run_dir=second").succeeded()
     assert_same(weights("second"), weights("first"), tolerance=0)
 
 
+@pytest.mark.slow
 def test_the_demo_in_16_bits_is_close_to_float32():
     small = {"data.crop": 16, "data.num_classes": 3, "model.width": 8, "model.depth": 1}
     small |= {"train.steps": 50, "optim.lr": 0.03, "train.batch_size": 8, "device": "cpu"}
@@ -67,6 +69,7 @@ def test_the_demo_in_16_bits_is_close_to_float32():
         assert summary["skipped_steps"] == 0
 
 
+@pytest.mark.slow
 def test_the_schedule_counts_steps_and_not_micro_batches():
     recipe = "optim.lr=0.1", "optim.power=1", "train.steps=10", "memory.micro_batch=1"
     train(make_set(), "run", *recipe).succeeded()
@@ -88,6 +91,7 @@ def test_schedules(settings, rates):
     assert [optim.rate(done, 4) for done in range(4)] == pytest.approx(rates, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_epochs():
     recipe = "conf=seg_folder", f"data.root={make_set()}", *TINY, "run_dir=run"
     text = memfit("train", *recipe, "train.epochs=3", "train.val_every=epoch").succeeded().text
@@ -98,6 +102,7 @@ def test_epochs():
 STALLED = "optim.lr=1e-12", "model.norm=group", "train.val_every=1", "train.steps=20"
 
 
+@pytest.mark.slow
 def test_early_stopping_waits_for_its_patience_and_the_least_length():
     train(make_set(), "a", *STALLED, "train.patience=2").succeeded()
     text = train("data", "b", *STALLED, "train.patience=2", "train.min_steps=6").succeeded().text
@@ -109,6 +114,7 @@ def test_early_stopping_waits_for_its_patience_and_the_least_length():
     assert "stopped early (miou did not improve" in text
 
 
+@pytest.mark.slow
 def test_a_plateau_halves_the_rate():
     plateau = "optim.schedule=plateau", "optim.patience=2", "train.steps=6"
     train(make_set(), "run", *STALLED, *plateau).succeeded()
@@ -134,6 +140,7 @@ def test_one_bad_batch_is_skipped_and_counted(monkeypatch):
     assert weights("run")["encoder.0.1.num_batches_tracked"] == 3
 
 
+@pytest.mark.slow
 def test_lasting_nans_end_the_run_with_the_last_good_checkpoint(monkeypatch):
     poisoned(monkeypatch, range(5, 100))
     recipe = "train.steps=50", "train.val_every=2", "train.max_non_finite=5"
@@ -150,12 +157,14 @@ def test_a_short_run_that_blows_up_is_not_called_finished():
     assert not list(Path("run").glob("*.pt"))
 
 
+@pytest.mark.slow
 def test_bands_can_be_forced_and_are_reported():
     assert "up to 3 bands" in train(make_set(), "run", "memory.bands=3").succeeded().text
     memfit("plan", "run_dir=planned", "memory.bands=3").succeeded()
     assert read_json("planned/plan.json")["bands"] == 3
 
 
+@pytest.mark.slow
 def test_each_offered_change_fits_and_the_crop_is_the_largest(monkeypatch):
     monkeypatch.setattr(planning, "until", nullcontext)  # The search takes the time that it needs.
     recipe = "data.crop=256", "train.batch_size=8", "memory.budget=26MB", "memory.offload=false"

@@ -161,6 +161,7 @@ def test_labels_return_to_the_inputs_own_grid(name, factor):
     assert np.array_equal(found, labels)
 
 
+@pytest.mark.slow
 def test_it_learns_and_every_command_works():
     make_volumes(["imagesTr/c{}_0000.nii.gz", "imagesTr/c{}_0001.nii.gz"], affine=TURNED)
     train("train.steps=150", "optim.lr=0.02", "augment.flip=0.5", "augment.intensity=0").succeeded()
@@ -222,6 +223,7 @@ def test_the_patch_and_the_levels_suit_the_data(size, spacing, strides):
     assert kernels[0] == ([3, 3, 1] if spacing[2] > 2 else [3, 3, 3])
 
 
+@pytest.mark.slow
 def test_real_anisotropic_volumes_come_back_on_their_own_grids(shared_data):
     root = shared_data / "formats" / "nifti-anisotropic"
     train(f"data.root={root}", "data.spacing=[2,2,6]", "data.crop=[48,48,8]").succeeded()
