@@ -1,5 +1,6 @@
 """Random small networks, batches and budgets."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -53,6 +54,7 @@ def budget_between(model, inputs, targets, share, **options):
     return plan.peak_bytes + int(share * max(0, plan.plain_peak_bytes - plan.peak_bytes))
 
 
+@pytest.mark.slow
 @settings(max_examples=24)
 @given(
     blocks(st.sampled_from(list(PLAIN_LAYERS)) | st.sampled_from(list(CHOICES))),
@@ -74,9 +76,12 @@ def test_any_plan_gives_the_plain_step(blocks, size, share, offload, channels_la
     ).plan
     is_staged = plan.relative_time is not None
     assert is_staged == (budget < plan.plain_peak_bytes)
-    assert not any("traced" in note for note in plan.notes)
+    # An older torch cannot say what shapes weight norm gives.
+    if torch.__version__ >= "2.11" or all(name != "weight norm" for name, _, _ in blocks):
+        assert all(note.startswith("these operators run on the whole batch") for note in plan.notes)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     blocks(st.sampled_from(list(PLAIN_LAYERS))), st.integers(2, 9), st.floats(0, 0.9), st.booleans()

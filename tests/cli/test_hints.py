@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,6 +88,7 @@ def test_the_channels_that_are_offered_exist():
     assert (report["errors"], report["class_pixels"]) == ([], class_pixels())
 
 
+@pytest.mark.slow
 def test_the_outputs_that_are_offered_are_written():
     train(make_set(), "run").succeeded()
     for command, output, made in (
@@ -121,6 +123,7 @@ def test_help_loads_no_torch_and_bears_a_closed_pipe():
 
 
 def test_a_log_gets_a_line_now_and_then_with_the_losss_digits(capsys, monkeypatch):
+    monkeypatch.setattr(bars, "time", SimpleNamespace(monotonic=lambda: 1.0))
     text = train(make_set(), "run", "train.steps=6", "train.val_every=1").succeeded().text
     assert "\r" not in text
     assert text.count("Training") <= 1

@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -17,7 +18,16 @@ from memfit.training import stopping
 from memfit.training.learner import Learner, MeasuredPredictor
 from tests.own_code import NET
 from tests.parity import assert_same
-from tests.runs import REPOSITORY, finish, make_set, memfit, read_json, start, train, weights
+from tests.runs import (
+    REPOSITORY,
+    during,
+    killed_afterwards,
+    make_set,
+    memfit,
+    read_json,
+    train,
+    weights,
+)
 from tests.training.test_train import STALLED, scalars
 
 RECIPE = (
@@ -41,17 +51,6 @@ def assert_as_unbroken(run_dir="run"):
         theirs[k] for k in ("ended", "steps", "best")
     ]
     assert ours["metrics"]["iou"] == theirs["metrics"]["iou"]
-
-
-def during(patch, owner, method, call, action):
-    original, calls = getattr(owner, method), iter(range(1, 10**6))
-
-    def wrapped(*args, **kwargs):
-        if next(calls) == call:
-            action()
-        return original(*args, **kwargs)
-
-    patch.setattr(owner, method, wrapped)
 
 
 def interrupted(*arguments, at=(Learner, "step", 4), number=signal.SIGINT):
@@ -84,18 +83,19 @@ def step_of(path):
     return torch.load(path, weights_only=True)["progress"]["step"] if Path(path).exists() else 0
 
 
+@pytest.mark.slow
 @on_posix
 def test_sigkill_at_random_moments():
     longer, rng = ("train.steps=150", "train.val_every=20"), random.Random(0)
     unbroken(*longer)
     arguments = *RECIPE, *longer, "run_dir=run", "resume=true", "train.save_minutes=0"
     for _ in range(2):
-        before, process = step_of("run/last.pt"), start(*arguments)
-        while step_of("run/last.pt") <= before and process.poll() is None:
-            time.sleep(0.01)
-        time.sleep(rng.uniform(0, 0.2))
-        os.killpg(process.pid, signal.SIGKILL)
-        assert finish(process).code == -signal.SIGKILL
+        before = step_of("run/last.pt")
+        with killed_afterwards(*arguments, waits_at=(Learner, "step", 70)) as process:
+            while step_of("run/last.pt") <= before and process.is_alive():
+                time.sleep(0.02)
+            time.sleep(rng.uniform(0, 0.2))
+        assert process.exitcode == -signal.SIGKILL
     assert 0 < step_of("run/last.pt") < 150
     memfit(*arguments).succeeded()
     assert_as_unbroken()
@@ -106,15 +106,21 @@ def on_two_processes(*arguments):
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-    return finish(start(*arguments, launcher=(*launcher, f"--master-port={port}")))
+    command = [sys.executable, *launcher, f"--master-port={port}", "-m", "memfit", *arguments]
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    output = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return subprocess.run(command, env=environment, timeout=300, **output).stdout
 
 
+@pytest.mark.slow
 @on_posix
 def test_two_processes_resume_an_uneven_batch_and_survive_a_failed_job():
     unbroken()
     interrupted(*RECIPE, "run_dir=sweep/1", "model.args.failing_rank=null")
     jobs = "-m", "run_dir=sweep", "resume=true", "model.args.failing_rank=1,null"
-    text = on_two_processes(*RECIPE, *jobs).text
+    text = on_two_processes(*RECIPE, *jobs)
     assert "Process 1 stopped" in read_json("sweep/0/job.json")["reason"], text
     assert read_json("sweep/1/summary.json")["plan"]["processes"] == 2
     assert read_json("sweep/1/summary.json")["metrics"]["pixels"] == 3 * 24 * 32
@@ -122,6 +128,7 @@ def test_two_processes_resume_an_uneven_batch_and_survive_a_failed_job():
     assert_as_unbroken("sweep/1")
 
 
+@pytest.mark.slow
 def test_patience_and_plateaus_are_carried_over():
     recipe = *STALLED, "train.patience=5", "optim.schedule=plateau", "optim.patience=2"
     train(make_set(), "unbroken", *recipe).succeeded()
@@ -131,6 +138,7 @@ def test_patience_and_plateaus_are_carried_over():
     assert scalars("run", "train/lr") == scalars("unbroken", "train/lr")
 
 
+@pytest.mark.slow
 def test_a_run_is_never_overwritten_and_its_recipe_cannot_drift():
     assert "starts afresh" in train(make_set(), "run", "resume=true").succeeded().text
     before = Path("run/last.pt").read_bytes()
@@ -142,6 +150,7 @@ def test_a_run_is_never_overwritten_and_its_recipe_cannot_drift():
     assert Path("run/last.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_changes_nothing():
     unbroken()
     shutil.copytree("unbroken", "run")
@@ -149,6 +158,7 @@ def test_resuming_a_finished_run_changes_nothing():
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:400] + b"oops" + b[404:]]
 )
@@ -160,6 +170,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(damage):
     assert "best.pt" in train("data", "run", "resume=true", "train.steps=3").succeeded().text
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_earlier_checkpoint_and_training_goes_on():
     def half_written(content, file):
         file.write(b"PK half")
@@ -175,6 +186,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_training_goes_on():
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_file_that_vanishes_costs_no_step(monkeypatch):
     unbroken()
     during(monkeypatch, Learner, "step", 5, lambda: Path("data").rename("away"))
@@ -185,6 +197,7 @@ def test_a_file_that_vanishes_costs_no_step(monkeypatch):
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_host_short_of_memory_sheds_workers_and_then_saves_and_stops():
     unbroken()
     with pytest.MonkeyPatch.context() as patch:
@@ -206,6 +219,7 @@ def test_a_checkpoint_of_format_1_still_opens():
     assert step_of("run/last.pt") == 22
 
 
+@pytest.mark.slow
 def test_a_later_format_is_refused():
     train(make_set(), "run").succeeded()
     torch.save(torch.load("run/best.pt", weights_only=True) | {"format": 2}, "run/best.pt")
