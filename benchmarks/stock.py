@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import models
 from torchvision.models import detection
-from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.ops import FrozenBatchNorm2d
 
 CLASSES = 5
 Batch = tuple[Any, Any]
@@ -209,12 +210,20 @@ def _detector(name: str, side: int, tiny: bool) -> nn.Module:
     options = dict(num_classes=2, min_size=side, max_size=side)
     if not tiny:
         return models.get_model(f"{name.lower()}_resnet50_fpn", weights_backbone=None, **options)
+    width, levels, extra = 16, [1, 2, 3, 4], None
     if name == "RetinaNet":
-        pyramid = detection.retinanet.LastLevelP6P7(256, 256)
-        shape = dict(returned_layers=[2, 3, 4], extra_blocks=pyramid)
+        levels, extra = levels[1:], detection.retinanet.LastLevelP6P7(width, width)
     else:
-        shape, options = {}, options | dict(box_batch_size_per_image=4, rpn_post_nms_top_n_train=8)
-    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, **shape)
+        options |= dict(box_batch_size_per_image=4, rpn_post_nms_top_n_train=8)
+    if name == "MaskRCNN":
+        options["mask_head"] = detection.mask_rcnn.MaskRCNNHeads(width, (8, 256), 1)
+    if name == "KeypointRCNN":
+        options["keypoint_head"] = detection.keypoint_rcnn.KeypointRCNNHeads(width, (8, 512))
+    body = models.ResNet(models.resnet.BasicBlock, [1] * 4, norm_layer=FrozenBatchNorm2d)
+    returned = {f"layer{level}": str(index) for index, level in enumerate(levels)}
+    backbone = BackboneWithFPN(body, returned, [32 << level for level in levels], width, extra)
+    for frozen in (body.conv1, body.layer1):
+        frozen.requires_grad_(False)
     return getattr(detection, name)(backbone, **options)
 
 

@@ -75,6 +75,7 @@ def test_the_product_mocks_nothing():
     assert not {"unittest", "unittest.mock"} & modules
 
 
+@pytest.mark.slow
 def test_no_optimiser_hook_outlives_the_autoscalers():
     code = """
 import gc, memfit, torch

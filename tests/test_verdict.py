@@ -42,6 +42,7 @@ def reading_the_file(setup):
     return Result(PASSED, "", {"so far": list(record["parts"]["one"]), "error": float("inf")})
 
 
+@pytest.mark.slow
 def test_a_crash_stops_nothing_and_each_result_is_written_at_once(capsys):
     checks = {check.__name__: check for check in (raising, dying, lacking)}
     parts = {"one": checks, "two": {"last": reading_the_file}}
@@ -62,6 +63,7 @@ def test_a_check_that_hangs_is_given_up(capsys):
     assert "no answer in 0.1 s" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_it_needs_only_torch_and_numpy():
     absent = "hydra omegaconf albumentations cv2 PIL psutil scipy torchvision monai timm yaml"
     blocker = f"import sys; sys.modules.update(dict.fromkeys({absent.split()}))"
@@ -72,6 +74,7 @@ def test_it_needs_only_torch_and_numpy():
     assert json.loads(Path("verdict.json").read_text())["passed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float64", "bf16"])
 def test_parity_passes_and_notices_a_wrong_sum(precision, monkeypatch):
     assert parity.compare(parity.ROUTES["offload"], precision, SETUP).status == PASSED

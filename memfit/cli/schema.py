@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -260,6 +261,7 @@ def built(tree: Any) -> Config:
     return config
 
 
+@cache
 def register() -> None:
     store = ConfigStore.instance()
     for name, schema in TASKS.items():

@@ -65,14 +65,14 @@ def checking(x, m):
 
 
 def filling_slices(x, m):
-    canvas, totals = torch.zeros(x.shape, dtype=x.dtype), torch.zeros(2, dtype=x.dtype)
+    canvas, totals = torch.zeros(x.shape, dtype=x.dtype, device=x.device), x.new_zeros(2)
     canvas[:, :3], canvas[:, 3:, 1:] = x[:, 3:], x[:, :3, 1:].tanh()
     totals[0], totals[1] = x.mean(), x.square().mean()
     return canvas * totals.sum()
 
 
 def queueing(x, m):
-    y = x + (x.mean((2, 3)) @ m.queue.clone().t()).mean()
+    y = x + (x.mean((2, 3)) @ m.queue.to(x.device, copy=True).t()).mean()
     m.queue[m.place : m.place + 5] = x.detach().mean((2, 3))
     m.place = (m.place + 5) % 15
     return y
@@ -99,7 +99,8 @@ def reading_what_was_written(x, m):
 
 
 def through_numpy(x, m):
-    y = x * torch.from_numpy(m.array).tanh() + torch.from_numpy(m.array)
+    first, second = (torch.from_numpy(m.array).to(x.device) for _ in range(2))
+    y = x * first.tanh() + second
     m.array += 1
     return y
 
@@ -131,7 +132,7 @@ def watching_the_gradient(x, m):
 
 def privately_random(x, m):
     noise = torch.rand(x.shape, generator=m.generator, dtype=x.dtype)
-    return x * noise + torch.randn(1, generator=m.generator)
+    return x * noise.to(x.device) + torch.randn((), generator=m.generator)
 
 
 def checkpointed(reentrant):
@@ -174,7 +175,7 @@ PARTLY_WHOLE = {
     "a mask": lambda: Apply(lambda x, m: x - x[x > 0].mean()),
     "a weight's value": lambda: Apply(lambda x, m: x + m.weight.tolist()[0][0][0] * x.tanh()),
     "a read after a write": lambda: Apply(reading_what_was_written),
-    "all the numbers": lambda: Apply(lambda x, m: x + np.median(x.detach().numpy())),
+    "all the numbers": lambda: Apply(lambda x, m: x + np.median(x.detach().cpu().numpy())),
     "RReLU": nn.RReLU,
     "a diagonal": lambda: Apply(lambda x, m: (x.diagonal(0, 2, 3).mul_(2), x)[1]),
 }

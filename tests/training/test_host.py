@@ -83,6 +83,7 @@ def test_a_workers_message_comes_without_its_traceback():
         fed(faulty, 1)
 
 
+@pytest.mark.slow
 def test_validation_holds_no_more_after_many_tiles_than_after_twenty(monkeypatch):
     sizes, add = [], Scores.add
     monkeypatch.setattr(
@@ -101,6 +102,7 @@ def test_a_containers_limit_counts(monkeypatch):
     assert host.host_memory() == (7 * 10**8, 10**9)
 
 
+@pytest.mark.slow
 def test_spawned_workers_and_no_proc_give_the_same_run(monkeypatch):
     recipe = "train.steps=3", "augment.steps=[Rotate]", "augment.rare_class_share=0.5"
     train(make_set(val=1), "forked", *recipe).succeeded()
@@ -118,6 +120,7 @@ def test_spawned_workers_and_no_proc_give_the_same_run(monkeypatch):
     assert read_json("spawned/summary.json")["peak_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_a_card_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
     listing = subprocess.CompletedProcess([], 0, "GPU 0: NVIDIA GeForce RTX 3070 (UUID: GPU-1)\n")
     monkeypatch.setattr(devices.shutil, "which", lambda name: name)

@@ -28,7 +28,7 @@ def check(config: Config, run_dir: Path) -> dict[str, Any]:
     if not data.errors:
         try:
             sheet = io.BytesIO()
-            Image.fromarray(recipe.contact_sheet(data)).save(sheet, "PNG")
+            Image.fromarray(recipe.contact_sheet(data)).save(sheet, "PNG", compress_level=1)
         except UserError as error:
             data.errors.append(str(error))
         else:
