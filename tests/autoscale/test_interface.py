@@ -178,6 +178,7 @@ def test_the_trial_runs_in_float32_on_a_device_without_float64(monkeypatch):
                 raise TypeError("the MPS framework doesn't support float64")
             return op(*args, **(kwargs or {}))
 
+    monkeypatch.setattr(self_check, "has_float64", lambda device: False)
     with WithoutFloat64():
         assert self_check.staging_fault.__wrapped__(CPU) is None
         monkeypatch.setattr(Sum, "result", lambda self: self._total * 1.01)
