@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from memfit.autoscale import Autoscaler, BudgetError, plan_of, wrap
+    from memfit.autoscale import Autoscaler, BudgetError, plan_of, unwrap, wrap
     from memfit.autoscale.estimate import estimate
     from memfit.segmentation.metrics import IoU
 
-__all__ = ["Autoscaler", "BudgetError", "IoU", "estimate", "plan_of", "train", "wrap"]
+__all__ = ["Autoscaler", "BudgetError", "IoU", "estimate", "plan_of", "train", "unwrap", "wrap"]
 _HOMES = {"IoU": "memfit.segmentation.metrics", "estimate": "memfit.autoscale.estimate"}
 
 

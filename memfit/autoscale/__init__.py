@@ -3,6 +3,6 @@
 from memfit.autoscale.autoscaler import Autoscaler
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import Plan
-from memfit.autoscale.wrap import plan_of, wrap
+from memfit.autoscale.wrap import plan_of, unwrap, wrap
 
-__all__ = ["Autoscaler", "BudgetError", "Plan", "plan_of", "wrap"]
+__all__ = ["Autoscaler", "BudgetError", "Plan", "plan_of", "unwrap", "wrap"]

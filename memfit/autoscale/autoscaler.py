@@ -17,15 +17,12 @@ from memfit.autoscale.device.group import Group, Replicated
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.driver.frameworks import group_around, refuse_bypassed_scaling
+from memfit.autoscale.driver.open_step import alone
 from memfit.autoscale.driver.plan_cache import PlanCache
 from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
-from memfit.autoscale.state.batch import (
-    batch_size,
-    cut_from_their_graphs,
-    plain_mappings,
-)
+from memfit.autoscale.state.batch import batch_size, plain_mappings
 from memfit.autoscale.state.commit import commit
 from memfit.autoscale.state.precision import PRECISIONS, LossScale, autocast_dtype
 from memfit.autoscale.state.resident import Resident
@@ -117,12 +114,11 @@ class Autoscaler:
             self._group = self._group or group_around(self._model)
             self._has_looked_round = True
         step, batch = self._training_step(inputs, targets)
-        batch, upstream = cut_from_their_graphs(batch)
-        with torch.autocast(step.device.type, enabled=False), torch.enable_grad():
+        with alone(), torch.autocast(step.device.type, enabled=False), torch.enable_grad():
             with closing(Attempt(step, *batch)) as attempt:
                 outcome = self._finite_outcome(attempt)
             if not self.skipped:
-                commit(outcome, upstream)
+                commit(outcome)
         loss: Tensor = outcome.result[0]
         self.extras, self.loss_value = outcome.result[1], outcome.loss_value
         return loss
@@ -131,10 +127,10 @@ class Autoscaler:
         """`model(inputs)` in eval mode and without gradients, returned on the inputs' device."""
         inputs = plain_mappings(inputs)
         step = self._step(None, inputs)
-        with torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
+        with alone(), torch.autocast(step.device.type, enabled=False), _evaluating(step.model):
             with closing(Attempt(step, inputs, None)) as attempt:
                 outcome, self.predict_plan = self._predicting.run(attempt, 1.0)
-            commit(outcome, {})
+            commit(outcome)
         return outcome.result
 
     def prepare(self, inputs: Any, targets: Any = None) -> Plan:
@@ -174,12 +170,11 @@ class Autoscaler:
 
     def _planned(self, runner: Runner, inputs: Any, targets: Any) -> Choice:
         step, batch = self._training_step(inputs, targets)
-        inputs, targets = cut_from_their_graphs(batch)[0]
         with torch.enable_grad():
-            return self._plan(runner, step, inputs, targets)
+            return self._plan(runner, step, *batch)
 
     def _plan(self, runner: Runner, step: Step, inputs: Any, targets: Any) -> Choice:
-        with torch.autocast(step.device.type, enabled=False):
+        with alone(), torch.autocast(step.device.type, enabled=False):
             return runner.plan(Attempt(step, inputs, targets, planning=True))
 
     def _training_step(self, inputs: Any, targets: Any) -> tuple[Step, tuple[Any, Any]]:
@@ -221,7 +216,7 @@ class Autoscaler:
                 attempt.skip()
                 log.warning("Skipped a step: its loss, gradients or statistics are not finite.")
                 return outcome
-            if not (attempt.recorded and attempt.recorded.run.rescale(lower)):
+            if not (attempt.recording and attempt.recording.run.rescale(lower)):
                 attempt.undo()
             scale = lower
             del outcome

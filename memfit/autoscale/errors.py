@@ -13,7 +13,7 @@ _OUT_OF_MEMORY = (
     "unable to find an engine",
     "unable to find a valid cudnn algorithm",
 )
-_NO_NUMBERS = ("data is not allocated yet", "Cannot access data pointer", "saved tensor hooks")
+_NO_NUMBERS = ("data is not allocated yet", "Cannot access data pointer")
 
 
 class BudgetError(RuntimeError):
@@ -48,8 +48,8 @@ class OffloadError(Exception):
     """The store cannot take or return a value."""
 
 
-def is_missing_numbers(error: BaseException) -> bool:
-    """Whether torch refused something because it ran on shadows."""
+def is_missing_values(error: BaseException) -> bool:
+    """Say whether torch refused something because it ran on shadows."""
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_NUMBERS)
 
 

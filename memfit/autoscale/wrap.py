@@ -1,32 +1,43 @@
-"""A module that keeps to a memory budget, inside a loop that stays as it is."""
+"""A module that keeps to a memory budget, inside a loop that stays as it is.
 
+The module gets one attribute of plain data, so its copies and pickles need nothing of memfit. The
+work is done by three of torch's functions, which the first `wrap` in a process extends.
+"""
+
+import logging
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, NoReturn, TypeVar
+from functools import cache, partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
-from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.driver.attempt import Attempt
+from memfit.autoscale.driver.open_step import OpenStep, alone, inside, step_for, thread
 from memfit.autoscale.driver.plan_cache import PlanCache
-from memfit.autoscale.driver.recorded_step import RecordedCall
 from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.state.batch import map_tensors
 from memfit.autoscale.state.commit import commit
 from memfit.autoscale.state.precision import autocast_dtype
 from memfit.autoscale.state.resident import Resident
-from memfit.autoscale.state.step import Outcome, Step, device_of, own_loss
+from memfit.autoscale.state.step import Step, device_of, own_loss
 
 M = TypeVar("M", bound=nn.Module)
+
+log = logging.getLogger("memfit")
+
+_KEY = "_memory_budget"
 
 
 def wrap(
@@ -39,49 +50,64 @@ def wrap(
     offload: bool = True,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> M:
-    """Make the module's forward and backward passes keep to a budget, in place, and return it.
+    """Make every step of the module keep to a budget, in place, and return the module.
 
+    A step runs from a call of the module, or of a part of it, to the end of the next `backward()`.
     Its outputs, gradients and buffers stay those of the whole batch in one pass, up to rounding.
     The arguments are those of `Autoscaler`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    module = _innermost(model)
-    options = Options(micro_batch, checkpointing, offload, bands=bands)
-    forward = _forward_of(module) or _Forward(module)
-    forward.configure(Budget.parse(budget), options, optimizer)
-    if not _forward_of(module):
-        vars(module).update(forward=forward, _replicate_for_data_parallel=_refuse_a_replica)
+    options = dict(micro_batch=micro_batch, bands=bands, checkpointing=checkpointing)
+    _Settings(options | {"budget": budget, "offload": offload}).attach(_innermost(model), optimizer)
+    return model
+
+
+def unwrap(model: M) -> M:
+    """Take the budget off the module and all its parts again, and return it."""
+    with alone():
+        for module in _innermost(model).modules():
+            vars(module).pop(_KEY, None)
     return model
 
 
 def plan_of(model: nn.Module) -> Plan | None:
-    """That of a wrapped module's latest step or prediction, or None before the first."""
-    forward = _forward_of(_innermost(model))
-    if forward is None:
+    """Return the plan of a wrapped module's latest step or prediction, or None before the first."""
+    settings = vars(_innermost(model)).get(_KEY)
+    if settings is None:
         raise ValueError(f"This {type(model).__name__} has not been given to memfit.wrap.")
-    return forward.plan
-
-
-def _refuse_a_replica() -> NoReturn:
-    raise RuntimeError(
-        "nn.DataParallel cannot run a module that was given to memfit.wrap, since its replicas "
-        "would all use the first GPU's weights. Start one process for each GPU with torchrun, or "
-        "keep to one GPU with CUDA_VISIBLE_DEVICES=0. The Hugging Face Trainer needs the same."
-    )
+    return settings.training.latest if isinstance(settings, _Settings) and settings.root() else None
 
 
 def _innermost(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     inner = private.uncompiled(model)
     return _innermost(inner.module) if isinstance(inner, DistributedDataParallel) else inner
 
 
-def _forward_of(module: nn.Module) -> "_Forward | None":
-    """Frameworks put their own wrappers round it."""
-    forward = vars(module).get("forward")
-    while forward is not None and not isinstance(forward, _Forward):
-        forward = getattr(forward, "__wrapped__", None)
-    return forward
+class _Settings(dict[str, Any]):
+    """A module's arguments to `wrap`, with its plans. A copy or a pickle is a plain dict.
+
+    Only a module that is sent to another process takes memfit along, so that it keeps its budget.
+    """
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        super().__init__(arguments)
+        self.root: Callable[[], nn.Module | None] = lambda: None
+        _extend_torch()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (dict(self),)
+
+    def attach(self, root: nn.Module, optimizer: Any = None) -> "_Settings":
+        budget, resident = Budget.parse(self["budget"]), Resident(optimizer)
+        options = Options(**{key: value for key, value in self.items() if key != "budget"})
+        for_predicting = Options(None, "auto", options.offload, bands=options.bands)
+        self.training = Runner(PlanCache(budget, options), resident)
+        self.predicting = Runner(PlanCache(budget, for_predicting), resident)
+        self.root, self.lock = weakref.ref(root), threading.RLock()
+        for module in root.modules():
+            vars(module)[_KEY] = self
+        return self
 
 
 @dataclass(frozen=True)
@@ -89,10 +115,6 @@ class _CallStep(Step):
     """Its inputs are a call's positional and named arguments."""
 
     call: Callable[..., Any] = nn.Module.forward
-
-    @property
-    def fetches(self) -> bool:
-        return False
 
     def forward(self, inputs: Any) -> Any:
         with self._autocast(self.autocast):
@@ -102,135 +124,94 @@ class _CallStep(Step):
         return self.forward(inputs)
 
 
+@cache
+def _extend_torch() -> None:
+    within_budget = torch.compiler.disable(_call)
+
+    def call(plain: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _KEY in module.__dict__:
+            return within_budget(partial(plain, module), module, args, kwargs)
+        return plain(module, *args, **kwargs)
+
+    def engine(plain: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        step = step_for(args[0])
+        return step.backward(plain, *args, **options) if step else plain(*args, **options)
+
+    def backward(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            plain(*args, **kwargs)
+        finally:  # A function mode cannot take itself off, since the engine runs in its handler.
+            if thread.step and thread.step.is_closed:
+                thread.step.close()
+
+    private.extend(call=call, engine=engine, backward=backward)
+    ForkingPickler.register(_Settings, lambda settings: (_Settings, (dict(settings),)))
+
+
+def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    if thread.is_inside or private.is_tracing([*args, *kwargs.values()]):
+        return plain(*args, **kwargs)
+    settings = vars(module)[_KEY]
+    if not (isinstance(settings, _Settings) and settings.root()):  # The module is a copy.
+        settings = _Settings(settings).attach(module)
+    root, inputs, trains = settings.root(), (args, kwargs), torch.is_grad_enabled()
+    if thread.step and (thread.step.is_closed or thread.step.is_over(module)):
+        thread.step.close()
+    if (step := thread.step) and not step.is_closed and not private.is_transformed():
+        if trains or not torch.is_inference_mode_enabled():
+            return step.join(settings.training, partial(plain, *args, **kwargs), inputs)
+    device = device_of(root, inputs)
+    cast, loss_fn = autocast_dtype(None, device), own_loss if trains else None
+    described = _CallStep(root, loss_fn, device, cast, False, part=id(module), call=plain)
+    if cause := _why_eager(module, described):
+        settings.training.note_eager(cause)
+        with inside():
+            return plain(*args, **kwargs)
+    if trains:
+        return OpenStep(settings.training, Attempt(described, inputs, None), module).begin()
+    with alone(), settings.lock, torch.autocast(device.type, enabled=False):
+        with torch.inference_mode(False), torch.no_grad():
+            with closing(Attempt(described, map_tensors(_writable, inputs), None)) as attempt:
+                outcome, settings.training.latest = settings.predicting.run(attempt, 1.0)
+            commit(outcome)
+    return outcome.result
+
+
+def _why_eager(module: nn.Module, step: Step) -> str | None:
+    if private.is_transformed():
+        return "it is called under a transform of torch.func, or in forward mode"
+    if private.is_a_replica(module):
+        return "it is a replica of nn.DataParallel's. Use torchrun, or CUDA_VISIBLE_DEVICES=0"
+    if private.is_recomputing():
+        return "a checkpoint round it is recomputing it"
+    return "it has lazy layers" if any(map(is_lazy, step.weights)) else None
+
+
+def _writable(tensor: Tensor) -> Tensor:
+    """Recording leaves inference mode, outside which its tensors cannot be changed in place."""
+    if not (tensor.is_inference() and type(tensor) is Tensor and tensor.layout == torch.strided):
+        return tensor
+    place = tensor.storage_offset(), tensor.shape, tensor.stride()
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(tensor.untyped_storage(), *place)
+
+
 class _Forward:
-    """Stands in the module's `forward`, and shows its signature."""
+    """The first release stored one of these in a module that was pickled whole."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._own = module, vars(module).get("forward")
-        self.plan: Plan | None = None
-        self._latest: Callable[[], _Call | None] | None = None
-
-    def configure(self, budget: Budget, options: Options, optimizer: Any) -> None:
-        resident = Resident(optimizer, expects_gradients=False)  # If they stay, it plans again.
-        self.training = Runner(PlanCache(budget, options), resident)
-        for_predicting = Options(None, "auto", options.offload, bands=options.bands)
-        self._predicting = Runner(PlanCache(budget, for_predicting), resident)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": None}
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        module = self._module
-        return self._own or type(module).forward.__get__(module)  # type: ignore[no-any-return]
-
-    @property
-    def __code__(self) -> Any:
-        """torch.export reads it."""
-        return self.__wrapped__.__code__
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module, own, plans = state["_module"], state["_own"], state["training"]._plans
+        options = {k: v for k, v in vars(plans.options).items() if k != "exact"}
+        self._module, self._own, self._settings = (
+            module,
+            own,
+            options | {"budget": str(plans.budget)},
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            return self.__wrapped__(*args, **kwargs)
-        return torch.compiler.disable(self._call)(args, kwargs)
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, inputs, trains = self._module, (args, kwargs), torch.is_grad_enabled()
-        device = device_of(module, inputs)
-        loss_fn, cast = own_loss if trains else None, autocast_dtype(None, device)
-        step = _CallStep(module, loss_fn, device, cast, False, call=self.__wrapped__)
-        if (
-            private.is_under_a_mode(Recorder)
-            or private.is_faking()
-            or any(map(is_lazy, step.weights))
-        ):
-            return step.call(*args, **kwargs)
-        if self._latest and (earlier := self._latest()):
-            earlier.make_room()
-        with torch.autocast(device.type, enabled=False):
-            if not trains:
-                return self._predict(step, inputs)
-            call = _Call(self, Attempt(step, inputs, None))
-            output, plain = call.forward()
-        if plain is None:
-            self._latest = weakref.ref(call)
-        else:
-            self.plan = plain
-        return output
-
-    def _predict(self, step: Step, inputs: Any) -> Any:
-        with torch.inference_mode(False), torch.no_grad():
-            with closing(Attempt(step, inputs, None)) as attempt:
-                outcome, self.plan = self._predicting.run(attempt, 1.0)
-            commit(outcome, {})
-        return outcome.result
-
-
-class _Call:
-    """One forward pass, for as long as the user's autograd graph holds on to it."""
-
-    def __init__(self, owner: _Forward, attempt: Attempt) -> None:
-        self._owner, self._runner, self._attempt = owner, owner.training, attempt
-        self._close = weakref.finalize(self, _closed, attempt)
-
-    def forward(self) -> tuple[Any, Plan | None]:
-        output, plain = self._runner.begin(self._attempt, partial(_attach, self))
-        recorded = self._attempt.recorded
-        if isinstance(recorded, RecordedCall) and not recorded.run.sources:
-            recorded.backward([])
-            self._complete()
-        return output, plain
-
-    def make_room(self) -> None:
-        """For another call. This one's backward pass will then compute from its inputs."""
-        if self._attempt.recorded:
-            self._attempt.recorded.stop()
-
-    def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        recorded = self._attempt.recorded
-        if not isinstance(recorded, RecordedCall):
-            raise RuntimeError(
-                "Trying to backward through a wrapped module a second time. Specify "
-                "retain_graph=True in the first backward pass."
-            )
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "A wrapped module has no second derivative, which create_graph=True asks for. Take "
-                "that gradient inside the module's forward, or use memfit.Autoscaler."
-            )
-        keeps = private.keeps_graph()
-        recorded.backward(gradients)
-        found = recorded.run.by_source(self._complete())
-        if not keeps:
-            self._close()
-        return found
-
-    def _complete(self) -> Outcome:
-        with torch.autocast(self._attempt.step.device.type, enabled=False):
-            outcome, self._owner.plan = self._runner.complete(self._attempt)
-        commit(Outcome(None, writes=outcome.writes), {})
-        return outcome
-
-
-def _closed(attempt: Attempt) -> None:
-    if attempt.recorded:
-        attempt.recorded.stop()
-    attempt.close()
-    attempt.inputs = None
-
-
-def _attach(call: _Call, values: list[Tensor], sources: list[Tensor]) -> Sequence[Tensor]:
-    results: Sequence[Tensor] = _Staged.apply(call, values, *sources)
-    return results
-
-
-class _Staged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: _Call, values: list[Tensor], *sources: Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.call = call
-        return tuple(values)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        return None, None, *ctx.call.backward(gradients)
+        """At its first call the module becomes what `wrap` makes of it today."""
+        module = self._module
+        vars(module).pop("forward", None)
+        vars(module).update({"forward": self._own} if self._own else {})
+        _Settings(self._settings).attach(module)
+        return _call(module.forward, module, args, kwargs)

@@ -1,7 +1,7 @@
 """Calls that must be caught above the dispatcher, where the recorder cannot see them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,22 +12,39 @@ from torch.overrides import TorchFunctionMode
 
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.recurrent import recorded_lstm
+from memfit.autoscale.capture.saved import SavedTensors
 from memfit.autoscale.capture.shadow import READERS, WRITERS
+from memfit.autoscale.capture.watch import Watch
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.torch_private import BatchNorm
+from memfit.autoscale.state.step import Step
 
 
 @contextmanager
-def sync_batch_norm_made_plain(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """The trace holds the batch of all processes, over which plain BatchNorm is the same."""
-    synchronised = [module for module in modules if type(module) is nn.SyncBatchNorm]
-    for module in synchronised:
-        vars(module)["forward"] = partial(BatchNorm.forward, module)
+def layers_adapted(step: Step, interception: "Interception") -> Iterator[None]:
+    """Two of torch's layers need another `forward` for as long as a call is intercepted."""
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in step.modules:
+        if type(module) is nn.SyncBatchNorm and step.shard:
+            # The tape holds the batch of all processes, over which plain BatchNorm is the same.
+            forwards[module] = partial(BatchNorm.forward, module)
+        elif isinstance(module, nn.TransformerEncoder) and not module.training:
+            forwards[module] = partial(_encoded, module.forward, interception)
+    forwards = {m: forward for m, forward in forwards.items() if "forward" not in vars(m)}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for module in synchronised:
+        for module in forwards:
             del vars(module)["forward"]
+
+
+def _encoded(forward: Callable[..., Any], mode: "Interception", *args: Any, **kwargs: Any) -> Any:
+    """Its fast path, which any function mode switches off, has other values in the padding."""
+    padding = kwargs.get("src_key_padding_mask", args[2] if len(args) > 2 else None)
+    with nullcontext() if padding is None else private.modes_removed(mode):
+        return forward(*args, **kwargs)
 
 
 def _batch_norm(
@@ -72,9 +89,17 @@ def _instance_norm(
 
 
 class Interception(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    """While the recorder is off, it only watches whether the step outgrows the one that fitted."""
+
+    def __init__(
+        self, recorder: Recorder, saved: SavedTensors, watch: Watch, outgrown: Callable[[], None]
+    ) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._watch, self._outgrown = recorder, watch, outgrown
+        self._saving = torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
+        self.between_calls: Callable[[], None] = lambda: None
+        """This comes before each function that the user's loop calls outside the model."""
+        self.is_handling = False
         self._replaced: dict[Any, Callable[..., Any]] = {
             F.batch_norm: _batch_norm,
             F.instance_norm: _instance_norm,
@@ -85,7 +110,36 @@ class Interception(TorchFunctionMode):
             self._replaced[getattr(Tensor, name)] = partial(self._on_numbers, name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._replaced.get(func, func)(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        recorder, watch = self._recorder, self._watch
+        was_handling, self.is_handling = self.is_handling, True
+        try:
+            if not recorder.is_in_a_call:
+                self.between_calls()
+            if recorder.is_on:
+                result = self._recorded(func, args, kwargs or {})
+            else:
+                result = func(*args, **(kwargs or {}))
+        finally:
+            self.is_handling = was_handling
+        if recorder.is_in_a_call and watch.note(result) and not recorder.is_on:
+            # The end of either block would take the recorder's dispatch keys away again.
+            if not (torch.is_inference_mode_enabled() or private.is_transformed()):
+                self._outgrown()
+        return result
+
+    def _recorded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if private.is_transformed():
+            return func(*args, **kwargs)
+        if self._recorder.is_in_a_call and any(isinstance(arg, nn.Parameter) for arg in args):
+            with private.no_torch_function():
+                self._recorder.meet([arg for arg in args if isinstance(arg, Tensor)])
+        # The hooks are set for one call at a time, since torch.func refuses to start under any.
+        saves = torch.is_grad_enabled() and private.may_hook_saved_tensors()
+        is_backward = getattr(func, "__name__", None) in ("backward", "grad")
+        with self._saving if saves and not is_backward else nullcontext():
+            return self._replaced.get(func, func)(*args, **kwargs)
 
     def _on_numbers(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A real tensor too may be waiting for a recorded write."""

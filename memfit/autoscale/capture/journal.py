@@ -23,13 +23,16 @@ class Journal:
         self.tensors: dict[object, Tensor] = {}
         """Those that have been written to."""
         self._copied: set[Hashable] = set()
+        self.is_kept = True
+        """It is not once the step can no longer be repeated."""
 
     def leave_out(self, tensors: list[Tensor]) -> None:
         """Their numbers are put back from another copy."""
         self._copied.update(map(_place, tensors))
 
     def before_writing(self, tensor: Tensor) -> None:
-        if private.storage_key(tensor) in self._meter.allocations or not is_writable(tensor):
+        is_new = private.storage_key(tensor) in self._meter.allocations
+        if is_new or not (self.is_kept and is_writable(tensor)):
             return
         key = _place(tensor)
         if key not in self.tensors:
@@ -41,7 +44,7 @@ class Journal:
                 self._steps.append(partial(data.copy_, old))
 
     def before_rebinding(self, tensor: Tensor) -> None:
-        if private.storage_key(tensor) not in self._meter.allocations:
+        if self.is_kept and private.storage_key(tensor) not in self._meter.allocations:
             self._steps.append(partial(private.set_data, tensor, plain(tensor).data))
 
     def before_drawing(self, generator: torch.Generator) -> None:

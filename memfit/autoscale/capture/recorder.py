@@ -1,8 +1,8 @@
 """Decides for each operator whether it waits on the tape or runs at once."""
 
 import threading
-import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit.autoscale.capture.meter import Allocation, Meter
-from memfit.autoscale.capture.shadow import Memory, Meta, Ref, Shadow, interned, meta_of
+from memfit.autoscale.capture.shadow import Memory, Meta, Ref, Shadow, meta_of
 from memfit.autoscale.capture.signature import (
     Signature,
     Signatures,
@@ -22,22 +22,23 @@ from memfit.autoscale.capture.signature import (
 from memfit.autoscale.capture.tape import Role, Tape
 from memfit.autoscale.capture.tensors import Compute, Tensors
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.ir.graph import aten, is_strided, name_of
+from memfit.autoscale.ir.graph import Value, aten, is_strided, name_of
 from memfit.autoscale.ops.portable import portable_form
 from memfit.autoscale.ops.transfers import fetched, fetched_shapes
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.random_state import state_of
+from memfit.autoscale.state.step import Step
 
 _LARGE = 1 << 14
 """Elements. A smaller tensor that stems from neither the batch nor a weight is made at once."""
-_DETACH = aten.detach.default
+_DETACH, _TO_COPY = aten.detach.default, torch.ops.aten._to_copy.default
 
 
 @dataclass(frozen=True)
-class Horizon:
-    """After so many recorded calls, the rest of the forward pass runs as it is."""
+class Fallback:
+    """After these calls, the rest of the forward pass runs eagerly."""
 
-    calls: int
+    operators: tuple[Any, ...]
     cause: str
 
 
@@ -45,55 +46,87 @@ class Recorder(private.TorchDispatchMode):
     """What derives from the batch or from a weight waits, and its results are shadows.
 
     Recording stops at a size that depends on values, and starts again where a weight meets a
-    tensor with a row for each sample. The backward pass follows the forward one in this.
+    tensor with an entry for each sample. The backward pass follows the forward one in this.
     """
 
     def __init__(
         self,
+        step: Step,
         signatures: Signatures,
         meter: Meter,
         compute: Compute,
         batch: int,
-        horizon: Horizon | None = None,
+        fallback: Fallback | None = None,
     ) -> None:
         super().__init__()
         self.tensors = Tensors(self, meter, self._computed)
-        self.meter, self.recording = meter, True
-        self.draws = True
-        """An estimate does not, as it may lack the kernels."""
-        self.has_rows = False
-        """Whether any tensor that was given has a row for each sample."""
-        self.made: list[weakref.ref[Tensor]] | None = None
-        """If set, it gets the real tensors that are made."""
-        self._signatures, self._compute = signatures, compute
-        self._batch, self._horizon = batch, horizon
+        self.meter, self.recording, self.batch = meter, True, batch
+        self.is_on = self.is_in_a_call = False
+        self.owner: object = None
+        """This is the step that ends the recording, if the user's own backward pass does."""
+        self._step, self._signatures, self._compute = step, signatures, compute
+        self._fallback, self._has_fallen_back = fallback, False
         self._tape, self._default_dtype = self.tensors.tape, torch.get_default_dtype()
         self._as_outside = private.dispatch_state()
         self._lock = threading.RLock()
+        self._given: dict[int, Role] = {}
+        """These are the storages of the arguments that have an entry for each sample."""
+        self._largest_met = 0
         self._has_read = False
-        """Whether numbers of the batch have been handed over since a weight was last used."""
+        """This says whether values of the batch have been read since a weight was last used."""
         self._nodes: dict[int, Signature | None] = {}
-        """For each autograd node its forward call, or None if recording had stopped."""
+        """For each autograd node this has its forward call, or None if recording had stopped."""
 
-    @property
-    def saves(self) -> bool:
-        """Whether it needs hooks on saved tensors, which torch.func's transforms refuse."""
-        return not self._horizon or self._horizon.calls > 0
+    def expect(self, tensors: list[Tensor], role: Role) -> None:
+        """Calls on these tensors of the batch wait, even before they meet a weight."""
+        keys = [private.storage_key(t) for t in tensors if is_plain(t) and t.numel()]
+        self._given.update(dict.fromkeys(keys, role))
+        if self._step.ends_with_a_wait:  # Then the loop cannot refill them before they are read.
+            self.tensors.steady.update(keys)
+
+    def meet(self, operands: list[Tensor]) -> None:
+        """Learn the batch's size from a layer's call: the largest input that has met no weight."""
+        data = [t for t in operands if not isinstance(t, nn.Parameter) and is_strided(t)]
+        refs = [tensor.ref for tensor in data if isinstance(tensor, Shadow) and tensor.ref]
+        is_late = self._largest_met and (self._tape.barriers or self._tape.start or not refs)
+        if not data or is_late or self._step.shard or any(r.memory.is_weighted for r in refs):
+            return
+        images = max(data, key=Tensor.numel)
+        if images.ndim > 1 and images.numel() > self._largest_met and len(images) > 1:
+            self._largest_met = images.numel()
+            # Frames, windows and views of a sample are often folded into the first axis.
+            is_folded = self._given and self.batch > 1 and len(images) % self.batch == 0
+            self.batch = self.batch if is_folded else len(images)
+            if is_plain(images) and not isinstance(images, Shadow):
+                self._given.setdefault(private.storage_key(images), "model")
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is _DETACH:
-            if type(args[0]) is Shadow and args[0].ref:
+            if isinstance(args[0], Shadow) and args[0].ref and args[0].ref.memory.filler is self:
                 return self.tensors.shadow(args[0].ref)
-        elif func.namespace not in ("prim", "profiler"):
+        elif self.is_on and func.namespace not in ("prim", "profiler"):
             with self._lock, private.no_torch_function():
                 if (form := portable_form(func)) and all(map(_is_ordinary, tensors_in(args))):
                     with self:
                         return form(*args, **(kwargs or {}))
+                if func is _TO_COPY and self._is_a_fetch(args[0], **kwargs):
+                    options = {"order": Value.of(args[0]).order, "device": kwargs["device"]}
+                    return self.call(fetched, (), {"self": args[0], **options}, fetched_shapes)
                 return self.call(func, args, kwargs or {})
         with private.no_torch_function():
             return func(*args, **(kwargs or {}))
+
+    def _is_a_fetch(self, tensor: Tensor, non_blocking: bool = False, **options: Any) -> bool:
+        """Say whether this is memfit's own copy of the batch to the GPU."""
+        moves = tensor.is_cpu and options.get("device", tensor.device) != tensor.device
+        same = options.get("dtype", tensor.dtype) == tensor.dtype and is_strided(tensor)
+        if not (moves and same and non_blocking and self._step.ends_with_a_wait):
+            return False
+        ref = tensor.ref if isinstance(tensor, Shadow) else None
+        is_given = ref.memory.real is not None if ref else self._is_given(tensor)
+        return is_given and self._waits([tensor], None) is True
 
     def call(
         self, op: Any, args: Any, kwargs: dict[str, Any], shapes: Callable[..., Any] | None = None
@@ -111,7 +144,9 @@ class Recorder(private.TorchDispatchMode):
         refs: list[Ref | None] = []
         metas = []
         for tensor in operands:
-            if type(tensor) is Shadow and tensor.ref:
+            if isinstance(tensor, Shadow) and tensor.ref and tensor.ref.memory.filler is not self:
+                tensor.ref.memory.filler.expose([tensor], "another step", writable=False)
+            if isinstance(tensor, Shadow) and tensor.ref:
                 refs.append(tensor.ref)
                 metas.append(tensor.ref.meta)
             elif _is_ordinary(tensor):
@@ -140,7 +175,12 @@ class Recorder(private.TorchDispatchMode):
             return self.call(op, args, kwargs, shapes)
         if not node:
             self._nodes.setdefault(private.autograd_nodes_made() - 1, signature)
-        return self._record(signature, operands, refs, [*args, *kwargs.values()])
+        result = self._record(signature, operands, refs, [*args, *kwargs.values()])
+        if signature.writes:  # A NumPy array on the same memory must show the write at once.
+            shared = self.tensors.is_shared_with_numpy
+            memories = self._memories([operands[index] for index in signature.writes])
+            self.tensors.fill(m for m in memories if m.real is not None and shared(m.real))
+        return result
 
     def expose(self, tensors: list[Tensor], how: str, writable: bool) -> None:
         with self._lock, private.without_modes():
@@ -149,37 +189,24 @@ class Recorder(private.TorchDispatchMode):
                 if is_strided(tensor):
                     self.tensors.before_writing(tensor)
 
-    def enter_batch(self, memory: Memory) -> int:
-        meta, real = memory.meta, memory.real
-        assert real is not None
-        given = interned(meta.shape, meta.strides, 0, meta.dtype, real.device, meta.conjugate)
-        slot = self.tensors.add_input(real, given, self.tensors.role_of(memory))
-        if given is meta:
-            return slot
-        on_host = Shadow.of(Ref(Memory(self, given, slot), given))
-        options = {"self": on_host, "order": meta.value.order, "device": meta.device}
-        on_device: Memory = self.call(fetched, (), options, fetched_shapes).ref.memory
-        memory.allocation = on_device.allocation
-        return self.tensors.slot_of(on_device)
-
     def is_written(self, tensor: Tensor) -> bool:
         """Whether the tape holds a write to this real tensor."""
         return is_strided(tensor) and any(each.written for each in self.tensors.sharing(tensor))
 
     def _waits(self, operands: list[Tensor], node: Any) -> bool | None:
-        """None leaves it to the call's results."""
-        horizon = self._horizon
-        if horizon and not node and self._tape.calls_made >= horizon.calls:
-            if self.recording:
-                self._stop(horizon.cause)
+        """Say whether a call is recorded. None leaves that to its results."""
+        if not node and self._falls_back():
+            self._tape.eager_sizes += (t.shape for t in operands if is_strided(t))
             self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
             return False
-        pending = any(type(tensor) is Shadow and tensor.ref for tensor in operands)
+        pending = any(isinstance(tensor, Shadow) and tensor.ref for tensor in operands)
         if node:
             return self._waits_in_backward(operands, private.creation_order(node), pending)
         weighs = any(isinstance(tensor, nn.Parameter) for tensor in operands)
         self._has_read &= not weighs
         if pending or any(map(self.is_written, operands)):
+            return True
+        if self.recording and any(map(self._is_given, operands)):
             return True
         if weighs:
             rows = [t for t in operands if self._has_rows(t)]
@@ -190,7 +217,18 @@ class Recorder(private.TorchDispatchMode):
                 return True
         if not self.recording:
             self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
-        return None if self.recording and self.has_rows else False
+        return None if self.recording and self._given else False
+
+    def _falls_back(self) -> bool:
+        fallback, tape = self._fallback, self._tape
+        if fallback and tape.calls_made >= len(fallback.operators):
+            self._fallback, self._has_fallen_back = None, tape.operators() == fallback.operators
+            if self._has_fallen_back and self.recording:
+                self._stop(fallback.cause)
+        return self._has_fallen_back
+
+    def _is_given(self, tensor: Tensor) -> bool:
+        return is_strided(tensor) and private.storage_key(tensor) in self._given
 
     def _waits_in_backward(self, operands: list[Tensor], order: int, pending: bool) -> bool:
         if order in self._nodes and self._nodes[order] is None:
@@ -207,15 +245,15 @@ class Recorder(private.TorchDispatchMode):
     def _has_rows(self, tensor: Tensor) -> bool:
         if not is_strided(tensor) or isinstance(tensor, nn.Parameter):
             return False
-        return tensor.ndim > 1 and tensor.shape[0] == self._batch
+        return tensor.ndim > 1 and tensor.shape[0] == self.batch
 
     def _makes_rows(self, signature: Signature) -> bool:
         if signature.views is not None or signature.writes:
             return False
         values = [result.value for result in signature.results if isinstance(result, Meta)]
-        return signature.makes_blank or any(
-            (value.ndim > 1 and value.shape[0] == self._batch)
-            or (value.numel >= _LARGE and value.shape[0] % self._batch == 0)
+        return (signature.makes_blank and self.is_in_a_call) or any(
+            (value.ndim > 1 and value.shape[0] == self.batch)
+            or (value.numel >= _LARGE and value.shape[0] % self.batch == 0)
             for value in values
         )
 
@@ -248,13 +286,14 @@ class Recorder(private.TorchDispatchMode):
                 )
                 ref = Ref(memory, meta)
             refs.append(ref)
-            slots.append(tensors.slot_of(ref.memory) if ref.slot is None else ref.slot)
+            slots.append(ref.memory.slot if ref.slot is None else ref.slot)
         if signature.random:
             slots.append(self._draw(signature, args))
         tape.add(signature, signature.form, tuple(slots))
         tape.calls_made += 1
         for index in signature.writes:
             refs[index].memory.written = True
+        is_weighted = any(ref.memory.is_weighted for ref in refs)
 
         if signature.views is not None:
             memory, writable = refs[0].memory, refs[0].writable and signature.invertible
@@ -267,18 +306,26 @@ class Recorder(private.TorchDispatchMode):
         elif signature.target is not None:
             return operands[signature.target]
         else:
-            results = [self._new(r) if isinstance(r, Meta) else r for r in signature.results]
+            results = [
+                self._new(result, is_weighted) if isinstance(result, Meta) else result
+                for result in signature.results
+            ]
             meter.plain_peak = max(meter.plain_peak, meter.plain + signature.workspace)
             if signature.convolution:
                 meter.convolutions.add(signature.convolution)
         return signature.container(results) if signature.container else results[0]
 
     def _role(self, tensor: Tensor) -> Role:
-        late = self._tape.barriers or not self.has_rows
-        return "model" if late and self._has_rows(tensor) else "other"
+        """A tensor that only looks like a part of the batch costs time at worst."""
+        if self._is_given(tensor) and tensor.shape[:1] == (self.batch,):
+            return self._given[private.storage_key(tensor)]
+        is_likely = self._tape.barriers or (tensor.ndim > 2 and not self._step.shard)
+        if not (self._has_rows(tensor) and (is_likely or not self._given)):
+            return "other"
+        return "model" if self.is_in_a_call or private.running_autograd_node() else "loss"
 
-    def _new(self, meta: Meta) -> Shadow:
-        memory = Memory(self, meta, self._tape.new_slot(meta))
+    def _new(self, meta: Meta, is_weighted: bool) -> Shadow:
+        memory = Memory(self, meta, self._tape.new_slot(meta), is_weighted=is_weighted)
         if meta.device == self.meter.device:
             memory.allocation = Allocation(self.meter, meta.nbytes)
         return self.tensors.shadow(Ref(memory, meta))
@@ -289,7 +336,7 @@ class Recorder(private.TorchDispatchMode):
         device = next(r.device for r in signature.results if isinstance(r, Meta))
         state = generator.get_state() if generator else state_of(device)
         # A backward kernel is given its seeds.
-        if self.draws and not name_of(signature.op).endswith("_backward"):
+        if self._step.is_real and not name_of(signature.op).endswith("_backward"):
             blanks = [meta.empty() for meta in signature.operands]
             named = signature.bound(blanks)
             if generator:
@@ -319,15 +366,13 @@ class Recorder(private.TorchDispatchMode):
                 self.tensors.journal.before_drawing(arg)
         result = op(*args, **kwargs)
         self.meter.observe(op, args, kwargs, operands, result)
-        if self.made is not None:
-            self.made += map(weakref.ref, tensors_in(result))
         return result
 
     def _memories(self, tensors: list[Tensor]) -> list[Memory]:
         """What those tensors wait for."""
         memories = []
         for tensor in tensors:
-            if type(tensor) is Shadow and tensor.ref:
+            if isinstance(tensor, Shadow) and tensor.ref:
                 memories.append(tensor.ref.memory)
             elif is_strided(tensor):
                 memories += [each for each in self.tensors.sharing(tensor) if each.written]
@@ -336,7 +381,7 @@ class Recorder(private.TorchDispatchMode):
     def _fill(self, tensors: list[Tensor], cause: str | None) -> None:
         if memories := self._memories(tensors):
             values = [memory.meta.value for memory in memories]
-            large = any(value.ndim > 1 and value.numel > self._batch for value in values)
+            large = any(value.ndim > 1 and value.numel > self.batch for value in values)
             forward = cause and large and not private.running_autograd_node()
             # A matcher reads again and again, and a first step would run the network each time.
             if cause and forward and self._has_read and self.recording:
@@ -353,9 +398,10 @@ class Recorder(private.TorchDispatchMode):
     def _computed(self, tape: Tape, meter: Meter) -> list[Tensor]:
         """As if from outside the user's code, whose autocast and hooks are not for the program."""
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with self._as_outside(), torch.no_grad(), unhooked:
-            return self._compute(tape, meter)
+        with nullcontext() if private.is_transformed() else unhooked:
+            with self._as_outside(), torch.no_grad():
+                return self._compute(tape, meter)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
-    return type(tensor) is Shadow or is_plain(tensor)
+    return isinstance(tensor, Shadow) or is_plain(tensor)

@@ -1,5 +1,6 @@
 """What autograd saves for the backward pass, kept apart from what the user's code holds."""
 
+import weakref
 from collections.abc import Callable
 
 import torch
@@ -10,39 +11,51 @@ from memfit.autoscale.capture.tensors import Tensors
 from memfit.autoscale.device import torch_private as private
 
 Offload = Callable[[Tensor], Callable[[], Tensor] | None]
-"""Takes a real tensor away and returns the way to get it back, or declines."""
+"""It takes a real tensor away and returns the way to get it back, or declines with None."""
 
 
 class Saved:
-    __slots__ = ("alias", "load", "ref", "version")
+    __slots__ = ("__weakref__", "alias", "holds", "load", "ref", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, holds: object) -> None:
         self.alias = plain(tensor)
-        """It counts the tensor's versions, whether or not it has its numbers."""
+        """This counts the tensor's versions, whether or not it has its values."""
         self.version = private.version(self.alias)
-        self.ref: Ref | None = tensor.ref if type(tensor) is Shadow else None
+        self.ref: Ref | None = tensor.ref if isinstance(tensor, Shadow) else None
         self.load: Callable[[], Tensor] | None = None
+        self.holds = holds
 
     def clear(self) -> None:
         self.ref = None
         del self.alias
 
 
-def saving(tensors: Tensors, offload: Offload | None) -> torch.autograd.graph.saved_tensors_hooks:
-    """A shadow that is only saved is not alive, and so never has to exist whole."""
+class SavedTensors:
+    """Autograd's two hooks. A shadow that is only saved never has to exist whole."""
 
-    def pack(tensor: Tensor) -> Saved:
+    def __init__(self, tensors: Tensors, offload: Offload | None) -> None:
+        self._tensors, self._offload = tensors, offload
+        self._shadows: weakref.WeakSet[Saved] = weakref.WeakSet()
+        self.token: Callable[[], object] = lambda: None
+        """What is saved from now on keeps this function's result alive."""
+
+    def pending(self) -> list[Saved]:
+        """Return those that a backward pass may still ask for, and that have no values yet."""
+        return [saved for saved in self._shadows if saved.ref and not saved.ref.memory.filled]
+
+    def pack(self, tensor: Tensor) -> Saved:
         with private.no_torch_function():
-            saved = Saved(tensor)
-            real = not saved.ref and tensor.layout == torch.strided
-            if offload and real and tensors.is_made_by_the_step(tensor):
+            saved, offload = Saved(tensor, self.token()), self._offload
+            if saved.ref:
+                self._shadows.add(saved)
+            elif offload and self._tensors.is_made_by_the_step(tensor):
                 with private.without_modes():
                     saved.load = offload(saved.alias)
                     if saved.load:
                         saved.alias.data = saved.alias.new_empty(0)
             return saved
 
-    def unpack(saved: Saved) -> Tensor:
+    def unpack(self, saved: Saved) -> Tensor:
         with private.no_torch_function():
             if private.version(saved.alias) != saved.version:  # Torch leaves this to a hook.
                 raise RuntimeError(
@@ -50,10 +63,8 @@ def saving(tensors: Tensors, offload: Offload | None) -> torch.autograd.graph.sa
                     "inplace operation. torch.autograd.set_detect_anomaly(True) shows which."
                 )
             if saved.ref and not saved.ref.memory.filled:
-                return tensors.shadow(saved.ref)
+                return self._tensors.shadow(saved.ref)
             if not (saved.ref or saved.load):
                 return saved.alias
-            with private.without_modes():
+            with private.without_modes(), torch.no_grad():
                 return saved.ref.real() if saved.ref else saved.load()  # type: ignore[misc]
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -76,9 +77,6 @@ class Filler(Protocol):
     def expose(self, tensors: list[Tensor], how: str, writable: bool) -> None:
         """Give these tensors their numbers, for code that reads them outside an operator."""
 
-    def enter_batch(self, memory: "Memory") -> int:
-        """Put a tensor of the batch on the tape, and return its slot."""
-
 
 @dataclass(eq=False, slots=True)
 class Memory:
@@ -86,14 +84,16 @@ class Memory:
 
     filler: Filler
     meta: Meta
-    slot: int | None
-    """Its whole tensor's place on the tape. The batch gets there when it is first used."""
+    slot: int
+    """This is its whole tensor's place on the tape."""
     real: Tensor | None = None
     """Set if it belongs to a tensor from outside the tape, or has been filled."""
     written: bool = False
     """The tape holds writes that `real` has not had."""
     filled: bool = False
     allocation: object = None
+    is_weighted: bool = False
+    """This says that a weight went into it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -154,8 +154,25 @@ class Shadow(Tensor):
         return self
 
     def as_subclass(self, cls: Any) -> Any:
-        """Without what the subclass would add, such as MONAI's metadata."""
-        return torch.ops.aten.alias.default(self)
+        """The result stays a shadow, and has what the subclass adds, such as MONAI's metadata."""
+        with private.no_torch_function():
+            alias = torch.ops.aten.alias.default(self)
+        if not isinstance(alias, Shadow):
+            return alias.as_subclass(cls)
+        alias.__class__ = _with_subclass(cls)
+        return alias
+
+
+class _Subclassed(Shadow):
+    __torch_function__ = vars(Tensor)["__torch_function__"]
+    subclass: type[Tensor]
+
+
+@cache
+def _with_subclass(cls: type[Tensor]) -> type[Shadow]:
+    if issubclass(cls, Shadow) or cls is Tensor:
+        return Shadow if cls is Tensor else cls
+    return type(cls.__name__, (cls, _Subclassed), {"subclass": cls})
 
 
 READERS = (
@@ -171,9 +188,10 @@ WRITERS = (
 
 
 def _expose(leaves: list[Any], how: str, writable: bool) -> None:
-    pending = [leaf for leaf in leaves if type(leaf) is Shadow and leaf.ref]
-    if pending:
-        pending[0].ref.memory.filler.expose(pending, how, writable)  # type: ignore[union-attr,arg-type]
+    pending = [leaf for leaf in leaves if isinstance(leaf, Shadow) and leaf.ref]
+    for filler in {shadow.ref.memory.filler for shadow in pending if shadow.ref}:
+        own = [shadow for shadow in pending if shadow.ref and shadow.ref.memory.filler is filler]
+        filler.expose(list(own), how, writable)
 
 
 def _on_numbers(name: str) -> Callable[..., Any]:
@@ -191,26 +209,40 @@ for _name in (*READERS, *WRITERS):
 
 def plain(tensor: Tensor) -> Tensor:
     """An ordinary tensor on the same memory, outside the autograd graph."""
-    if type(tensor) not in (Shadow, Tensor, nn.Parameter):
-        return tensor.detach()
-    with private.no_dispatch():
-        return tensor.detach()
+    with private.no_torch_function():
+        if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, Shadow):
+            return tensor.detach()
+        with private.no_dispatch():
+            return tensor.detach()
 
 
-def release(shadows: list[Shadow]) -> None:
-    """Turn filled shadows into ordinary tensors, in place."""
-    gradients = [s.grad if s.is_leaf or s.retains_grad else None for s in shadows]
-    leaves = [shadow.requires_grad and shadow.is_leaf for shadow in shadows]
-    retaining = [shadow for shadow in shadows if shadow.retains_grad]
-    for shadow in retaining:  # Its autograd node refers to it, which forbids the swap.
-        with suppress(RuntimeError), private.no_dispatch():
-            shadow.detach_()
-    rows = sorted(zip(shadows, gradients, leaves, strict=True), key=lambda row: row[1] is not None)
-    for shadow, gradient, is_leaf in rows:
-        ordinary = private.data_of(shadow).requires_grad_(is_leaf)
-        if gradient is not None:
-            ordinary.grad = shadow.grad = private.data_of(gradient)
-        with suppress(RuntimeError):  # Then it keeps its class, and computes as any tensor does.
-            private.swap(shadow, ordinary)
-            del shadow.ref
-            ordinary.ref = None  # type: ignore[attr-defined]
+def release(shadows: list[Shadow], keep_graph: bool) -> None:
+    """Turn filled shadows into ordinary tensors, in place.
+
+    With `keep_graph` each becomes an alias of what it was, and so keeps its place in autograd.
+    """
+    with private.no_torch_function(), torch.inference_mode(False):
+        gradients = [s.grad if s.is_leaf or s.retains_grad else None for s in shadows]
+        pairs = sorted(zip(shadows, gradients, strict=True), key=lambda pair: pair[1] is not None)
+        for shadow, gradient in pairs:
+            is_leaf = shadow.requires_grad and shadow.is_leaf
+            if keep_graph and (shadow.retains_grad or (is_leaf and gradient is None)):
+                continue  # Autograd will still give this very tensor a gradient.
+            if keep_graph and shadow.grad_fn:
+                with torch.enable_grad(), private.no_dispatch():
+                    ordinary = torch.ops.aten.alias.default(shadow)
+            else:
+                if shadow.retains_grad:  # Its autograd node refers to it, which forbids the swap.
+                    with suppress(RuntimeError), private.no_dispatch():
+                        shadow.detach_()
+                ordinary = private.data_of(shadow).requires_grad_(is_leaf)
+            if gradient is not None:
+                ordinary.grad = shadow.grad = private.data_of(gradient)
+            is_weight = vars(shadow).get("_is_param")  # So torch marks a subclass's Parameter.
+            ordinary.__class__ = nn.Parameter if is_weight else getattr(shadow, "subclass", Tensor)
+            with suppress(
+                RuntimeError
+            ):  # Then it keeps its class, and computes as any tensor does.
+                private.swap(shadow, ordinary)
+                del shadow.ref
+                ordinary.ref = None  # type: ignore[attr-defined]

@@ -1,71 +1,143 @@
-"""Runs the user's step once, on shadows, and puts real numbers where it has left any."""
+"""Runs the user's code on shadows, and puts real values where it has left any."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from memfit.autoscale.capture.interception import Interception, sync_batch_norm_made_plain
+from memfit.autoscale.capture.interception import Interception, layers_adapted
 from memfit.autoscale.capture.recorder import Recorder
-from memfit.autoscale.capture.saved import Offload, saving
-from memfit.autoscale.capture.shadow import Memory, Ref, Shadow, interned, meta_of, release
+from memfit.autoscale.capture.saved import Offload, SavedTensors
+from memfit.autoscale.capture.shadow import Memory, Ref, Shadow, interned, release
 from memfit.autoscale.capture.signature import is_plain
 from memfit.autoscale.capture.tape import Role
 from memfit.autoscale.capture.tensors import is_at_hand
+from memfit.autoscale.capture.watch import Watch
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import Value
-from memfit.autoscale.state.batch import batch_size, map_batch, tensors_in
+from memfit.autoscale.state.batch import map_batch, per_sample, tensors_in
 from memfit.autoscale.state.gradients import Gradients
 from memfit.autoscale.state.step import Outcome, Step
 
 
+class _Uncompiled:
+    """Compiled code cannot take shadows. Torch's switch for it serves all threads at once."""
+
+    _lock, _stack = threading.Lock(), ExitStack()
+    _users: ClassVar[set[object]] = set()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users.add(self)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users.remove(self)
+            if not self._users:
+                self._stack.close()
+
+
 class ShadowRun:
-    def __init__(self, step: Step, recorder: Recorder) -> None:
-        self._step, self._recorder, self._tensors = step, recorder, recorder.tensors
-        self.tape, self.meter = recorder.tensors.tape, recorder.meter
-        self.journal = recorder.tensors.journal
+    """The user's code in one step. It is watched at first, if a step like it has fitted."""
+
+    def __init__(
+        self, step: Step, recorder: Recorder, watch: Watch, offload: Offload | None
+    ) -> None:
+        self._step, self.recorder, self.tensors = step, recorder, recorder.tensors
+        self.tape, self.meter, self.watch = recorder.tensors.tape, recorder.meter, watch
+        self.saved = SavedTensors(self.tensors, offload)
+        self.interception = Interception(recorder, self.saved, watch, self._outgrown)
+        self._while_recording = ExitStack()
         self._originals: dict[Tensor, Tensor] = {}
-        """For each stand-in that needs a gradient, the batch's tensor."""
+        """For each stand-in that needs a gradient, this process's part of the batch."""
         self._scale: Tensor | None = None
         self._result: Any = None
         self._gradients: list[tuple[Tensor, Ref | Tensor]] = []
         self._survivors: list[Memory] = []
         self._filled: list[tuple[Tensor, Ref]] = []
 
-    def record(self, inputs: Any, targets: Any, scale: float, offload: Offload | None) -> None:
-        step, count = self._step, batch_size(inputs)
+    def start(self, beneath: bool) -> None:
+        """Record from here on. `beneath` suits a recording that outlasts the user's own modes."""
+        self._while_recording.enter_context(_Uncompiled())
+        self._while_recording.enter_context(private.views_replayed())
+        private.add_mode(self.recorder, beneath)
+        self.recorder.is_on = True
+
+    def stop(self) -> None:
+        """Let calls pass. The two modes do nothing from now on, until they are removed."""
+        self.recorder.is_on = False
+        self._while_recording.close()
+
+    @contextmanager
+    def calling(self, inputs: Any, targets: Any = None) -> Iterator[None]:
+        """Run the model inside this block, and with an `Autoscaler` the loss and backward too."""
+        step, recorder = self._step, self.recorder
+        with ExitStack() as stack:
+            with private.no_torch_function():
+                recorder.expect(per_sample(targets, recorder.batch), "loss")
+                recorder.expect(per_sample(inputs, recorder.batch), "model")
+            stack.enter_context(torch.autograd.set_multithreading_enabled(not recorder.is_on))
+            stack.enter_context(layers_adapted(step, self.interception))
+            if step.shard:
+                stack.enter_context(step.shard.same_random_numbers(step.device))
+            private.add_mode(self.interception, beneath=True)
+            recorder.is_in_a_call = True
+            try:
+                yield
+            finally:
+                recorder.is_in_a_call = False
+
+    def _outgrown(self) -> None:
+        """The watched step needs more than the one that fitted, so the rest of it is recorded."""
+        held = min(self.watch.totals[-1], self.watch.peak + self.watch.excess)
+        self.meter.real += held
+        self.meter.plain += held
+        self.start(beneath=True)
+
+    def take_step(self, inputs: Any, targets: Any, scale: float) -> bool:
+        """Run all of an `Autoscaler`'s step, or a prediction. Say whether any of it was recorded."""
+        step = self._step
         home = next((tensor.device for tensor in tensors_in(inputs)), step.device)
-        inputs = map_batch(lambda t: self._stand_in(t, "model"), inputs, count, step.joined)
-        targets = map_batch(lambda t: self._stand_in(t, "loss"), targets, count, step.joined)
         factor = torch.full((), scale, dtype=torch.float32, device=step.device)
+        if shard := step.shard:
+            inputs, targets = (
+                map_batch(lambda t: self._stand_in(t, role), part, shard.count, shard.joined_list)  # noqa: B023
+                for part, role in ((inputs, "model"), (targets, "loss"))
+            )
         try:
-            with self._recording(offload):
+            with self.calling(inputs, targets):
                 if step.loss_fn is None:
                     self._result = step.predict(inputs, home)
                 else:
                     self._result = self._train(inputs, targets, factor)
+            return self.recorder.is_on
         finally:
             self._originals.clear()
+            self.stop()
+            private.remove_modes(self.recorder, self.interception)
 
     def end(self) -> None:
         """Close the tape with all that the step must compute. It can be done again."""
-        tensors = self._tensors
+        tensors = self.tensors
         self.tape.reopen()
         survivors = [memory for memory in tensors.pending() if not is_at_hand(memory)]
         self._survivors = [*survivors, *(m for m in tensors.written() if m not in survivors)]
-        slots = [tensors.slot_of(memory) for memory in self._survivors]
+        slots = [memory.slot for memory in self._survivors]
         for _, ref in self._gradients:
             if isinstance(ref, Ref):
-                slots.append(tensors.slot_of(ref.memory) if ref.slot is None else ref.slot)
+                slots.append(ref.memory.slot if ref.slot is None else ref.slot)
         tensors.add_barrier(slots)
         self.tape.ended = True
 
     @property
     def has_survivors(self) -> bool:
-        """Beyond the step's results and its writes to real tensors."""
+        """Say whether the user's objects hold shadows other than the step's results."""
         return sum(m.real is None for m in self._survivors) > len(tensors_in(self._result))
 
     def rescale(self, scale: float) -> bool:
@@ -75,12 +147,12 @@ class ShadowRun:
         return self._scale is not None
 
     def outcome(self, computed: list[Tensor]) -> Outcome:
-        """From what the tape's end waits for."""
+        """Give out the values that the tape's end waits for, but commit nothing yet."""
         outcome, shard = Outcome(self._result), self._step.shard
         new = dict(zip(self._survivors, computed, strict=False))
         for memory, tensor in new.items():
             real = memory.real
-            if real is not None and memory.written and real.device == tensor.device:
+            if real is not None and memory.written:
                 whole = real.shape == tensor.shape
                 outcome.writes.append(
                     (real, tensor if whole or not shard else shard.own_rows(tensor))
@@ -92,19 +164,16 @@ class ShadowRun:
                 gradient = next(rest).clone() if gradient.memory in new else next(rest)
             if shard and gradient.shape != leaf.shape:
                 gradient = shard.own_rows(gradient)
-            outcome.gradients.append((leaf, gradient.to(leaf.device)))
+            outcome.gradients.append((leaf, gradient))
         return outcome
 
     def drop_results(self) -> None:
         self._result, self._gradients = None, []
 
-    def has_shadows(self) -> bool:
-        return bool(self._tensors.pending())
-
     def abandon(self, compute: Callable[[list[int]], list[Tensor]], most_bytes: float) -> None:
         """Fill what the user's objects still hold. What cannot be computed gets NaNs, or zeros."""
         found = {}
-        waiting = [memory for memory in self._tensors.pending() if not is_at_hand(memory)]
+        waiting = [memory for memory in self.tensors.pending() if not is_at_hand(memory)]
         chosen = []
         for memory in sorted(waiting, key=lambda each: each.meta.nbytes):
             most_bytes -= memory.meta.nbytes
@@ -112,23 +181,24 @@ class ShadowRun:
                 chosen.append(memory)
         try:
             if chosen:
-                slots = [self._tensors.slot_of(memory) for memory in chosen]
+                slots = [memory.slot for memory in chosen]
                 found = dict(zip(chosen, compute(slots), strict=True))
         finally:
             self._fill(found)
 
     def close(self) -> None:
-        self._tensors.forget()
+        self.tensors.forget()
         self._result, self._gradients, self._survivors, self._filled = None, [], [], []
 
     def written(self) -> list[Tensor]:
-        """The tensors from before the step that it writes to."""
-        waiting = (memory.real for memory in self._tensors.written())
-        return [*self.journal.tensors.values(), *(real for real in waiting if real is not None)]
+        """Return the tensors from before the step that it writes to."""
+        waiting = (memory.real for memory in self.tensors.written())
+        written = self.tensors.journal.tensors.values()
+        return [*written, *(real for real in waiting if real is not None)]
 
     def _fill(self, computed: dict[Memory, Tensor]) -> None:
         roots = {memory: memory.meta.laid_out(tensor) for memory, tensor in computed.items()}
-        shadows = self._tensors.alive()
+        shadows = self.tensors.alive()
         self._filled += [(shadow, shadow.ref) for shadow in shadows if shadow.ref]
         for tensor, ref in self._filled:
             root = roots.get(ref.memory, ref.memory.real if is_at_hand(ref.memory) else None)
@@ -141,38 +211,42 @@ class ShadowRun:
             private.set_data(tensor, real)
         for shadow in shadows:
             shadow.ref = None
-        release(shadows)
-        self._tensors.forget_shadows()
+        release(shadows, keep_graph=False)
+        self.tensors.forget_shadows()
 
     def _stand_in(self, tensor: Tensor, role: Role) -> Tensor:
-        """Every process runs the whole batch's step."""
-        if not is_plain(tensor) or not (self._step.fetches or tensor.device == self._step.device):
+        """Each process records the step of the joint batch, of which it has only its own part."""
+        if not is_plain(tensor):
             return tensor
-        step, like, given = self._step, Value.of(tensor), tensor
-        shape, strides = like.shape, tensor.stride()
-        if step.shard or (tensor.device != step.device and not like.dense):
-            shape = (step.shard.batch, *shape[1:]) if step.shard else shape
-            strides = torch.empty_permuted(shape, like.order, device="meta").stride()
-            given = tensor if like.dense else like.empty().copy_(tensor.detach())
-        meta = interned(shape, strides, 0, like.dtype, step.device, tensor.is_conj())
-        self._recorder.has_rows |= role == "model"
-        shadow = self._tensors.stand_in(given, meta, role)
+        assert self._step.shard is not None
+        like, given = Value.of(tensor), tensor.detach()
+        shape = self._step.shard.batch, *like.shape[1:]
+        strides = torch.empty_permuted(shape, like.order, device="meta").stride()
+        meta = interned(shape, strides, 0, like.dtype, tensor.device, tensor.is_conj())
+        given = given if like.dense else like.empty().copy_(given)
+        shadow = self.tensors.stand_in(given, meta, role)
         if tensor.requires_grad:
             self._originals[shadow.requires_grad_()] = tensor
         return shadow
 
     def _train(self, inputs: Any, targets: Any, factor: Tensor) -> Any:
-        step, recorder = self._step, self._recorder
+        step, recorder = self._step, self.recorder
         loss, extras = step.loss(step.forward(inputs), targets)
         self.tape.backward_starts = len(self.tape.entries)
-        barriers, recording = len(self.tape.barriers), recorder.recording
-        seed = factor
-        if recording:
-            with private.no_torch_function():
-                seed = self._tensors.stand_in(factor, meta_of(factor), "other")
+        recorder.is_in_a_call = False
+        if not recorder.is_on:
+            private.remove_modes(self.interception)
+        barriers, recording = len(self.tape.barriers), recorder.is_on and recorder.recording
+        with private.no_torch_function():
+            seed = self.tensors.deferred(factor) if recording else factor
+            # A repeat of the step must still find the graph that its inputs came from.
+            keep = any(t.grad_fn for t in tensors_in((inputs, targets)))
         seed = seed.to(loss.device, loss.dtype).reshape(loss.shape)
-        with Gradients(step.weights, lambda leaf: leaf in self._originals or _lasts(leaf)) as found:
-            found.add(loss, seed, step.backward)
+        with (
+            torch.autograd.set_multithreading_enabled(not recorder.is_on),
+            Gradients(step.weights, lambda leaf: leaf in self._originals or _lasts(leaf)) as found,
+        ):
+            found.add(loss, lambda: step.backward(loss, seed, keep))
         for leaf, gradient in found.pairs:
             self._gradients.append((self._originals.get(leaf, leaf), self._ref_or_real(gradient)))
         if recording and barriers == len(self.tape.barriers):
@@ -182,30 +256,14 @@ class ShadowRun:
     def _settled(self, tensor: Tensor) -> Tensor:
         """A real tensor gets its recorded writes only when the step is committed."""
         with private.no_torch_function():
-            waits = not getattr(tensor, "ref", None) and self._recorder.is_written(tensor)
+            waits = not getattr(tensor, "ref", None) and self.recorder.is_written(tensor)
         return tensor.clone() if waits else tensor
 
     def _ref_or_real(self, gradient: Tensor) -> Ref | Tensor:
         gradient = self._settled(gradient)
-        return (type(gradient) is Shadow and gradient.ref) or gradient
-
-    @contextmanager
-    def _recording(self, offload: Offload | None) -> Iterator[None]:
-        step = self._step
-        with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(private.views_replayed())
-            if step.shard:
-                stack.enter_context(step.shard.same_random_numbers(step.device))
-                stack.enter_context(sync_batch_norm_made_plain(step.modules))
-            if step.loss_fn is not None and self._recorder.saves:
-                stack.enter_context(saving(self._tensors, offload))
-            stack.enter_context(self._recorder)
-            stack.enter_context(Interception(self._recorder))
-            yield
+        return (isinstance(gradient, Shadow) and gradient.ref) or gradient
 
 
 def _lasts(leaf: Tensor) -> bool:
     """A shadow that the user's code made a leaf of keeps its own gradient."""
-    return type(leaf) is not Shadow
+    return not isinstance(leaf, Shadow)

@@ -54,11 +54,16 @@ class Tape:
     """For each slot, that of the tensor whose memory it is a view of, or its own."""
     inputs: dict[int, Tensor] = field(default_factory=dict)
     barriers: list[Barrier] = field(default_factory=list)
+    """These are the ones from `start` on."""
+    start: int = 0
+    """All that came before this position belongs to backward passes that are over."""
     calls_made: int = 0
     backward_starts: int = sys.maxsize
     rewrites: int = 0
     """How often an input has been replaced by a copy."""
     ended: bool = False
+    eager_sizes: list[tuple[int, ...]] = field(default_factory=list)
+    """These are the shapes that the calls after a fallback have read."""
     _firsts: list[int] = field(default_factory=list)
 
     def add(self, what: Signature | Input | Barrier, form: Any, operands: tuple[int, ...]) -> None:
@@ -90,10 +95,17 @@ class Tape:
                 entries.pop()
         self.ended = False
 
+    def go_on(self) -> None:
+        """Its end has been computed, and the step may have another backward pass."""
+        self.start, self.barriers, self.ended = len(self.entries), [], False
+
     @property
     def wanted(self) -> tuple[int, ...]:
         """The slots that the latest barrier waits for."""
         return self.structure[-1][1]
+
+    def operators(self, end: int | None = None) -> tuple[Any, ...]:
+        return tuple(entry.op for entry in self.entries[:end] if isinstance(entry, Signature))
 
     def calls(self) -> Iterator[Call]:
         ends = [*self._firsts[1:], len(self.metas)]

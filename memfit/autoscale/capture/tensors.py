@@ -33,12 +33,10 @@ class Tensors:
         """The real tensors that shadows and recorded calls refer to, by storage and its part."""
         self._slots: dict[int, list[int]] = defaultdict(list)
         """Of the tape's inputs, by storage."""
-        self._roles: dict[Memory, Role] = {}
-        """Of the batch's tensors."""
         self.entered: list[Tensor] = []
-        """The real tensors that became inputs, as the user's code has them."""
-        self.volatile: set[int] = set()
-        """Storages that may be written to unseen before the program has run."""
+        """These are the real tensors that became inputs, as the user's code has them."""
+        self.steady: set[int] = set()
+        """These storages are taken not to change unseen, even if NumPy could share them."""
 
     def shadow(self, ref: Ref) -> Shadow:
         shadow = Shadow.of(ref)
@@ -46,14 +44,15 @@ class Tensors:
         return shadow
 
     def stand_in(self, tensor: Tensor, meta: Meta, role: Role) -> Shadow:
-        """For a tensor of the batch, which may be on the host or lack other processes' rows."""
-        memory = Memory(self._filler, meta, None, plain(tensor))
+        """Return a shadow for the joint batch, of which `tensor` is this process's part."""
+        memory = Memory(self._filler, meta, self.add_input(tensor, meta, role), plain(tensor))
         self._inputs[private.storage_key(tensor)][memory] = memory
-        self._roles[memory] = role
         return self.shadow(Ref(memory, meta))
 
-    def role_of(self, memory: Memory) -> Role:
-        return self._roles[memory]
+    def deferred(self, tensor: Tensor) -> Shadow:
+        """Return a shadow for a real tensor, so that all calls on it are recorded."""
+        memory = self.enter(tensor, meta_of(tensor), "other")
+        return self.shadow(Ref(memory, memory.meta))
 
     def alive(self) -> list[Shadow]:
         shadows = private.alive(self._shadows)
@@ -79,35 +78,48 @@ class Tensors:
     def enter(self, tensor: Tensor, meta: Meta, role: Role) -> Memory:
         """Make a real tensor an input of the tape."""
         given = real = plain(tensor)
-        storage = real.untyped_storage()
         self.entered.append(tensor)
-        with_numpy = not storage.resizable() and not isinstance(tensor, nn.Parameter)
-        if with_numpy or private.storage_key(real) in self.volatile:
-            given = strided_copy(real)
+        if self.is_shared_with_numpy(tensor):
+            self._meter.count(given := strided_copy(real))
         memory = Memory(self._filler, meta, self.add_input(given, meta, role), real)
+        memory.is_weighted = isinstance(tensor, nn.Parameter)
         self._inputs[private.storage_key(real)][real.storage_offset(), meta] = memory
         return memory
+
+    def is_shared_with_numpy(self, tensor: Tensor) -> bool:
+        """Torch marks such memory as not resizable, as it does a loader's shared memory."""
+        storage = Tensor.untyped_storage(tensor)
+        if storage.resizable() or isinstance(tensor, nn.Parameter) or not tensor.is_cpu:
+            return False
+        return not (storage.is_shared() or private.storage_key(tensor) in self.steady)
 
     def add_input(self, tensor: Tensor, meta: Meta, role: Role) -> int:
         slot = self.tape.add_input(tensor, meta, role)
         self._slots[private.storage_key(tensor)].append(slot)
         return slot
 
-    def slot_of(self, memory: Memory) -> int:
-        if memory.slot is None:
-            memory.slot = self._filler.enter_batch(memory)
-        return memory.slot
-
     def fill(
-        self, memories: Iterable[Memory], cause: str | None = None, stops: bool = False
+        self,
+        memories: Iterable[Memory],
+        cause: str | None = None,
+        stops: bool = False,
+        ends: bool = False,
     ) -> None:
-        """Compute them, and give their numbers to all the shadows and real tensors on them."""
+        """Compute them, and give their values to all the shadows and real tensors on them.
+
+        Args:
+            stops: The code after this graph break runs eagerly.
+            ends: This is the end of a backward pass, for which the tape is planned as a whole.
+        """
         wanted = list(dict.fromkeys(memories))
         computed = [memory for memory in wanted if memory.written or not is_at_hand(memory)]
         results = []
-        if computed or stops:
-            self.add_barrier([self.slot_of(memory) for memory in computed], cause, stops)
+        if computed or stops or ends:
+            self.add_barrier([memory.slot for memory in computed], cause, stops)
+            self.tape.ended = ends
             results = self._compute(self.tape, self._meter)
+            if ends:
+                self.tape.go_on()
         for memory in wanted:
             memory.filled, memory.written, memory.allocation = True, False, None
             if memory.real is not None:
@@ -141,9 +153,23 @@ class Tensors:
             self.tape.rewrites += 1
         self.journal.before_writing(tensor)
 
+    def keep_copies_for(self, memories: list[Memory]) -> None:
+        """Make these computable for good, although writes to their inputs are no longer seen."""
+        tape = self.tape
+        calls = tape.needed_for([memory.slot for memory in memories]) if memories else []
+        needed = {slot for call in calls for slot in call.results}
+        private_slots = needed - {slot for slots in self._slots.values() for slot in slots}
+        tape.inputs = {
+            slot: tensor if slot in private_slots else strided_copy(tensor)
+            for slot, tensor in tape.inputs.items()
+            if slot in needed
+        }
+        self._slots.clear()
+        self.entered.clear()
+
     def is_made_by_the_step(self, tensor: Tensor) -> bool:
-        """And not held by the tape, so that letting go of it could free memory."""
-        key = private.storage_key(tensor)
+        """Say whether letting go of it could free memory, since the tape does not hold it."""
+        key = private.storage_key(tensor) if tensor.layout == torch.strided else None
         return key in self._meter.allocations and key not in self._slots
 
     def forget_shadows(self) -> None:
@@ -151,15 +177,15 @@ class Tensors:
 
     def forget(self) -> None:
         """Let go of all tensors."""
-        for table in (self._inputs, self._roles, self.tape.inputs, self.entered):
+        for table in (self._inputs, self.tape.inputs, self.entered):
             table.clear()
         self.journal.forget()
 
 
 def is_at_hand(memory: Memory) -> bool:
-    """Whether a real tensor has its shape and device, which one of the batch may lack."""
+    """Say whether a real tensor has its shape, which one process's part of a batch has not."""
     real, meta = memory.real, memory.meta
-    return real is not None and (real.shape, real.device) == (meta.shape, meta.device)
+    return real is not None and real.shape == meta.shape
 
 
 def strided_copy(tensor: Tensor) -> Tensor:

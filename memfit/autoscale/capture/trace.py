@@ -37,6 +37,7 @@ class Trace:
 def whole_trace(tape: Tape, workspaces: Sequence[int]) -> Trace:
     """Of a finished tape. `workspaces` are what the user's code needs at each barrier."""
     calls = list(tape.calls())[:-1]
+    calls = [c for c in calls if c.position >= tape.start or not isinstance(c.what, Barrier)]
     return _Tracer(tape, workspaces).trace(calls, tape.wanted)
 
 

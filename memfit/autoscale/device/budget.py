@@ -39,6 +39,9 @@ class Budget:
             "'7.5GiB', a share of the device such as '80%', 'auto' or 'min'."
         )
 
+    def __str__(self) -> str:
+        return {"bytes": f"{self.amount:.0f}", "%": f"{self.amount}%"}.get(self.unit, self.unit)
+
     def in_bytes(self, accelerator: Accelerator | None, held: int) -> int | None:
         """Of the GPU, or else of the host, where `held` is what it covers and is there already.
 
@@ -64,9 +67,12 @@ class MemoryLimit:
     resident: int
     """Weights, gradients, optimiser state and whatever else is on the device between steps."""
     hardware: Hardware
+    update: int = 0
+    """The optimiser's step takes so many bytes for the new gradients and its temporaries."""
 
     def peak(self, step_bytes: float, convolutions: int) -> int:
-        return round(self._fixed(convolutions) + self.hardware.allocator.reserved(step_bytes))
+        reserved = self.hardware.allocator.reserved(max(step_bytes, self.update))
+        return round(self._fixed(convolutions) + reserved)
 
     def for_tensors(self, convolutions: int) -> float | None:
         if self.budget is None:

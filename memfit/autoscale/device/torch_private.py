@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
+import torch.fx
 from torch import Tensor, nn
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
@@ -16,10 +17,10 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
-    _get_current_dispatch_mode_stack,
 )
 from torch.utils._pytree import (
     tree_flatten,
@@ -112,9 +113,10 @@ def has_kernel(name: str, device: torch.device) -> bool:
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Say whether torch can write the operator in terms of others."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+    """Say whether torch writes the operator in terms of others, on the CPU and on CUDA."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    key = torch._C.DispatchKey
+    return has(key.CompositeImplicitAutograd) and not (has(key.CPU) or has(key.CUDA))
 
 
 def composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -165,35 +167,131 @@ def without_modes() -> Iterator[None]:
 def dispatch_state() -> Callable[[], AbstractContextManager[Any]]:
     """A way back to the present state from inside an operator, where autograd and more are off."""
     keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    return lambda: torch._C._ForceDispatchKeyGuard(*keys)
+    key = torch._C.DispatchKey
+
+    def restored() -> AbstractContextManager[Any]:
+        # These two keys must be set exactly while there is a mode, and modes come and go.
+        for_modes = torch._C.DispatchKeySet(key.Python).add(key.PythonTLSSnapshot)
+        has_modes = torch._C._len_torch_dispatch_stack() > 0
+        included = keys[0] | for_modes if has_modes else keys[0] - for_modes
+        return torch._C._ForceDispatchKeyGuard(included, keys[1])
+
+    return restored
 
 
-def run_backward(loss: Tensor, seed: Tensor) -> None:
-    """`loss.backward(seed)`, which would switch off the function mode that it is called under."""
+def _restack(mode: Any, arrange: Callable[[list[Any]], list[Any]]) -> bool:
+    """Rearrange this thread's stack of modes of that kind. Say whether the mode was on it."""
+    c: Any = torch._C
+    if isinstance(mode, TorchDispatchMode):
+        count, push = c._len_torch_dispatch_stack(), c._push_on_torch_dispatch_stack
+        stack = [c._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
+    else:
+        count, push = c._len_torch_function_stack(), c._push_on_torch_function_stack
+        stack = [c._pop_torch_function_stack() for _ in range(count)][::-1]
+    for each in arrange(stack):
+        push(each)
+    return mode in stack
+
+
+def add_mode(mode: Any, beneath: bool) -> bool:
+    """A mode `beneath` the others is left alone when their blocks end. Say whether it is new."""
+
+    def arrange(stack: list[Any]) -> list[Any]:
+        # Torch's mode for the default device insists on being the lowest.
+        place = sum(isinstance(each, DeviceContext) for each in stack) if beneath else len(stack)
+        return stack if mode in stack else [*stack[:place], mode, *stack[place:]]
+
+    return not _restack(mode, arrange)
+
+
+def remove_modes(*modes: Any) -> list[Any]:
+    """Return those that were there. A mode is not while its own handler runs."""
+    return [m for m in modes if _restack(m, lambda stack: [e for e in stack if e not in modes])]
+
+
+@contextmanager
+def modes_added(*modes: Any) -> Iterator[None]:
+    added = [mode for mode in modes if add_mode(mode, beneath=True)]
+    try:
+        yield
+    finally:
+        remove_modes(*added)
+
+
+@contextmanager
+def modes_removed(*modes: Any) -> Iterator[None]:
+    removed = remove_modes(*modes)
+    try:
+        yield
+    finally:
+        for mode in removed:
+            add_mode(mode, beneath=True)
+
+
+def may_hook_saved_tensors() -> bool:
+    """It may not under torch.func's transforms, nor over hooks of the user's own."""
+    autograd: Any = torch._C._autograd
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return False
+    if hasattr(autograd, "_top_saved_tensors_default_hooks"):
+        return autograd._top_saved_tensors_default_hooks(False) is None
+    try:  # Before torch 2.8, only this tells whether there are any.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return True
+    except RuntimeError:
+        return False
+
+
+def extend(call: Callable[..., Any], engine: Callable[..., Any], backward: Any) -> None:
+    """Put functions in front of a module's call, autograd's engine and `Tensor.backward`.
+
+    Each gets torch's own function as its first argument.
+    """
+    for owner, name, extension in (
+        (nn.Module, "_call_impl", call),
+        (torch.autograd, "_engine_run_backward", engine),
+        (Tensor, "backward", backward),
+    ):
+        setattr(owner, name, _extended(getattr(owner, name), extension))
+
+
+def _extended(plain: Callable[..., Any], extension: Callable[..., Any]) -> Callable[..., Any]:
+    def extended(*args: Any, **kwargs: Any) -> Any:
+        return extension(plain, *args, **kwargs)
+
+    extended.__name__, extended.__doc__ = plain.__name__, plain.__doc__
+    return extended
+
+
+def is_tracing(args: Iterable[Any]) -> bool:
+    """Say whether torch is turning the code into a graph, as for an export."""
+    is_symbolic = any(isinstance(arg, torch.fx.Proxy) for arg in args)
+    return is_symbolic or bool(torch._C._is_tracing()) or is_faking()
+
+
+def is_transformed() -> bool:
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_a_replica(module: nn.Module) -> bool:
+    return bool(getattr(module, "_is_replica", False))
+
+
+def is_recomputing() -> bool:
+    """Say whether a non-reentrant checkpoint is running its function again."""
+    return torch._C._current_graph_task_id() >= 0 and not may_hook_saved_tensors()
+
+
+def run_backward(loss: Tensor, seed: Tensor, keep_graph: bool) -> None:
+    """This is `loss.backward(seed)`, which would switch off the function mode that it is under."""
     torch.autograd.graph._engine_run_backward(
-        (loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True
+        (loss,), (seed,), keep_graph, False, (), allow_unreachable=True, accumulate_grad=True
     )
-
-
-def gradients_at(roots: list[Any], seeds: list[Tensor], edges: list[Any], keep: bool) -> list[Any]:
-    """As `torch.autograd.grad` between gradient edges, and under a function mode."""
-    found = torch.autograd.graph._engine_run_backward(
-        tuple(roots), tuple(seeds), keep, False, tuple(edges), True, accumulate_grad=False
-    )
-    return list(found)
-
-
-def keeps_graph() -> bool:
-    """Whether the backward pass that is running was given `retain_graph`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def is_under_a_mode(kind: type) -> bool:
-    return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
 
 
 def creation_order(node: Any) -> int:
@@ -202,11 +300,11 @@ def creation_order(node: Any) -> int:
 
 def own_parameters(module: nn.Module) -> Iterator[Tensor]:
     """As `parameters(recurse=False)`, several times as fast."""
-    return (weight for weight in module._parameters.values() if weight is not None)
+    return (weight for _, weight in module._parameters.items() if weight is not None)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The module's own table of them."""
+    """Return the module's own table of them. A scripted module's is no dict."""
     return module._buffers
 
 
@@ -216,10 +314,9 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 @contextmanager
 def gradient_hooks_muted(tensors: Iterable[Tensor]) -> Iterator[None]:
-    registered = (
-        hooks for t in tensors for hooks in (t._backward_hooks, t._post_accumulate_grad_hooks)
-    )
-    tables = [(hooks, dict(hooks)) for hooks in registered if hooks]
+    with no_torch_function():
+        registered = [(t._backward_hooks, t._post_accumulate_grad_hooks) for t in tensors]
+    tables = [(hooks, dict(hooks)) for pair in registered for hooks in pair if hooks]
     for table, _ in tables:
         table.clear()
     try:

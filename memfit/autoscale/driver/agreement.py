@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 from memfit.autoscale.capture.signature import Signature
 from memfit.autoscale.capture.tape import Input, Tape
 from memfit.autoscale.device.group import DisagreementError, PeerFailedError
-from memfit.autoscale.errors import OffloadError, UntraceableError, is_out_of_memory
+from memfit.autoscale.errors import OffloadError, is_missing_values, is_out_of_memory
 from memfit.autoscale.state.shard import Shard
 
 T = TypeVar("T")
@@ -24,14 +24,14 @@ class StoreFailed:
 
 
 @dataclass(frozen=True)
-class NeedsNumbers:
+class NeedsValues:
     """Compiled code has failed on a shadow, behind the back of torch's dispatcher."""
 
     cause: str
 
 
-Setback = OutOfMemory | StoreFailed | NeedsNumbers
-"""What another plan may cure."""
+Retry = OutOfMemory | StoreFailed | NeedsValues
+"""These are the failures that another plan may cure."""
 
 
 class StoppedWithPeerError(RuntimeError):
@@ -42,13 +42,11 @@ def agreed(shard: Shard | None, topic: str, own: T, combine: Callable[[list[T]],
     return combine(shard.group.exchange(topic, own)) if shard else own
 
 
-def tried_together(shard: Shard | None, work: Callable[[], T | Setback]) -> T | Setback:
-    """If any process has a setback, all get it, and if any has another error, all raise."""
+def tried_together(shard: Shard | None, work: Callable[[], T], may_fall_back: bool) -> T | Retry:
+    """If any process must retry, all do, and if any has another error, all raise."""
     result: Any = None
     try:
-        result = work()
-        if not isinstance(result, Setback):
-            return cast(T, result)
+        return work()
     except PeerFailedError:
         pass
     except OffloadError as error:
@@ -57,8 +55,8 @@ def tried_together(shard: Shard | None, work: Callable[[], T | Setback]) -> T | 
         summary = str(error).strip().partition("\n")[0]
         if is_out_of_memory(error):
             result = OutOfMemory(summary)
-        elif isinstance(error, UntraceableError):
-            result = NeedsNumbers(summary)
+        elif may_fall_back and is_missing_values(error):
+            result = NeedsValues(summary)
         else:
             if shard:
                 shard.group.failures(f"{type(error).__name__}: {error}")
@@ -67,7 +65,7 @@ def tried_together(shard: Shard | None, work: Callable[[], T | Setback]) -> T | 
     for rank, report in reports.items():
         if isinstance(report, str):
             raise StoppedWithPeerError(f"Process {rank} failed with {report}")
-    return cast(Setback, reports[min(reports)])
+    return cast(Retry, reports[min(reports)])
 
 
 def require_same_calls(shard: Shard, tape: Tape) -> None:

@@ -24,13 +24,13 @@ from memfit.autoscale.plan import format_bytes
 from memfit.autoscale.runtime.stores import store_for
 from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
-from memfit.autoscale.state.batch import sizes_of
+from memfit.autoscale.state.resident import ResidentBytes
 from memfit.autoscale.state.step import Step
 
 log = logging.getLogger("memfit")
 
 _MOST_ENTRIES = 600
-_MOST_KINDS = 4
+_MOST_KINDS = 8
 _SHRINK = 0.75
 _SLACK_BYTES = 1 << 16
 _MARGIN, _MARGIN_AFTER_GROWTH = 1.05, 1.25
@@ -45,7 +45,10 @@ class Entry:
     memory: MemoryLimit | None = None
     budget: int | None = None
     choice: Choice | None = None
-    """The latest. An eager one serves the next steps too, and they are not recorded."""
+    """This is the latest. An eager one serves the next steps too, which are only watched."""
+    totals: list[int] = field(default_factory=list)
+    plain_bytes: int = 0
+    """These two describe the latest recorded step, for a `Watch` to compare others with."""
     written: list[Tensor] = field(default_factory=list)
     """What an eager step writes to, beside its buffers and its batch."""
     writes_to_batch: bool = False
@@ -68,11 +71,10 @@ class Entry:
             self.ceiling = fixed + int((self.choice.plan.peak_bytes - fixed) * _SHRINK)
         self.choice = self.memory = None
 
-
-def capped(step: Step, entry: Entry) -> AbstractContextManager[None]:
-    if not (step.accelerator and entry.memory):
-        return nullcontext()
-    return step.accelerator.capped(entry.cap - entry.memory.hardware.context_bytes)
+    def capped(self, step: Step) -> AbstractContextManager[None]:
+        if not (step.accelerator and self.memory):
+            return nullcontext()
+        return step.accelerator.capped(self.cap - self.memory.hardware.context_bytes)
 
 
 class PlanCache:
@@ -88,11 +90,11 @@ class PlanCache:
         """A copy plans for itself."""
         return PlanCache, (self.budget, self.options, self.explain)
 
-    def entry(self, step: Step, inputs: Any, resident: int) -> Entry:
+    def entry(self, step: Step, sizes: tuple[Any, Any], resident: ResidentBytes) -> Entry:
         trainable = tuple((weight.requires_grad, weight.dtype) for weight in step.weights)
         modes = step.loss_fn is None, step.model.training
-        kinds, shapes = sizes_of(inputs)
-        kind = step.device, step.autocast, step.shard, modes, trainable
+        kinds, shapes = sizes
+        kind = step.device, step.autocast, step.shard, modes, trainable, step.part
         key = (kind, kinds), shapes
         found = key if key in self._entries else self._roomier_plain_step(*key) or key
         tapes = _recent(self._tapes, kind, KnownTapes, _MOST_KINDS)
@@ -112,8 +114,9 @@ class PlanCache:
                     return key
         return None
 
-    def _measure(self, entry: Entry, step: Step, resident: int) -> None:
-        if entry.memory and resident <= entry.memory.resident:
+    def _measure(self, entry: Entry, step: Step, measured: ResidentBytes) -> None:
+        resident, update = measured
+        if entry.memory and resident <= entry.memory.resident and update <= entry.memory.update:
             return
         resident += _slack(step)
         # This comes first, since measuring a GPU loads libraries that take some of its memory.
@@ -122,7 +125,7 @@ class PlanCache:
         budget = self._budget_bytes(step, resident)
         entry.budget = budget = budget and agreed(step.shard, "the budget", budget, min)
         limit = budget and min(budget, entry.ceiling or budget)
-        entry.memory = MemoryLimit(limit, resident, hardware)
+        entry.memory = MemoryLimit(limit, resident, hardware, update)
         if accelerator := step.accelerator:
             entry.cap = budget if budget and not entry.overdrawn else accelerator.largest_budget
 
@@ -142,8 +145,10 @@ class PlanCache:
             return False
         return memory.fits(peak) or (choice.smallest and (not growth or peak <= budget))
 
-    def choice(self, entry: Entry, request: Request, tape: Tape, meter: Meter) -> Choice:
-        """For a finished tape."""
+    def choice(
+        self, entry: Entry, request: Request, tape: Tape, meter: Meter, is_under_way: bool
+    ) -> Choice:
+        """Plan a finished tape. A step that `is_under_way` is not refused for its size."""
         shard = request.step.shard
         real = agreed(shard, "the real bytes", RealBytes.of(tape), RealBytes.largest)
         known = entry.tapes.choice_for(tape)
@@ -153,7 +158,7 @@ class PlanCache:
             if growth:
                 known.plan = replace(known.plan, peak_bytes=known.plan.peak_bytes + growth)
                 known.real = RealBytes.largest([real, known.real])
-            entry.tapes.note(tape, known)
+            entry.tapes.note(tape, known, request.memory.for_tensors(0))
             return known
         if known:
             real = RealBytes.largest([real.times(_MARGIN_AFTER_GROWTH), known.real])
@@ -162,7 +167,7 @@ class PlanCache:
         if budget is not None and peak > budget:
             least = peak + _slack(request.step)
             refusal = self._refusal(choice, budget, least)
-            if not known:
+            if not (known or is_under_way):
                 raise BudgetError(refusal, least, budget, request.memory.peak(0, 0))
             log.warning("This batch needs more memory than those before it. %s Going on.", refusal)
         if choice.stored_bytes:
@@ -171,7 +176,7 @@ class PlanCache:
         choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
         log.debug("%s", choice.plan)
         if not choice.is_eager:
-            entry.tapes.note(tape, choice)
+            entry.tapes.note(tape, choice, request.memory.for_tensors(0))
         return choice
 
     def forbid_offload(self, reason: str) -> None:

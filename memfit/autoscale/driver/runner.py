@@ -5,23 +5,22 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from memfit.autoscale.capture.recorder import Horizon
-from memfit.autoscale.capture.two_passes import Attach
+from memfit.autoscale.capture.recorder import Fallback
 from memfit.autoscale.device.budget import SHARE_OF_FREE
 from memfit.autoscale.device.torch_private import storage_key
 from memfit.autoscale.driver.agreement import (
     OutOfMemory,
-    Setback,
+    Retry,
     StoreFailed,
     agreed,
     tried_together,
 )
 from memfit.autoscale.driver.attempt import Attempt, free_memory
 from memfit.autoscale.driver.choice import Choice
-from memfit.autoscale.driver.plan_cache import Entry, PlanCache, capped
-from memfit.autoscale.driver.recorded_step import RecordedCall, RecordedStep
+from memfit.autoscale.driver.plan_cache import Entry, PlanCache
+from memfit.autoscale.driver.recording import Recording
 from memfit.autoscale.driver.self_check import staging_fault
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
@@ -45,58 +44,90 @@ _RAISE = 1.25
 class Runner:
     def __init__(self, plans: PlanCache, resident: Resident) -> None:
         self._plans, self._resident = plans, resident
+        self.latest: Plan | None = None
+        """This is the plan of a wrapped module's latest step."""
+
+    def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
+        """Take a step in one call. The caller commits its outcome."""
+        return self.retrying(attempt, partial(self._take_step, attempt, scale))
 
     def plan(self, attempt: Attempt) -> Choice:
         def plan_once(entry: Entry) -> Choice:
-            choice = self._choice(attempt, entry, 1.0)
+            choice = entry.choice if entry.is_eager else None
+            choice = choice or self._record(attempt, entry, 1.0).compile()
             plan = agreed(attempt.step.shard, "the plan", choice.plan, lambda plans: plans[0])
             return replace(choice, plan=plan)
 
-        choice = self._persevere(attempt, plan_once, training=True)
+        choice = self.retrying(attempt, plan_once)
         attempt.undo()
         return choice
 
-    def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
-        training = attempt.step.loss_fn is not None
-        return self._persevere(attempt, partial(self._run_once, attempt, scale), training)
+    def _take_step(self, attempt: Attempt, scale: float, entry: Entry) -> tuple[Outcome, Plan]:
+        """Record, compile and run, and check the outcome so that committing it cannot fail."""
+        step, choice, recording = attempt.step, entry.choice, None
+        if choice is None or choice.plan.exact:
+            recording = self._record(attempt, entry, scale)
+            choice = recording.compile() if attempt.is_recorded else choice
+        assert choice is not None
+        with entry.capped(step):
+            if recording and choice.plan.exact:
+                computed = recording.execute(choice) if attempt.is_recorded else []
+                outcome = recording.run.outcome(computed)
+            else:
+                outcome = _accumulated(attempt, entry, choice, scale)
+            if step.loss_fn is not None:
+                make_ready(outcome, scale, attempt.buffers.then_and_now())
+        finite = outcome.forward_is_finite, outcome.is_finite
+        finite = agreed(step.shard, "the end of the step", finite, min)
+        outcome.forward_is_finite, outcome.is_finite = finite
+        return outcome, choice.plan
 
-    def begin(self, attempt: Attempt, attach: Attach) -> tuple[Any, Plan | None]:
-        """Run a wrapped module's forward pass. Return its output, and its plan if that is plain."""
+    def _record(self, attempt: Attempt, entry: Entry, scale: float) -> Recording:
+        """Run the user's code, unless that is done. A step that fits is only watched."""
+        if attempt.recording and attempt.is_recorded:
+            attempt.recording.entry = entry
+            return attempt.recording
+        recording = self.open(attempt, entry, beneath=False)
+        with entry.capped(attempt.step):
+            attempt.is_recorded = recording.run.take_step(attempt.inputs, attempt.targets, scale)
+        if attempt.is_recorded:
+            recording.end()
+            note_writes(entry, attempt)
+        return recording
 
-        def forward(entry: Entry) -> tuple[Any, Plan | None]:
-            step, batch = attempt.step, batch_size(attempt.inputs)
-            with capped(step, entry):
-                if entry.choice and entry.is_eager:
-                    _protect_writes(entry, attempt)
-                    return step.forward(attempt.inputs), entry.choice.plan
-                self._check_recording(step, entry, batch)
-                attempt.begin(call := RecordedCall(step, batch, self._plans, entry))
-                return call.forward(attempt.inputs, attempt.buffers.tensors, attach), None
+    def open(self, attempt: Attempt, entry: Entry, beneath: bool) -> Recording:
+        """Begin a step's recording. `beneath` is as for `ShadowRun.start`."""
+        step = attempt.step
+        batch = step.shard.batch if step.shard else batch_size(attempt.inputs)
+        if entry.is_eager:
+            _protect_writes(entry, attempt)
+        else:
+            self._check_recording(step, entry, batch)
+        recording = Recording(step, batch, self._plans, entry)
+        attempt.begin(recording)
+        if not entry.is_eager:
+            recording.run.start(beneath)
+        return recording
 
-        return self._persevere(attempt, forward, training=True)
+    def note_eager(self, cause: str) -> None:
+        """Have the plan name a call that cannot be recorded."""
+        note = f"a call runs eagerly, outside the budget, since {cause}"
+        plan = self.latest or Plan(1, 1, 0, 0, 0)
+        if note not in plan.notes:
+            self.latest = replace(plan, notes=(*plan.notes, note))
 
-    def complete(self, attempt: Attempt) -> tuple[Outcome, Plan]:
-        """Once its backward pass is recorded too."""
-
-        def backward(entry: Entry) -> tuple[Outcome, Plan]:
-            choice = self._choice(attempt, entry, 1.0)
-            assert attempt.recorded is not None
-            with capped(attempt.step, entry):
-                return attempt.recorded.finish(choice), choice.plan
-
-        attempt.is_recorded = True
-        return self._persevere(attempt, backward, training=True)
-
-    def _persevere(self, attempt: Attempt, work: Callable[[Entry], T], training: bool) -> T:
+    def retrying(self, attempt: Attempt, work: Callable[[Entry], T]) -> T:
+        """Do the work, and after a failure that another plan may cure, do it again."""
         step, last_tries = attempt.step, 0
         try:
             while True:
-                entry = self._entry(attempt, training)
-                result = tried_together(step.shard, partial(work, entry))
-                if not isinstance(result, Setback):
+                entry = self._entry(attempt)
+                may_fall_back = not (attempt.is_recorded or entry.tapes.runs_eagerly)
+                result = tried_together(step.shard, partial(work, entry), may_fall_back)
+                if not isinstance(result, Retry):
                     return result
-                if attempt.is_recorded and attempt.recorded:  # Then only the program runs again.
-                    attempt.recorded.stop()
+                if attempt.is_recorded and attempt.recording:
+                    attempt.recording.stop()
                 else:
                     attempt.undo(computing=not step.shard)
                 free_memory()
@@ -105,97 +136,64 @@ class Runner:
             attempt.undo(computing=not step.shard)
             raise
 
-    def _learn(self, setback: Setback, step: Step, entry: Entry, last_tries: int) -> bool:
-        """Returns whether that was a try of the smallest plan."""
-        if isinstance(setback, OutOfMemory):
+    def _learn(self, retry: Retry, step: Step, entry: Entry, last_tries: int) -> bool:
+        """Change the plan, and say whether the one that failed was the smallest."""
+        if isinstance(retry, OutOfMemory):
             smallest = entry.choice is None or entry.choice.smallest
             if last_tries + smallest == _TRIES_OF_THE_SMALLEST_PLAN:
-                raise _exhausted(step, entry, setback.cause)
-            log.warning(
-                "Out of memory; repeating the step under a smaller plan. (%s)", setback.cause
-            )
+                raise _exhausted(step, entry, retry.cause)
+            log.warning("Out of memory; repeating the step under a smaller plan. (%s)", retry.cause)
             entry.shrink()
             return smallest
-        if isinstance(setback, StoreFailed):
-            log.warning("Going on without offload: %s.", setback.reason)
-            self._plans.forbid_offload(setback.reason)
+        if isinstance(retry, StoreFailed):
+            log.warning("Going on without offload: %s.", retry.reason)
+            self._plans.forbid_offload(retry.reason)
         else:
-            log.warning("Starting the step again, on real numbers. (%s)", setback.cause)
-            entry.tapes.horizon = Horizon(
-                0, f"on tensors without numbers it said '{setback.cause}'"
+            log.warning("Starting the step again, eagerly. (%s)", retry.cause)
+            entry.tapes.fallback = Fallback(
+                (), f"on tensors without values it said '{retry.cause}'"
             )
         return False
 
-    def _run_once(self, attempt: Attempt, scale: float, entry: Entry) -> tuple[Outcome, Plan]:
-        step = attempt.step
-        choice = self._choice(attempt, entry, scale)
-        if attempt.recorded and not choice.plan.exact:
-            attempt.undo()
-        with capped(step, entry):
-            if attempt.recorded:
-                outcome = attempt.recorded.finish(choice)
-            else:
-                assert isinstance(choice.route, EagerRoute | AveragedRoute)
-                _protect_writes(entry, attempt)
-                outcome = choice.route.run(step, attempt.inputs, attempt.targets, scale)
-            if step.loss_fn is not None:
-                make_ready(outcome, scale, attempt.buffers.then_and_now())
-        finite = outcome.forward_is_finite, outcome.is_finite
-        finite = agreed(step.shard, "the end of the step", finite, min)
-        outcome.forward_is_finite, outcome.is_finite = finite
-        return outcome, choice.plan
-
-    def _entry(self, attempt: Attempt, training: bool) -> Entry:
+    def _entry(self, attempt: Attempt) -> Entry:
         step, buffers = attempt.step, attempt.buffers.tensors
-        if attempt.is_recorded and attempt.resident:  # The step's own tensors are on the GPU now.
-            return self._plans.entry(step, attempt.inputs, attempt.resident)
-        attempt.resident = self._resident.bytes(step.weights, buffers * 2, step.device, training)
-        return self._plans.entry(step, attempt.inputs, attempt.resident)
-
-    def _choice(self, attempt: Attempt, entry: Entry, scale: float) -> Choice:
-        """It runs the user's code on shadows, unless that is done or the route is an eager one."""
-        step, recorded = attempt.step, attempt.recorded
-        if entry.choice and entry.is_eager:
-            return entry.choice
-        with capped(step, entry):
-            if recorded:
-                recorded.retry_under(entry)
-            else:
-                batch = step.shard.batch if step.shard else batch_size(attempt.inputs)
-                self._check_recording(step, entry, batch)
-                attempt.begin(recorded := RecordedStep(step, batch, self._plans, entry))
-                recorded.record(attempt.inputs, attempt.targets, scale)
-                attempt.is_recorded = True
-            entry.choice = recorded.choose()
-        if entry.is_eager:
-            _note_writes(entry, attempt, recorded)
-        return entry.choice
+        # Once the step is recorded, its own tensors are on the GPU too.
+        if not (attempt.is_recorded and attempt.resident):
+            trains = attempt.expects_training
+            attempt.resident = self._resident.of(step.weights, buffers * 2, step.device, trains)
+        return self._plans.entry(step, attempt.sizes, attempt.resident)
 
     def _check_recording(self, step: Step, entry: Entry, batch: int) -> None:
         # The tests cover the CPU. Another device may use other operators and kernels.
         if step.device.type != "cpu" and step.is_real and (fault := staging_fault(step.device)):
-            entry.tapes.horizon = Horizon(0, fault)
-        horizon, options = entry.tapes.horizon, self._plans.options
-        if (
-            horizon
-            and not horizon.calls
-            and options.exact
-            and (options.micro_batch or batch) < batch
-        ):
+            entry.tapes.fallback = Fallback((), fault)
+        fallback, options = entry.tapes.fallback, self._plans.options
+        must_split = options.exact and (options.micro_batch or batch) < batch
+        if fallback and entry.tapes.runs_eagerly and must_split:
             raise UnsplittableError(
                 f"micro_batch={options.micro_batch} needs a model that can be split, and this one "
-                f"cannot be traced: {horizon.cause}. Leave micro_batch unset to run it whole, with "
-                "offload, or set exact=False to accept plain gradient accumulation."
+                f"cannot be traced: {fallback.cause}. Leave micro_batch unset to run it whole, "
+                "with offload, or set exact=False to accept plain gradient accumulation."
             )
 
 
-def _note_writes(entry: Entry, attempt: Attempt, recorded: RecordedStep) -> None:
-    """An eager step that is repeated must find them as they were."""
+def _accumulated(attempt: Attempt, entry: Entry, choice: Choice, scale: float) -> Outcome:
+    """Run the inexact step of plain accumulation."""
+    if attempt.recording:
+        attempt.undo()
+    assert isinstance(choice.route, EagerRoute | AveragedRoute)
+    _protect_writes(entry, attempt)
+    return choice.route.run(attempt.step, attempt.inputs, attempt.targets, scale)
+
+
+def note_writes(entry: Entry, attempt: Attempt) -> None:
+    """Note what an eager step must find as it was, if it is repeated."""
+    assert attempt.recording is not None
     batch = tensors_in((attempt.inputs, attempt.targets))
     in_batch, in_buffers = (
         set(map(storage_key, filter(is_strided, part))) for part in (batch, attempt.buffers.tensors)
     )
-    written = [tensor for tensor in recorded.run.written() if storage_key(tensor) not in in_buffers]
+    written = [t for t in attempt.recording.run.written() if storage_key(t) not in in_buffers]
     entry.written = [tensor for tensor in written if storage_key(tensor) not in in_batch]
     entry.writes_to_batch = len(entry.written) < len(written)
 

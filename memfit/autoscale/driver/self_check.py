@@ -12,6 +12,7 @@ from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.shadow_run import ShadowRun
 from memfit.autoscale.capture.signature import Signatures
 from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.capture.watch import Watch
 from memfit.autoscale.device.budget import MemoryLimit
 from memfit.autoscale.device.hardware import CPU, GPU
 from memfit.autoscale.device.memory import has_float64
@@ -77,8 +78,10 @@ def _largest_error(device: torch.device, dtype: torch.dtype) -> float:
             return compute_once(request, tape, meter, tape.wanted)
 
     state = RandomState(device)
-    run = ShadowRun(step, Recorder(Signatures(hardware), Meter(device, hardware), compute, _BATCH))
-    run.record(images, masks, 1.0, None)
+    recorder = Recorder(step, Signatures(hardware), Meter(device, hardware), compute, _BATCH)
+    run = ShadowRun(step, recorder, Watch(), None)
+    run.start(beneath=False)
+    run.take_step(images, masks, 1.0)
     run.end()
     staged = run.outcome(compute(run.tape, run.meter))
     state.restore()

@@ -38,7 +38,8 @@ def _run(step: Step, inputs: Any, targets: Any, scale: float, gradients: Gradien
         home = next((tensor.device for tensor in tensors_in(inputs)), step.device)
         return step.predict(inputs, home)
     loss, extras = step.loss(step.forward(inputs), targets)
-    gradients.add(loss, torch.full_like(loss, scale), torch.autograd.backward)
+    keep = any(tensor.grad_fn for tensor in tensors_in((inputs, targets)))
+    gradients.add(loss, lambda: step.backward(loss, torch.full_like(loss, scale), keep))
     return loss.detach(), extras
 
 

@@ -65,7 +65,10 @@ def estimate(
 class _ResidentOnGpu(Resident):
     """The step is recorded on copies of the weights, which the optimiser does not know."""
 
-    def _lacks_state(self, weight: Tensor, device: torch.device) -> bool:
+    def _is_on(self, weight: Tensor, device: torch.device) -> bool:
+        return True
+
+    def _lacks_state(self, weight: Tensor) -> bool:
         return True
 
     def _states(self, weights: list[Tensor]) -> list[Tensor]:
@@ -127,7 +130,7 @@ class _FakeGpuStep(_EstimatedStep):
     def is_real(self) -> bool:
         return False
 
-    def backward(self, loss: Tensor, seed: Tensor) -> None:
+    def backward(self, loss: Tensor, seed: Tensor, keep_graph: bool) -> None:
         python_backward(loss, seed)
 
 

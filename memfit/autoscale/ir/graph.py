@@ -236,7 +236,7 @@ def _described(arg: Any) -> Any:
 
 
 def is_strided(arg: Any) -> bool:
-    return isinstance(arg, Tensor) and arg.layout == torch.strided
+    return isinstance(arg, Tensor) and arg.layout == torch.strided and not arg.is_nested
 
 
 @dataclass

@@ -1,7 +1,9 @@
 """Finds the samples in whatever holds a batch."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -16,13 +18,13 @@ def tensors_in(tree: Any) -> list[Tensor]:
     for leaf in private.tree_leaves(tree):
         if isinstance(leaf, Tensor):
             found.append(leaf)
-        elif isinstance(leaf, Mapping):
-            found += tensors_in(_items(leaf))
+        elif items := _items(leaf):
+            found += tensors_in(items)
     return found
 
 
 def plain_mappings(batch: Any) -> Any:
-    """The inputs with a dict in place of any other mapping, as `model(**inputs)` takes them."""
+    """Return the inputs with a dict in place of any other mapping, for `model(**inputs)`."""
     return dict(batch) if isinstance(batch, Mapping) and type(batch) is not dict else batch
 
 
@@ -30,35 +32,34 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return _mapped(function, tree, lambda part: False)
 
 
-def cut_from_their_graphs(batch: Any) -> tuple[Any, dict[Tensor, Tensor]]:
-    """Replace each tensor that needs a gradient with a leaf, so that a step can be repeated."""
-    stand_ins = {t: t.detach().requires_grad_() for t in tensors_in(batch) if t.requires_grad}
-    if stand_ins:
-        batch = map_tensors(lambda t: stand_ins.get(t, t), batch)
-    return batch, {leaf: tensor for tensor, leaf in stand_ins.items()}
-
-
 def _mapped(function: Callable[[Any], Any], tree: Any, is_whole: Callable[[Any], bool]) -> Any:
-    def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) or is_whole(leaf):
-            return function(leaf)
-        if not isinstance(leaf, Mapping) or not tensors_in(items := _items(leaf)):
-            return leaf
-        items = _mapped(function, items, is_whole)
-        if not isinstance(leaf, MutableMapping):
-            return items
-        twin = copy.copy(leaf)
-        twin.update(items)
-        return twin
+    """A container is copied only if something in it changes, since the user's code may fill it."""
+    if isinstance(tree, Tensor) or is_whole(tree):
+        return function(tree)
+    parts, structure = private.tree_flatten(tree, is_leaf=lambda part: part is not tree)
+    items = _items(tree) if structure.is_leaf() else {}
+    parts = list(items.values()) if structure.is_leaf() else parts
+    new = [_mapped(function, part, is_whole) for part in parts]
+    if all(map(operator.is_, new, parts)):
+        return tree
+    if not items:
+        return private.tree_unflatten(new, structure)
+    changed = dict(zip(items, new, strict=True))
+    if is_dataclass(tree):
+        return replace(tree, **changed)  # type: ignore[type-var]
+    if not isinstance(tree, MutableMapping):
+        return changed
+    (copied := copy.copy(tree)).update(changed)
+    return copied
 
-    return private.tree_map(convert, tree, is_leaf=is_whole)
 
-
-def _items(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Of a mapping that torch does not look into. A config's values may fail to resolve."""
+def _items(holder: Any) -> dict[Any, Any]:
+    """Return what a dataclass holds, or a mapping that torch does not look into."""
+    if is_dataclass(holder) and not isinstance(holder, type):
+        return {item.name: getattr(holder, item.name) for item in fields(holder) if item.init}
     try:
-        return dict(mapping)
-    except Exception:
+        return dict(holder) if isinstance(holder, Mapping) else {}
+    except Exception:  # A config's values may fail to resolve.
         return {}
 
 
@@ -72,15 +73,30 @@ def _lists_images(part: Any) -> bool:
     return images or len({len(item) for item in part}) > 1
 
 
+def _parts(batch: Any) -> Iterator[Any]:
+    """Yield its tensors, with each list of images as one."""
+    for leaf in private.tree_leaves(batch, is_leaf=_lists_images):
+        if type(leaf) is list or (isinstance(leaf, Tensor) and not leaf.is_nested):
+            yield leaf
+        elif items := _items(leaf):
+            yield from _parts(items)
+
+
 def batch_size(inputs: Any) -> int:
-    """The length of the first tensor, or of the first list of images."""
-    if isinstance(inputs, Tensor):
-        return max(1, len(inputs)) if inputs.ndim else 1
-    leaves = private.tree_leaves(inputs, is_leaf=_lists_images)
-    sized = (
-        leaf for leaf in leaves if type(leaf) is list or (isinstance(leaf, Tensor) and leaf.ndim)
-    )
-    return max(1, next(map(len, sized), 1))
+    """Return the length of what looks most like images. The recorder may find that it is not."""
+
+    def likeness(part: Any) -> tuple[int, int]:
+        if isinstance(part, Tensor):
+            return part.ndim, part.numel()
+        return part[0].ndim + 1, sum(map(Tensor.numel, part))
+
+    sized = (part for part in _parts(inputs) if type(part) is list or part.ndim)
+    return max(1, len(max(sized, key=likeness, default=())))
+
+
+def per_sample(batch: Any, size: int) -> list[Tensor]:
+    """Return the tensors that have an entry for each sample."""
+    return [t for t in _parts(batch) if isinstance(t, Tensor) and t.shape[:1] == (size,)]
 
 
 def map_batch(
@@ -110,8 +126,7 @@ def samples(tree: Any, size: int, start: int, stop: int) -> Any:
 def sizes_of(inputs: Any) -> tuple[tuple[Any, ...], tuple[tuple[int, ...], ...]]:
     """What kinds of tensors it holds, and their shapes. A list of images counts as its largest."""
     kinds, shapes = [], []
-    for leaf in private.tree_leaves(inputs, is_leaf=_lists_images):
-        if tensors := tensors_in(leaf):
-            kinds.append((len(tensors), tensors[0].dtype, tensors[0].device, tensors[0].ndim))
-            shapes.append(tuple(map(max, zip(*(t.shape for t in tensors), strict=False))))
+    for tensors in map(tensors_in, _parts(inputs)):
+        kinds.append((len(tensors), tensors[0].dtype, tensors[0].device, tensors[0].ndim))
+        shapes.append(tuple(map(max, zip(*(t.shape for t in tensors), strict=False))))
     return tuple(kinds), tuple(shapes)

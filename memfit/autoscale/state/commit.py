@@ -98,19 +98,14 @@ def make_ready(outcome: Outcome, scale: float, buffers: list[tuple[Tensor, Tenso
     outcome.is_finite = outcome.forward_is_finite and not any(faults)
 
 
-def commit(outcome: Outcome, upstream: dict[Tensor, Tensor]) -> None:
-    """Add the gradients to `.grad` and write the buffers.
-
-    Args:
-        upstream: For each stand-in among the leaves, the caller's tensor, into whose own graph
-            the backward pass goes on.
-    """
+def commit(outcome: Outcome) -> None:
+    """Add the gradients to `.grad` and write the buffers."""
     for leaf, zeros in outcome.fresh_gradients:
         leaf.grad = zeros
     through_autograd = []
     for leaf, gradient in outcome.gradients:
-        if leaf in upstream or private.has_gradient_hooks(leaf):
-            through_autograd.append((upstream.get(leaf, leaf), gradient))
+        if leaf.grad_fn or private.has_gradient_hooks(leaf):
+            through_autograd.append((leaf, gradient))
         elif leaf.grad is None:
             leaf.grad = gradient
         else:

@@ -1,10 +1,11 @@
 """The memory that stays on the device between steps: weights, gradients, optimiser state."""
 
 import copy
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +13,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memfit.autoscale.device.accelerator import accelerator_of
+from memfit.autoscale.device.torch_private import TorchDispatchMode
 from memfit.autoscale.state.batch import tensors_in
 
-_STAND_IN_SHAPE = (7, 11)
-_LIKE_ADAM = 2.0
+_TWIN_SHAPE, _TWINS = (7, 11), 8
 
 
 class _SteppedOptimizers:
@@ -42,29 +43,59 @@ def _stepped_optimizers() -> _SteppedOptimizers:
     return next(iter(_watchers), None) or _SteppedOptimizers()
 
 
+class ResidentBytes(NamedTuple):
+    lasting: int
+    """These are on the device when a step begins."""
+    update: int
+    """The optimiser's step takes these as well, for the new gradients and its temporaries."""
+
+
+class _Appetite(NamedTuple):
+    """What an optimiser takes, in copies of the weights."""
+
+    state: float
+    temporaries: int
+    """These are of all the weights at once."""
+    largest: int
+    """These are of one weight at a time."""
+
+
+_LIKE_ADAM = _Appetite(2, 1, 0)
+
+
 class Resident:
-    def __init__(self, optimizer: Optimizer | None, expects_gradients: bool = True) -> None:
-        """A step counts the gradients that it makes. `expects_gradients` is for earlier ones."""
+    """A step counts the gradients that it makes, so only those that are there already count here."""
+
+    def __init__(self, optimizer: Optimizer | None) -> None:
         if not (optimizer is None or hasattr(optimizer, "param_groups")):
             raise TypeError(
                 f"optimizer must be an optimiser that has been built, not {optimizer!r}. Give one "
                 "such as torch.optim.AdamW(model.parameters())."
             )
-        self.optimizer, self._expects_gradients = optimizer, expects_gradients
-        self._copies: dict[int, float] = {}
+        self.optimizer = optimizer
+        self._appetites: dict[int, _Appetite] = {}
         self._stepped = _stepped_optimizers()
 
-    def bytes(
+    def of(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
-    ) -> int:
-        """In training, gradients and the given optimiser's state count before they exist."""
+    ) -> ResidentBytes:
+        """In training, the given optimiser's state counts before it exists."""
         gradients = [p.grad for p in weights if p.grad is not None]
         total = float(_bytes_on(device, [*weights, *buffers, *gradients, *self._states(weights)]))
         if accelerator := accelerator_of(device):
             total = max(total, accelerator.memory.allocated())
-        if training and self._expects_gradients:
-            total += _bytes_on(device, (p for p in weights if p.requires_grad and p.grad is None))
-        return round(total + (self._state_to_come(device) if training else 0))
+        optimizer, temporaries = self.optimizer, 0
+        for index, group in enumerate(optimizer.param_groups if optimizer and training else ()):
+            assert optimizer is not None
+            trained = [p for p in group["params"] if p.requires_grad and self._is_on(p, device)]
+            if trained and index not in self._appetites:
+                self._appetites[index] = _appetite(optimizer, group)
+            state, together, largest = self._appetites.get(index, _LIKE_ADAM)
+            sizes = [weight.nbytes for weight in trained]
+            total += state * sum(p.nbytes for p in trained if self._lacks_state(p))
+            temporaries = max(temporaries, together * sum(sizes) + largest * max(sizes, default=0))
+        new = _bytes_on(device, (p for p in weights if p.requires_grad and p.grad is None))
+        return ResidentBytes(round(total), temporaries + new if training else 0)
 
     def _states(self, weights: list[Tensor]) -> list[Tensor]:
         own, states = set(weights), []
@@ -73,41 +104,52 @@ class Resident:
                 states += tensors_in(list(optimizer.state.values()))
         return states
 
-    def _lacks_state(self, weight: Tensor, device: torch.device) -> bool:
-        assert self.optimizer is not None
-        return weight.device == device and weight not in self.optimizer.state
+    def _is_on(self, weight: Tensor, device: torch.device) -> bool:
+        return weight.device == device
 
-    def _state_to_come(self, device: torch.device) -> float:
-        optimizer, total = self.optimizer, 0.0
-        for index, group in enumerate(optimizer.param_groups if optimizer else ()):
-            assert optimizer is not None
-            waiting = [
-                p for p in group["params"] if p.requires_grad and self._lacks_state(p, device)
-            ]
-            if waiting and index not in self._copies:
-                self._copies[index] = _state_per_weight(optimizer, group)
-            total += self._copies.get(index, 0) * sum(weight.nbytes for weight in waiting)
-        return total
+    def _lacks_state(self, weight: Tensor) -> bool:
+        return self.optimizer is not None and weight not in self.optimizer.state
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
     return sum(t.nbytes for t in tensors if t.device == device and t.layout == torch.strided)
 
 
-def _state_per_weight(optimizer: Optimizer, group: dict[str, Any]) -> float:
-    """How many copies of the weights an optimiser keeps, from one step of a twin on a stand-in."""
+class _Temporaries(TorchDispatchMode):
+    """Counts the most bytes that the tensors which are made under it take at one time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
+        self._made |= {t.untyped_storage() for t in tensors_in(result) if t.ndim} - given
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._made))
+        return result
+
+
+def _appetite(optimizer: Optimizer, group: dict[str, Any]) -> _Appetite:
+    """Find it from two steps of a twin of the optimiser, on a few small weights."""
     for inner in vars(optimizer).values():  # A wrapper's copy would still change what it wraps.
         if isinstance(inner, Optimizer):
-            return _state_per_weight(inner, group)
+            return _appetite(inner, group)
     first = group["params"][0]
-    weight = nn.Parameter(first.new_ones(_STAND_IN_SHAPE, device="cpu" if first.is_meta else None))
-    weight.grad = torch.ones_like(weight)
+    like = first.detach().new_ones(_TWIN_SHAPE, device="cpu" if first.is_meta else None)
+    weights = [nn.Parameter(like.clone()) for _ in range(_TWINS)]
+    for weight in weights:
+        weight.grad = like.clone()
     try:
         twin = copy.copy(optimizer)
-        vars(twin).update(param_groups=[group | {"params": [weight]}], state=defaultdict(dict))
+        vars(twin).update(param_groups=[group | {"params": weights}], state=defaultdict(dict))
         if twin.param_groups is optimizer.param_groups:  # It keeps them elsewhere.
             return _LIKE_ADAM
         twin.step()
+        with _Temporaries() as temporaries:
+            twin.step()
     except Exception:  # It needs a closure.
         return _LIKE_ADAM
-    return sum(t.nbytes for t in tensors_in(twin.state[weight]) if t.ndim) / weight.nbytes
+    state = sum(t.nbytes for t in tensors_in(twin.state[weights[0]]) if t.ndim) / like.nbytes
+    return _Appetite(state, *divmod(math.ceil(temporaries.peak / like.nbytes), _TWINS))

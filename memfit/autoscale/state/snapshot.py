@@ -47,7 +47,7 @@ class Buffers:
 
     def then_and_now(self) -> list[tuple[Tensor, Tensor]]:
         """For each buffer, the copy that was taken and the tensor that the module has now."""
-        now = (table.get(name) for table, name, _ in self._bindings)
+        now = (table[name] if name in table else None for table, name, _ in self._bindings)  # noqa: SIM401
         pairs = zip(self._contents.copies, now, strict=True)
         return [(old, new) for old, new in pairs if new is not None]
 

@@ -31,11 +31,18 @@ class Step:
     float32_loss: bool
     """The loss gets float32 outputs and runs outside autocast."""
     shard: Shard | None = None
-    """Set if other processes hold the rest of the batch."""
+    """This is set if other processes hold the rest of the batch."""
+    part: int = 0
+    """This tells apart the modules of a wrapped model with which a step can begin."""
 
     @property
     def accelerator(self) -> Accelerator | None:
         return accelerator_of(self.device)
+
+    @property
+    def ends_with_a_wait(self) -> bool:
+        """Then copies of the batch to the GPU need not block. A wrapped model's step does not."""
+        return not self.part
 
     def hardware(self, budget: int | None) -> Hardware:
         """On a GPU this may measure it, inside the budget."""
@@ -49,11 +56,6 @@ class Step:
         """False in an estimate that can compute nothing."""
         return True
 
-    @property
-    def fetches(self) -> bool:
-        """Whether the batch is moved to the device."""
-        return True
-
     @cached_property
     def modules(self) -> list[nn.Module]:
         roots = [root for root in (self.model, self.loss_fn) if isinstance(root, nn.Module)]
@@ -63,12 +65,8 @@ class Step:
     def weights(self) -> list[Tensor]:
         return list(dict.fromkeys(p for module in self.modules for p in own_parameters(module)))
 
-    def joined(self, items: list[Any]) -> list[Any]:
-        """A list with an item for each of this process's samples, made that of the whole batch."""
-        return self.shard.joined_list(items) if self.shard else items
-
-    def backward(self, loss: Tensor, seed: Tensor) -> None:
-        run_backward(loss, seed)
+    def backward(self, loss: Tensor, seed: Tensor, keep_graph: bool) -> None:
+        run_backward(loss, seed, keep_graph)
 
     def forward(self, inputs: Any) -> Any:
         inputs = self._fetched(inputs)
@@ -84,7 +82,7 @@ class Step:
     def loss(self, output: Any, targets: Any) -> tuple[Tensor, dict[str, Any]]:
         assert self.loss_fn is not None
         if self.float32_loss and self.loss_fn is not own_loss:
-            output = tree_map_only(Tensor, widened, output)
+            output = map_tensors(widened, output)
         with self._autocast(None if self.float32_loss else self.autocast):
             result = self.loss_fn(output, self._fetched(targets))
         loss, extras = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
@@ -96,10 +94,8 @@ class Step:
         return loss, tree_map_only(Tensor, Tensor.detach, extras)
 
     def _fetched(self, batch: Any) -> Any:
-        # A training step ends by waiting for the GPU, so the caller cannot reuse the batch's
-        # memory too early. A copy to the host must block, or its result would be read too early.
-        non_blocking = self.loss_fn is not None and copies_in_background(self.device)
-        return _moved(batch, self.device, non_blocking)
+        # A step ends by waiting for the GPU, so the caller cannot reuse the batch too early.
+        return _moved(batch, self.device, copies_in_background(self.device))
 
     def _autocast(self, dtype: torch.dtype | None) -> torch.autocast:
         # The cache of cast weights would outlive a trace, or a weight update inside the caller's
@@ -130,8 +126,6 @@ def device_of(model: nn.Module, inputs: Any) -> torch.device:
 
 
 def _moved(tree: Any, device: torch.device, non_blocking: bool = False) -> Any:
-    if all(tensor.device == device for tensor in tensors_in(tree)):
-        return tree
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=non_blocking), tree)
 
 

@@ -1,0 +1,161 @@
+"""All the state of one step, from its first call to its commit."""
+
+import gc
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+
+import torch
+from torch import Tensor
+
+from memfit.autoscale.capture.meter import Meter
+from memfit.autoscale.capture.recorder import Recorder
+from memfit.autoscale.capture.shadow_run import ShadowRun
+from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.capture.watch import Watch
+from memfit.autoscale.driver.agreement import require_same_calls
+from memfit.autoscale.driver.choice import Choice, Request
+from memfit.autoscale.driver.pipeline import compute_once
+from memfit.autoscale.driver.plan_cache import Entry, PlanCache
+from memfit.autoscale.errors import NoNumbersError
+from memfit.autoscale.plan import Plan
+from memfit.autoscale.runtime.saved_tensors import Offloader
+from memfit.autoscale.runtime.staged import StagedRoute
+from memfit.autoscale.runtime.stores import store_for
+from memfit.autoscale.state.step import Step
+
+_SHARE_KEPT = 0.25
+"""Eager code may hold this share of the memory for tensors before it offloads."""
+
+Work = Callable[[Entry], list[Tensor]]
+
+
+class Recording:
+    """At a graph break it runs the program of an earlier step that began in the same way.
+
+    If there is none, or the step then goes another way, it computes from the tape's inputs.
+    """
+
+    def __init__(self, step: Step, batch: int, plans: PlanCache, entry: Entry) -> None:
+        self._step, self._plans, self.entry = step, plans, entry
+        self.plan: Plan | None = entry.choice.plan if entry.choice and entry.is_eager else None
+        self.is_whole = True
+        """It is not if the loop has dropped a forward pass, which then says nothing of others."""
+        self.retrying: Callable[[Work], list[Tensor]] = lambda work: work(self.entry)
+        """Where the user's code cannot be repeated, this repeats a program that has failed."""
+        self._matching: list[Choice] = []
+        self.stop()
+        assert entry.memory is not None
+        hardware, limit = entry.memory.hardware, entry.memory.for_tensors(0) or 0
+        meter, offloader = Meter(step.device, hardware), None
+        if plans.options.offload and step.loss_fn is not None:
+            offloader = Offloader(store_for(step.device), meter, _SHARE_KEPT * limit)
+        recorder = Recorder(
+            step, entry.tapes.signatures(hardware), meter, self._values, batch, entry.tapes.fallback
+        )
+        watch = Watch()
+        if entry.is_eager:
+            watch = Watch(entry.totals, entry.plain_bytes, (limit - entry.plain_bytes) / 2)
+        self.run = ShadowRun(step, recorder, watch, offloader)
+
+    @property
+    def _request(self) -> Request:
+        plans, memory = self._plans, self.entry.memory
+        assert memory is not None
+        batch = self.run.recorder.batch
+        return Request(self._step, batch, plans.options, memory, plans.explain, plans.schedules)
+
+    def capped(self) -> AbstractContextManager[None]:
+        return self.entry.capped(self._step)
+
+    def end(self) -> None:
+        """Close the tape of a step that was taken in one call."""
+        run = self.run
+        run.end()
+        if run.has_survivors and not self.entry.tapes.choice_for(run.tape):
+            gc.collect()  # What only a reference cycle holds need not be computed.
+            run.end()
+        self._match(run.tape)
+
+    def compile(self) -> Choice:
+        """Return the way to compute the finished tape, and note it for the next steps."""
+        entry, run = self.entry, self.run
+        is_committed = run.watch.earlier or not self.is_whole
+        choice = self._plans.choice(entry, self._request, run.tape, run.meter, bool(is_committed))
+        self.plan = choice.plan
+        if self.is_whole or not choice.is_eager:
+            entry.choice, entry.totals = choice, run.watch.totals
+            entry.plain_bytes = run.meter.plain_peak
+        return choice
+
+    def execute(self, choice: Choice) -> list[Tensor]:
+        """Compute what the tape's end waits for."""
+        tape = self.run.tape
+        running = self._running if self._running in self._matching else None
+        try:
+            with torch.no_grad(), self.capped():
+                if choice.is_eager:
+                    return self._once(list(tape.wanted))
+                return self._advance(running or choice, tape)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        """Drop the program that waits at a graph break, with all that it holds."""
+        self._running: Choice | None = None
+        self._results: Iterator[list[Tensor]] = iter(())
+        self._breaks_passed = self._rewrites = 0
+
+    def abandon(self, computing: bool) -> None:
+        """Leave no shadow behind. With `computing`, what the user's objects hold is right."""
+        self.stop()
+        self.run.drop_results()
+        if self.run.tensors.pending():
+            gc.collect()
+        limit = self.entry.memory and self.entry.memory.for_tensors(0)
+        most = math.inf if limit is None else limit / 2
+        with suppress(Exception), torch.no_grad():  # The step's own error is the one to report.
+            self.run.abandon(self._once, most if computing else -1)
+
+    def _values(self, tape: Tape, meter: Meter) -> list[Tensor]:
+        """This is the one way in which the recorder asks for values."""
+        if not self._step.is_real:
+            raise NoNumbersError
+
+        def compute(entry: Entry) -> list[Tensor]:
+            self.entry = entry
+            self._match(tape)
+            if tape.ended:
+                return self.execute(self.compile())
+            with self.capped():
+                if not self._matching:
+                    self.stop()
+                    return self._once(list(tape.wanted))
+                stays = self._running in self._matching
+                entry.choice = self._running if stays and self._running else self._matching[0]
+                return self._advance(entry.choice, tape)
+
+        return self.retrying(compute)
+
+    def _once(self, slots: list[int]) -> list[Tensor]:
+        return compute_once(self._request, self.run.tape, self.run.meter, slots)
+
+    def _match(self, tape: Tape) -> None:
+        """Note the known steps that this one has matched so far."""
+        if self._step.shard:
+            require_same_calls(self._step.shard, tape)
+        tapes = self.entry.tapes
+        found = [tapes.choice_for(tape)] if tape.ended else tapes.choices_after(tape)
+        self._matching = [c for c in found if c and self._plans.still_fits(self.entry, c)]
+
+    def _advance(self, choice: Choice, tape: Tape) -> list[Tensor]:
+        # A waiting program may hold views of an input that has since been written to.
+        if choice is not self._running or self._rewrites != tape.rewrites:
+            assert isinstance(choice.route, StagedRoute)
+            self.stop()
+            self._running, self._results = choice, choice.route.run(tape)
+            self._rewrites = tape.rewrites
+        for _ in range(len(tape.barriers) - self._breaks_passed - 1):
+            next(self._results)
+        self._breaks_passed = len(tape.barriers)
+        return next(self._results)
