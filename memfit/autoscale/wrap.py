@@ -1,7 +1,7 @@
 """A module that keeps to a memory budget, inside a loop that stays as it is.
 
 The module gets one attribute of plain data, so its copies and pickles need nothing of memfit. The
-work is done by three of torch's functions, which the first `wrap` in a process extends.
+work is done by a few of torch's functions, which the first `wrap` in a process extends.
 """
 
 import logging
@@ -137,9 +137,9 @@ def _extend_torch() -> None:
         step = step_for(args[0])
         return step.backward(plain, *args, **options) if step else plain(*args, **options)
 
-    def backward(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    def backward(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
-            plain(*args, **kwargs)
+            return plain(*args, **kwargs)
         finally:  # A function mode cannot take itself off, since the engine runs in its handler.
             if thread.step and thread.step.is_closed:
                 thread.step.close()
@@ -157,9 +157,7 @@ def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[
     root, inputs, trains = settings.root(), (args, kwargs), torch.is_grad_enabled()
     if thread.step and (thread.step.is_closed or thread.step.is_over(module)):
         thread.step.close()
-    if (step := thread.step) and not step.is_closed and not private.is_transformed():
-        if trains or not torch.is_inference_mode_enabled():
-            return step.join(settings.training, partial(plain, *args, **kwargs), inputs)
+    step = None if thread.step is None or thread.step.is_closed else thread.step
     device = device_of(root, inputs)
     cast, loss_fn = autocast_dtype(None, device), own_loss if trains else None
     described = _CallStep(root, loss_fn, device, cast, False, part=id(module), call=plain)
@@ -167,13 +165,17 @@ def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[
         settings.training.note_eager(cause)
         with inside():
             return plain(*args, **kwargs)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return _call(plain, module, *map_tensors(_writable, inputs))
+    if step:
+        return step.join(settings.training, partial(plain, *args, **kwargs), inputs)
     if trains:
         return OpenStep(settings.training, Attempt(described, inputs, None), module).begin()
-    with alone(), settings.lock, torch.autocast(device.type, enabled=False):
-        with torch.inference_mode(False), torch.no_grad():
-            with closing(Attempt(described, map_tensors(_writable, inputs), None)) as attempt:
-                outcome, settings.training.latest = settings.predicting.run(attempt, 1.0)
-            commit(outcome)
+    with inside(), settings.lock, torch.autocast(device.type, enabled=False):
+        with closing(Attempt(described, inputs, None)) as attempt:
+            outcome, settings.training.latest = settings.predicting.run(attempt, 1.0)
+        commit(outcome)
     return outcome.result
 
 
@@ -196,22 +198,24 @@ def _writable(tensor: Tensor) -> Tensor:
     return alias.set_(tensor.untyped_storage(), *place)
 
 
+_refuse_a_replica = None
+"""Such a pickle names this too."""
+
+
 class _Forward:
     """The first release stored one of these in a module that was pickled whole."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         module, own, plans = state["_module"], state["_own"], state["training"]._plans
         options = {k: v for k, v in vars(plans.options).items() if k != "exact"}
-        self._module, self._own, self._settings = (
-            module,
-            own,
-            options | {"budget": str(plans.budget)},
-        )
+        self._module, self._own = module, own
+        self._settings = options | {"budget": str(plans.budget)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """At its first call the module becomes what `wrap` makes of it today."""
         module = self._module
-        vars(module).pop("forward", None)
+        for name in ("forward", "_replicate_for_data_parallel"):
+            vars(module).pop(name, None)
         vars(module).update({"forward": self._own} if self._own else {})
         _Settings(self._settings).attach(module)
         return _call(module.forward, module, args, kwargs)

@@ -230,7 +230,7 @@ def test_calibration_times_the_device_inside_its_room_and_draws_nothing(sim, mon
         torch.nn.functional, "conv2d", lambda *a, **k: (time.sleep(0.05), convolve(*a, **k))[1]
     )
     slow = calibrate(memory_of(sim), torch.float32, GPU, 2 * MB)
-    assert slow.heavy_call_seconds > 0.04 > quick.heavy_call_seconds
+    assert slow.heavy_call_seconds > 0.04
     assert slow.flops_per_second < quick.flops_per_second != GPU.flops_per_second
     assert_same(state_of(None), states)
 

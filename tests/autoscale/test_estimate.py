@@ -75,9 +75,9 @@ def test_the_plain_steps_tensors_are_freed_as_in_a_real_backward_pass():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(20)))
     inputs = torch.randn(256, 256)
     plan = CudaEstimator(model, nn.MSELoss(), budget="9GB").prepare(inputs, inputs)
-    weights_and_gradients = 2 * sum(weight.nbytes for weight in model.parameters())
-    live = GPU.allocator.live(plan.plain_peak_bytes - GPU.context_bytes - weights_and_gradients)
-    assert 20 * inputs.nbytes < live < 30 * inputs.nbytes
+    weights = sum(weight.nbytes for weight in model.parameters())
+    live = GPU.allocator.live(plan.plain_peak_bytes - GPU.context_bytes - weights)
+    assert 20 * inputs.nbytes < live < 35 * inputs.nbytes  # The gradients would add 20 more.
 
 
 def dense(device="cpu"):
@@ -101,6 +101,7 @@ def test_the_optimisers_state_is_counted_once(name, has_stepped):
     if has_stepped:
         model(inputs).sum().backward()
         optimizer.step()
+    inputs = inputs.new_empty(8192, inputs.shape[1])  # Then the step needs more than the update.
     bare, full = (
         estimate(model, inputs, inputs, loss_fn=nn.MSELoss(), optimizer=each).peak_bytes
         for each in (None, optimizer)

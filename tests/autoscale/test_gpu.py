@@ -120,11 +120,6 @@ def test_the_gpu_as_the_default_device(gpu):
         assert assert_parity(net(), cross_entropy, *data, budget="min").plan.offloaded_bytes
 
 
-def test_data_parallel_is_refused_with_advice():
-    with pytest.raises(RuntimeError, match=r"nn\.DataParallel .* torchrun"):
-        copy.deepcopy(wrap(net()))._replicate_for_data_parallel()
-
-
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_autocast_is_close_to_float32(precision):
     model, (inputs, targets) = net().float(), batch(side=32)

@@ -14,6 +14,7 @@ from memfit.autoscale.device.host import host_memory
 from memfit.autoscale.driver import plan_cache, self_check
 from memfit.autoscale.ops.reductions import Sum
 from memfit.models import UNet
+from tests import simulated
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of
 
@@ -99,15 +100,28 @@ def test_a_budget_for_one_sample_gives_the_step_of_eight():
 )
 @pytest.mark.parametrize("given", [True, False])
 def test_optimiser_state_is_counted(make, copies, given):
-    model, inputs = nn.Linear(500, 500, bias=False), torch.randn(4, 500)
+    model, inputs = nn.Linear(500, 500, bias=False), torch.randn(2000, 500)
     bare = Autoscaler(model, nn.MSELoss()).prepare(inputs, inputs).peak_bytes
     optimizer = make(model.parameters())
     auto = Autoscaler(model, nn.MSELoss(), optimizer=optimizer if given else None)
     auto.backward(inputs, inputs)
     assert auto.plan.peak_bytes - bare == copies * 10**6 * given
-    optimizer.step()
+    optimizer.step(), optimizer.zero_grad()
     auto.backward(inputs, inputs)
     assert auto.plan.peak_bytes - bare == pytest.approx(copies * 10**6, abs=100)
+
+
+@pytest.mark.parametrize("options", [{"foreach": True}, {"foreach": False}, {"weight_decay": 0.1}])
+def test_the_update_is_counted_and_the_gradients_once(options, sim):
+    model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(12))).to(sim)
+    optimizer, inputs = torch.optim.Adam(model.parameters(), **options), torch.randn(4, 300)
+    auto = Autoscaler(model, nn.MSELoss(), optimizer=optimizer)
+    auto.prepare(inputs, inputs)
+    simulated.reset_peak()
+    for _ in range(2):
+        auto.backward(inputs, inputs)
+        optimizer.step(), optimizer.zero_grad()
+    assert 1 <= auto.plan.peak_bytes / simulated.counter("peak") < 1.05
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from benchmarks.verdict.networks import Mixed, Volumetric, mixed_batch
 from memfit import Autoscaler, plan_of, wrap
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.estimate import CudaEstimator, fake_gpu
+from memfit.autoscale.ops.portable import portable_form
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import (
     assert_fully_split,
@@ -143,6 +144,8 @@ def test_a_vendors_own_operator_is_split_and_exact(name):
     if not all(hasattr(aten, kernel) for kernel in kernels):
         pytest.skip(f"torch {torch.__version__} has no such operator")
     layer, (inputs, masks) = build(), batch()
+    for kernel in kernels:  # Its answer must be that for a CPU without the kernel.
+        portable_form(getattr(aten, kernel).default)
     with private.kernels_overridden("CPU", **kernels):
         model = net(layer)
         with Called() as called:

@@ -403,14 +403,24 @@ def test_an_error_in_the_code_leaves_real_tensors_and_is_raised_once():
     torch.testing.assert_close(maps.pop(), model[0](inputs))
 
 
-def test_a_transform_that_refuses_shadows_runs_on_real_numbers():
+def test_a_transform_of_torch_func_is_recorded():
     def slope(x, m):
         return x + torch.func.grad(lambda y: y.sin().sum())(x)
 
-    plan = assert_same_world(lambda: World(net(Apply(slope))), 2, budget="min").plan
+    auto = assert_same_world(lambda: World(net(Apply(slope))), 2, micro_batch=2)
+    assert_fully_split(auto.plan, 2)
+
+
+def in_compiled_code(x, m):
+    """This reads the values as a C++ extension does, without an operator."""
+    return x * torch.from_dlpack(torch.to_dlpack(x.detach())).tanh()
+
+
+def test_code_that_refuses_shadows_runs_eagerly():
+    plan = assert_same_world(lambda: World(net(Apply(in_compiled_code))), 2, budget="min").plan
     assert "runs as it is" in plan.notes[0]
     with pytest.raises(ValueError, match=r"micro_batch=2 needs a model .* exact=False"):
-        Autoscaler(net(Apply(slope)), cross_entropy, micro_batch=2).backward(*batch())
+        Autoscaler(net(Apply(in_compiled_code)), cross_entropy, micro_batch=2).backward(*batch())
 
 
 def test_an_overflow_repeats_the_program_and_not_the_code():

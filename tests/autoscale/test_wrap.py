@@ -4,143 +4,54 @@ import copy
 import gc
 import inspect
 import io
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, reject, settings
+from hypothesis import strategies as st
 from torch import nn
+from torch.fx import symbolic_trace
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
-from benchmarks.metering import Metering
-from memfit import Autoscaler, BudgetError, plan_of, wrap
-from memfit.autoscale.device.hardware import CPU
+from memfit import Autoscaler, BudgetError, plan_of, unwrap, wrap
+from tests import simulated
+from tests.autoscale.loops import (
+    LOOPS,
+    NEED_WHOLE_TENSORS,
+    assert_same_loop,
+    by_grad,
+    dropping,
+    energy,
+    from_given_gradients,
+    frozen,
+    usual,
+    validating_before_backward,
+)
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_own_loss import Detector, scenes
-from tests.autoscale.test_side_effects import LAYERS, in_blocks
-from tests.autoscale.worlds import ROUTES, World, count_plans
-from tests.parity import assert_same, cross_entropy, descend, placed, seed_everything, state_of
-
-
-def usual(model, step):
-    inputs, masks = batch(seed=step)
-    (loss := cross_entropy(model(inputs), masks)).backward()
-    return loss.detach()
-
-
-def assert_same_loop(build, loop=usual, steps=3, **options):
-    """`loop(model, step)` returns whatever else is to be compared."""
-    models = []
-    for _ in range(2):
-        seed_everything(100)
-        models.append(placed(build()))
-    assert wrap(models[1], **options) is models[1]
-    for step in range(steps):
-        states = []
-        for model in models:
-            seed_everything(step)
-            states.append(World(model).state(None, loop(model, step)))
-            descend(model)
-        assert_same(states[1], states[0])
-    return plan_of(models[1])
-
-
-def dropping():
-    return net(nn.Dropout(0.2), nn.Tanh())
-
-
-def two_views(model, step):
-    (first, masks), (second, _) = batch(seed=step), batch(seed=step + 9)
-    (cross_entropy(model(first), masks) + model(second).square().mean()).backward()
-
-
-def twice_backward(model, step):
-    inputs, masks = batch(seed=step)
-    logits = model(inputs)
-    cross_entropy(logits, masks).backward(retain_graph=True)
-    logits.square().mean().backward()
-
-
-def without_backward(model, step):
-    model(batch(seed=7)[0])
-    with torch.no_grad():
-        predicted = model(batch(seed=8)[0])
-    return predicted, usual(model, step)
-
-
-def behind_another_layer(model, step):
-    scale = placed(torch.ones(3, 1, 1, dtype=torch.float64)).requires_grad_()
-    inputs = batch(seed=step)[0] * scale
-    (model(inputs).square().mean() + inputs.mean()).backward()
-    return scale.grad
-
-
-def on_its_own_output(model, step):
-    model(model(batch(seed=step)[0])).square().mean().backward()
-
-
-def by_grad(model, step):
-    inputs = batch(seed=step)[0].requires_grad_()
-    return torch.autograd.grad(model(inputs).square().sum(), [inputs, model[0].weight])
-
-
-def with_a_hooks_map(model, step):
-    maps = []
-    hook = model[1].register_forward_hook(lambda module, args, output: maps.append(output))
-    (model(batch(seed=step)[0]).mean() + maps[0].tanh().square().mean()).backward()
-    hook.remove()
-    return maps
-
-
-def changing_the_output(model, step):
-    logits = model(batch(seed=step)[0])
-    logits[:, 0] *= 2
-    logits.square().mean().backward()
-
-
-def changing_shapes(model, step):
-    model(batch(3 + step % 2, side=8 + 2 * step)[0]).square().mean().backward()
-
-
-def with_gradient_hooks(model, step):
-    seen = []
-    hooks = (
-        model[0].weight.register_hook(lambda gradient: gradient * 2),
-        (model[0].weight.register_post_accumulate_grad_hook(lambda w: seen.append(w.grad.clone()))),
-    )
-    usual(model, step), usual(model, step + 5)
-    for hook in hooks:
-        hook.remove()
-    return seen
-
-
-def evaluating_in_between(model, step):
-    first = model.eval()(batch(seed=step)[0])
-    first.square().mean().backward()
-    with torch.inference_mode():
-        predicted = model(batch(seed=5)[0])
-    return predicted.clone(), usual(model.train(), step)
-
-
-def frozen(model, step):
-    return model.requires_grad_(False)(batch(seed=step)[0])
-
-
-LOOPS = [usual, two_views, twice_backward, without_backward, behind_another_layer, by_grad, frozen]
-LOOPS += [on_its_own_output, with_a_hooks_map, changing_the_output, changing_shapes]
-LOOPS += [with_gradient_hooks, evaluating_in_between]
+from tests.autoscale.test_side_effects import LAYERS, SPLIT, in_blocks
+from tests.autoscale.worlds import ROUTES, count_plans
+from tests.parity import assert_same, cross_entropy, descend, seed_everything, state_of
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop.__name__)
+@pytest.mark.parametrize("loop", [*LOOPS, frozen], ids=lambda loop: loop.__name__)
 @pytest.mark.usefixtures("device")
 def test_a_loop(loop, route):
     plan = assert_same_loop(dropping, loop, **ROUTES[route])
-    assert route != "micro-batches" or (plan.micro_batch, plan.notes) == (2, ())
+    assert route != "micro-batches" or plan.micro_batch == 2
+    assert route != "micro-batches" or bool(plan.notes) == (loop in NEED_WHOLE_TENSORS)
     assert route != "bands" or plan.bands == 3
 
 
-@pytest.mark.parametrize("name", [n for n in LAYERS if "reentrant" not in n and "watched" not in n])
+@pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.usefixtures("device")
 def test_a_layer_with_an_effect(name):
     assert assert_same_loop(lambda: in_blocks(LAYERS[name]()), micro_batch=2).micro_batch == 2
@@ -217,24 +128,26 @@ def test_a_known_step_plans_nothing_and_computes_its_forward_pass_once(monkeypat
     assert plans == []
 
 
-def test_the_budget_covers_the_loss_and_validation():
-    model, (inputs, masks) = in_blocks(nn.Tanh(), nn.Tanh()), batch(16, side=32)
+@pytest.mark.slow
+def test_the_budget_covers_the_loss_and_validation(sim):
+    model = in_blocks(nn.Tanh(), nn.Tanh()).to(sim)
+    inputs, masks = (tensor.to(sim) for tensor in batch(16, side=32))
     budget = Autoscaler(model, cross_entropy).prepare(inputs, masks).plain_peak_bytes * 0.45
     wrap(model, budget=budget)
+    simulated.reset_peak()
     gc.disable()
     try:
-        with Metering(torch.device("cpu"), CPU) as meter:
-            for _ in range(2):
-                cross_entropy(model(inputs), masks).backward()
-            plan = plan_of(model)
-            with torch.no_grad():
-                model.eval()(inputs.repeat(2, 1, 1, 1))
+        for _ in range(2):
+            cross_entropy(model(inputs), masks).backward()
+        plan = plan_of(model)
+        with torch.no_grad():
+            model.eval()(inputs.repeat(2, 1, 1, 1))
     finally:
         gc.enable()
-    assert meter.peak <= budget >= plan.peak_bytes
+    assert simulated.counter("peak") <= budget >= plan.peak_bytes
     assert (plan.micro_batch < 16, plan_of(model).micro_batch < 32) == (True, True)
     with pytest.raises(BudgetError, match="No plan fits"):
-        usual(wrap(model.train(), budget="1MB"), 0)
+        cross_entropy(wrap(model.train(), budget="1MB")(inputs), masks).backward()
 
 
 @pytest.mark.usefixtures("device")
@@ -243,8 +156,32 @@ def test_a_forward_pass_that_is_dropped_holds_nothing():
     usual(model, 0)
     storage, output = weakref.ref(inputs.untyped_storage()), model(inputs)
     del inputs, output
+    assert int(model[1].num_batches_tracked) == 2
     gc.collect()
-    assert storage() is None
+    is_freed = storage() is None
+    assert is_freed
+
+
+@pytest.mark.parametrize("loop", [usual, by_grad, from_given_gradients, validating_before_backward])
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 2}])
+def test_no_mode_outlasts_a_step(loop, options):
+    model = wrap(net(), **options)
+    for step in range(2):
+        loop(model, step)
+        assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
+        assert not torch._C._is_view_replay_enabled()
+
+
+def test_a_forked_worker_does_not_record():
+    model = wrap(net(), micro_batch=2)
+    loss = energy(model(batch()[0]))
+    loader = DataLoader(range(1), collate_fn=kind_of_a_new_batch, num_workers=1)
+    assert list(loader) == ["Tensor"]
+    loss.backward()
+
+
+def kind_of_a_new_batch(samples):
+    return type(torch.zeros(5, 3, 8, 8) + 1).__name__
 
 
 def saved_and_loaded(model):
@@ -268,6 +205,7 @@ def test_it_stays_the_same_module_and_a_copy_has_its_own_weights(twin_of):
     assert (plan_of(twin).micro_batch, model[0].weight.grad) == (2, None)
 
 
+@pytest.mark.slow
 def test_compiling_exporting_and_autoscaling_go_on_working():
     plain, (inputs, masks) = net(), batch()
     expected = state_of(usual(twin := copy.deepcopy(plain), 0), twin)
@@ -280,25 +218,109 @@ def test_compiling_exporting_and_autoscaling_go_on_working():
     torch.testing.assert_close(exported(inputs), twin.eval()(inputs))
 
 
-def test_what_would_give_another_gradient_is_refused():
+def test_torchs_own_refusals_stay():
     model, inputs = wrap(net(), micro_batch=2), batch()[0]
-    loss = model(inputs).square().mean()
+    loss = energy(model(inputs))
     with torch.no_grad():
-        model[0].bias.add_(1)
-    with pytest.raises(RuntimeError, match=r"A weight, .* modified by an inplace operation"):
+        model[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-    with pytest.raises(RuntimeError, match="create_graph=True"):
-        torch.autograd.grad(model(inputs).sum(), model[0].weight, create_graph=True)
     (loss := model(inputs).sum()).backward()
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
-
-    whole, part = wrap(Apply(lambda x, m: (x, x[:, 0])), micro_batch=2)(torch.rand(4, 6, 2, 2))
-    whole.mul_(2)
-    with pytest.raises(RuntimeError, match="outputs that share memory"):
-        part.sum().backward()
     probabilities = wrap(Apply(lambda x, m: F.softmax(x, 1)), micro_batch=2)(torch.rand(4, 6, 2, 2))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         probabilities.mul_(2).sum().backward()
+
+
+def test_unwrapping_and_pickling_leave_nothing_of_memfit():
+    model = wrap(net(), budget="1kB")
+    assert b"memfit" not in pickle.dumps(model)
+    with pytest.raises(BudgetError):
+        usual(pickle.loads(pickle.dumps(model)), 0)
+    assert unwrap(model) is model
+    assert [vars(module).keys() for module in model.modules()] == [
+        vars(module).keys() for module in net().modules()
+    ]
+    usual(model, 0)
     with pytest.raises(ValueError, match="has not been given to memfit"):
-        plan_of(net())
+        plan_of(model)
+
+
+def test_a_module_that_the_first_release_pickled_keeps_its_budget():
+    model = torch.load(Path(__file__).with_name("wrapped_format_1.pt"), weights_only=False)
+    plain = net()
+    plain.load_state_dict(model.state_dict())
+    for step in range(2):
+        assert_same(state_of(usual(model, step), model), state_of(usual(plain, step), plain))
+    assert (plan_of(model).micro_batch, plan_of(model).budget_bytes) == (2, 10**9)
+    assert b"memfit" not in pickle.dumps(model)
+
+
+def test_a_replica_runs_its_own_layers_and_the_plan_says_so():
+    model, other, inputs = wrap(net()), net(), batch()[0]
+    replica = model._replicate_for_data_parallel()
+    replica._modules = dict(other._modules)
+    assert torch.equal(replica(inputs), other(inputs))
+    assert "nn.DataParallel" in plan_of(model).notes[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_it_can_be_scripted_and_traced():
+    model, inputs = wrap(net().eval(), micro_batch=2), batch()[0]
+    expected = unwrap(copy.deepcopy(model))(inputs)
+    trace = partial(torch.jit.trace, example_inputs=inputs)
+    for export in (torch.jit.script, trace, symbolic_trace):
+        torch.testing.assert_close(export(model)(inputs), expected)
+
+
+def test_threads_that_predict_keep_their_own_arguments():
+    model, inputs = wrap(TwoHeads(nn.Tanh()).eval(), bands=3), batch()[0]
+    plain = unwrap(copy.deepcopy(model))
+
+    @torch.no_grad()
+    def error(gain):
+        return (model(inputs, gain=gain).main - plain(inputs, gain=gain).main).abs().max()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert max(pool.map(error, range(24))) < 1e-9
+
+
+def test_two_wrapped_models_take_turns():
+    """This is a GAN's step, in which the critic is updated while the generator's graph waits."""
+
+    def loop(models, step):
+        seed_everything(step)
+        maker, critic = models
+        real, fake = batch(seed=step)[0], maker(batch(seed=step + 5)[0])
+        (energy(critic(real) - 1) + energy(critic(fake.detach()))).backward()
+        descend(critic)
+        energy(critic(fake) - 1).backward()
+        return state_of(None, models)
+
+    plain = nn.ModuleList([dropping(), net()])
+    ours = nn.ModuleList(wrap(model, micro_batch=2) for model in copy.deepcopy(plain))
+    for step in range(3):
+        assert_same(loop(ours, step), loop(plain, step))
+        descend(ours, plain)
+    assert [plan_of(model).micro_batch for model in ours] == [2, 2]
+
+
+@settings(max_examples=12)
+@given(
+    st.lists(st.sampled_from(LOOPS), min_size=2, max_size=4),
+    st.sampled_from(list(SPLIT)),
+    st.sampled_from(list(ROUTES)),
+)
+def test_any_mixture_of_loops_and_layers(loops, layer, route):
+    def loop(model, step):
+        return [each(model, step) for each in loops]
+
+    def build():
+        return net(nn.Dropout(0.2), SPLIT[layer]())
+
+    try:
+        loop(build(), 0)
+    except (RuntimeError, TypeError):  # Torch itself refuses some mixtures.
+        reject()
+    assert_same_loop(build, loop, 2, **ROUTES[route])

@@ -88,6 +88,16 @@ def _instance_norm(
     return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
 
 
+def _reshaped_in_place(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Autograd replays a view's history, from which it would leave out such a step."""
+    if not (private.is_a_view(tensor) and tensor.requires_grad):
+        return getattr(tensor, f"{name}_")(*args, **kwargs)
+    view = getattr(tensor, name)(*args, **kwargs)
+    private.swap(tensor, view)
+    tensor.__dict__, view.__dict__ = view.__dict__, tensor.__dict__
+    return tensor
+
+
 class Interception(TorchFunctionMode):
     """While the recorder is off, it only watches whether the step outgrows the one that fitted."""
 
@@ -106,6 +116,8 @@ class Interception(TorchFunctionMode):
             torch.lstm: partial(recorded_lstm, recorder),
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
         }
+        for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"):
+            self._replaced[getattr(Tensor, f"{name}_")] = partial(_reshaped_in_place, name)
         for name in (*READERS, *WRITERS):
             self._replaced[getattr(Tensor, name)] = partial(self._on_numbers, name)
 
@@ -123,10 +135,10 @@ class Interception(TorchFunctionMode):
                 result = func(*args, **(kwargs or {}))
         finally:
             self.is_handling = was_handling
-        if recorder.is_in_a_call and watch.note(result) and not recorder.is_on:
-            # The end of either block would take the recorder's dispatch keys away again.
-            if not (torch.is_inference_mode_enabled() or private.is_transformed()):
-                self._outgrown()
+        has_outgrown = recorder.is_in_a_call and watch.note(result) and not recorder.is_on
+        # The end of either block would take the recorder's dispatch keys away again.
+        if has_outgrown and not (torch.is_inference_mode_enabled() or private.is_transformed()):
+            self._outgrown()
         return result
 
     def _recorded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -135,6 +147,8 @@ class Interception(TorchFunctionMode):
         if self._recorder.is_in_a_call and any(isinstance(arg, nn.Parameter) for arg in args):
             with private.no_torch_function():
                 self._recorder.meet([arg for arg in args if isinstance(arg, Tensor)])
+        if not self._recorder.is_in_a_call and private.is_in_a_custom_function():
+            self._recorder.before_compiled_code([arg for arg in args if isinstance(arg, Tensor)])
         # The hooks are set for one call at a time, since torch.func refuses to start under any.
         saves = torch.is_grad_enabled() and private.may_hook_saved_tensors()
         is_backward = getattr(func, "__name__", None) in ("backward", "grad")

@@ -68,6 +68,9 @@ class Recorder(private.TorchDispatchMode):
         self._fallback, self._has_fallen_back = fallback, False
         self._tape, self._default_dtype = self.tensors.tape, torch.get_default_dtype()
         self._as_outside = private.dispatch_state()
+        node = private.running_autograd_node()
+        self._outer_node = node and private.creation_order(node)
+        """A reentrant checkpoint takes a whole step inside one node of another backward pass."""
         self._lock = threading.RLock()
         self._given: dict[int, Role] = {}
         """These are the storages of the arguments that have an entry for each sample."""
@@ -136,7 +139,7 @@ class Recorder(private.TorchDispatchMode):
         key = key_of(args, operands)
         if kwargs:
             key = key, tuple(kwargs), key_of(kwargs.values(), operands)
-        node = private.running_autograd_node()
+        node = self._running_node()
         waits = True if shapes else self._waits(operands, node)
         if waits is False:
             return self._run(op, args, kwargs, operands)
@@ -189,12 +192,22 @@ class Recorder(private.TorchDispatchMode):
                 if is_strided(tensor):
                     self.tensors.before_writing(tensor)
 
+    def before_compiled_code(self, tensors: list[Tensor]) -> None:
+        """A custom function in the user's loop may call an extension, and cannot be repeated."""
+        with self._lock, private.without_modes():
+            memories = [] if self._running_node() else self._memories(tensors)
+            if any(len(memory.meta.shape) > 2 for memory in memories):
+                self._stop("a custom autograd function outside the model may call compiled code")
+            self.tensors.fill(memory for memory in memories if not memory.filled)
+
     def is_written(self, tensor: Tensor) -> bool:
         """Whether the tape holds a write to this real tensor."""
         return is_strided(tensor) and any(each.written for each in self.tensors.sharing(tensor))
 
     def _waits(self, operands: list[Tensor], node: Any) -> bool | None:
         """Say whether a call is recorded. None leaves that to its results."""
+        if torch.is_inference_mode_enabled():  # Its tensors could not be filled outside it.
+            return False
         if not node and self._falls_back():
             self._tape.eager_sizes += (t.shape for t in operands if is_strided(t))
             self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
@@ -218,6 +231,10 @@ class Recorder(private.TorchDispatchMode):
         if not self.recording:
             self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
         return None if self.recording and self._given else False
+
+    def _running_node(self) -> Any:
+        node = private.running_autograd_node()
+        return node if node and private.creation_order(node) != self._outer_node else None
 
     def _falls_back(self) -> bool:
         fallback, tape = self._fallback, self._tape
@@ -322,7 +339,7 @@ class Recorder(private.TorchDispatchMode):
         is_likely = self._tape.barriers or (tensor.ndim > 2 and not self._step.shard)
         if not (self._has_rows(tensor) and (is_likely or not self._given)):
             return "other"
-        return "model" if self.is_in_a_call or private.running_autograd_node() else "loss"
+        return "model" if self.is_in_a_call or self._running_node() else "loss"
 
     def _new(self, meta: Meta, is_weighted: bool) -> Shadow:
         memory = Memory(self, meta, self._tape.new_slot(meta), is_weighted=is_weighted)
@@ -382,7 +399,7 @@ class Recorder(private.TorchDispatchMode):
         if memories := self._memories(tensors):
             values = [memory.meta.value for memory in memories]
             large = any(value.ndim > 1 and value.numel > self.batch for value in values)
-            forward = cause and large and not private.running_autograd_node()
+            forward = cause and large and not self._running_node()
             # A matcher reads again and again, and a first step would run the network each time.
             if cause and forward and self._has_read and self.recording:
                 self._stop(cause)
@@ -398,9 +415,9 @@ class Recorder(private.TorchDispatchMode):
     def _computed(self, tape: Tape, meter: Meter) -> list[Tensor]:
         """As if from outside the user's code, whose autocast and hooks are not for the program."""
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-        with nullcontext() if private.is_transformed() else unhooked:
-            with self._as_outside(), torch.no_grad():
-                return self._compute(tape, meter)
+        hooks = nullcontext() if private.is_transformed() else unhooked
+        with hooks, self._as_outside(), torch.no_grad():
+            return self._compute(tape, meter)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -127,6 +127,7 @@ class Shadow(Tensor):
         shadow: Shadow = private.wrapper(
             cls, meta.shape, meta.strides, meta.offset, dtype=meta.dtype, device=meta.device
         )
+        private.forbid_raw_access(shadow)
         if meta.conjugate:
             private.mark_conjugate(shadow)
         shadow.ref = ref
@@ -226,6 +227,8 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
         pairs = sorted(zip(shadows, gradients, strict=True), key=lambda pair: pair[1] is not None)
         for shadow, gradient in pairs:
             is_leaf = shadow.requires_grad and shadow.is_leaf
+            if gradient is not None:
+                shadow.grad = gradient = private.data_of(gradient)
             if keep_graph and (shadow.retains_grad or (is_leaf and gradient is None)):
                 continue  # Autograd will still give this very tensor a gradient.
             if keep_graph and shadow.grad_fn:
@@ -237,12 +240,10 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
                         shadow.detach_()
                 ordinary = private.data_of(shadow).requires_grad_(is_leaf)
             if gradient is not None:
-                ordinary.grad = shadow.grad = private.data_of(gradient)
+                ordinary.grad = gradient
             is_weight = vars(shadow).get("_is_param")  # So torch marks a subclass's Parameter.
             ordinary.__class__ = nn.Parameter if is_weight else getattr(shadow, "subclass", Tensor)
-            with suppress(
-                RuntimeError
-            ):  # Then it keeps its class, and computes as any tensor does.
+            with suppress(RuntimeError):  # Then it stays a shadow, which works like any tensor.
                 private.swap(shadow, ordinary)
                 del shadow.ref
                 ordinary.ref = None  # type: ignore[attr-defined]

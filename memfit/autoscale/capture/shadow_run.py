@@ -53,7 +53,7 @@ class ShadowRun:
         self.tape, self.meter, self.watch = recorder.tensors.tape, recorder.meter, watch
         self.saved = SavedTensors(self.tensors, offload)
         self.interception = Interception(recorder, self.saved, watch, self._outgrown)
-        self._while_recording = ExitStack()
+        self._while_recording, self._on_this_thread = ExitStack(), ExitStack()
         self._originals: dict[Tensor, Tensor] = {}
         """For each stand-in that needs a gradient, this process's part of the batch."""
         self._scale: Tensor | None = None
@@ -65,7 +65,7 @@ class ShadowRun:
     def start(self, beneath: bool) -> None:
         """Record from here on. `beneath` suits a recording that outlasts the user's own modes."""
         self._while_recording.enter_context(_Uncompiled())
-        self._while_recording.enter_context(private.views_replayed())
+        self._on_this_thread.enter_context(private.views_replayed())
         private.add_mode(self.recorder, beneath)
         self.recorder.is_on = True
 
@@ -73,6 +73,12 @@ class ShadowRun:
         """Let calls pass. The two modes do nothing from now on, until they are removed."""
         self.recorder.is_on = False
         self._while_recording.close()
+
+    def leave(self) -> None:
+        """Stop, and put this thread's state back as it was."""
+        self.stop()
+        self._on_this_thread.close()
+        private.remove_modes(self.recorder, self.interception)
 
     @contextmanager
     def calling(self, inputs: Any, targets: Any = None) -> Iterator[None]:
@@ -101,7 +107,7 @@ class ShadowRun:
         self.start(beneath=True)
 
     def take_step(self, inputs: Any, targets: Any, scale: float) -> bool:
-        """Run all of an `Autoscaler`'s step, or a prediction. Say whether any of it was recorded."""
+        """Run an `Autoscaler`'s step or a prediction, and say whether any of it was recorded."""
         step = self._step
         home = next((tensor.device for tensor in tensors_in(inputs)), step.device)
         factor = torch.full((), scale, dtype=torch.float32, device=step.device)
@@ -119,8 +125,7 @@ class ShadowRun:
             return self.recorder.is_on
         finally:
             self._originals.clear()
-            self.stop()
-            private.remove_modes(self.recorder, self.interception)
+            self.leave()
 
     def end(self) -> None:
         """Close the tape with all that the step must compute. It can be done again."""

@@ -111,6 +111,9 @@ class Tensors:
             stops: The code after this graph break runs eagerly.
             ends: This is the end of a backward pass, for which the tape is planned as a whole.
         """
+        if torch.is_inference_mode_enabled():  # Autograd could not use what is made in it.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.fill(memories, cause, stops, ends)
         wanted = list(dict.fromkeys(memories))
         computed = [memory for memory in wanted if memory.written or not is_at_hand(memory)]
         results = []

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -129,6 +129,16 @@ def storage_key(tensor: Tensor) -> int:
     return key
 
 
+def forbid_raw_access(tensor: Tensor) -> None:
+    """Have compiled code that asks for its memory get an error, and not a null pointer."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_in_a_custom_function() -> bool:
+    """Say whether the `forward` of a `torch.autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def mark_conjugate(tensor: Tensor) -> None:
     torch._C._set_conj(tensor, True)
 
@@ -243,7 +253,7 @@ def may_hook_saved_tensors() -> bool:
 
 
 def extend(call: Callable[..., Any], engine: Callable[..., Any], backward: Any) -> None:
-    """Put functions in front of a module's call, autograd's engine and `Tensor.backward`.
+    """Put functions in front of a module's call, autograd's engine and the engine's callers.
 
     Each gets torch's own function as its first argument.
     """
@@ -251,15 +261,17 @@ def extend(call: Callable[..., Any], engine: Callable[..., Any], backward: Any) 
         (nn.Module, "_call_impl", call),
         (torch.autograd, "_engine_run_backward", engine),
         (Tensor, "backward", backward),
+        (torch.autograd, "backward", backward),
+        (torch.autograd, "grad", backward),
     ):
         setattr(owner, name, _extended(getattr(owner, name), extension))
 
 
 def _extended(plain: Callable[..., Any], extension: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(plain)
     def extended(*args: Any, **kwargs: Any) -> Any:
         return extension(plain, *args, **kwargs)
 
-    extended.__name__, extended.__doc__ = plain.__name__, plain.__doc__
     return extended
 
 
@@ -336,6 +348,10 @@ def views_replayed() -> Iterator[None]:
 def uncompiled(model: nn.Module) -> nn.Module:
     inner: nn.Module = getattr(model, "_orig_mod", model)
     return inner
+
+
+def is_a_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def version(tensor: Tensor) -> int:

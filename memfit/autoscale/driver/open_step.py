@@ -1,6 +1,7 @@
 """The step of a wrapped model, which stays open from its first call to the user's `backward()`."""
 
 import gc
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -56,8 +57,7 @@ class OpenStep:
             try:
                 output = self._called(lambda: attempt.step.forward(attempt.inputs), attempt.inputs)
             except BaseException:
-                self._recording.run.stop()
-                private.remove_modes(self._recording.run.recorder, self._recording.run.interception)
+                self._recording.run.leave()
                 raise
             if self._recording.run.recorder.is_on:
                 with private.without_modes():
@@ -180,15 +180,15 @@ class OpenStep:
         """`is_whole` says that the tape holds a whole step, by which later ones can be judged."""
         recording = self._recording
         tensors, tapes = recording.run.tensors, recording.entry.tapes
-        with private.modes_removed(recording.run.recorder, recording.run.interception):
-            with inside(), private.no_torch_function():
-                if len(tensors.pending()) > tapes.held_count:
-                    gc.collect()  # What only a reference cycle holds need not be computed.
-                held = tensors.pending()
-                if not (is_whole or held or tensors.written() or not self._has_computed):
-                    return
-                tapes.held_count, recording.is_whole = len(held), is_whole
-                tensors.fill([*held, *tensors.written()], ends=True)
+        modes = recording.run.recorder, recording.run.interception
+        with private.modes_removed(*modes), inside(), private.no_torch_function():
+            if len(tensors.pending()) > tapes.held_count:
+                gc.collect()  # What only a reference cycle holds need not be computed.
+            held = tensors.pending()
+            if not (is_whole or held or tensors.written() or not self._has_computed):
+                return
+            tapes.held_count, recording.is_whole = len(held), is_whole
+            tensors.fill([*held, *tensors.written()], ends=True)
         self._has_computed = True
         self._report()
 
@@ -211,7 +211,7 @@ class OpenStep:
         """Take the modes off this thread, unless torch would put their state back afterwards."""
         run = self._recording.run
         if not torch.is_inference_mode_enabled():
-            private.remove_modes(run.recorder, run.interception)
+            run.leave()
             if thread.step is self and not run.interception.is_handling:
                 thread.step = None
 
@@ -248,6 +248,16 @@ def alone() -> Iterator[None]:
         thread.step.close()
     with inside():
         yield
+
+
+def _forget_in_a_fork() -> None:
+    """A loader's worker may be forked while a step is open, and must not go on recording it."""
+    if thread.step:
+        thread.step._stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_a_fork)
 
 
 def step_for(roots: Sequence[Any]) -> OpenStep | None:

@@ -121,6 +121,8 @@ class Recording:
         """This is the one way in which the recorder asks for values."""
         if not self._step.is_real:
             raise NoNumbersError
+        if tape.ended and not tape.wanted:
+            return []
 
         def compute(entry: Entry) -> list[Tensor]:
             self.entry = entry

@@ -114,6 +114,7 @@ class Runner:
         note = f"a call runs eagerly, outside the budget, since {cause}"
         plan = self.latest or Plan(1, 1, 0, 0, 0)
         if note not in plan.notes:
+            log.warning("Note that %s.", note)
             self.latest = replace(plan, notes=(*plan.notes, note))
 
     def retrying(self, attempt: Attempt, work: Callable[[Entry], T]) -> T:
@@ -150,9 +151,7 @@ class Runner:
             self._plans.forbid_offload(retry.reason)
         else:
             log.warning("Starting the step again, eagerly. (%s)", retry.cause)
-            entry.tapes.fallback = Fallback(
-                (), f"on tensors without values it said '{retry.cause}'"
-            )
+            entry.tapes.fallback = Fallback((), f"on shadows it said '{retry.cause}'")
         return False
 
     def _entry(self, attempt: Attempt) -> Entry:

@@ -64,7 +64,7 @@ _LIKE_ADAM = _Appetite(2, 1, 0)
 
 
 class Resident:
-    """A step counts the gradients that it makes, so only those that are there already count here."""
+    """A step counts the gradients that it makes, so only earlier ones count here."""
 
     def __init__(self, optimizer: Optimizer | None) -> None:
         if not (optimizer is None or hasattr(optimizer, "param_groups")):
