@@ -79,7 +79,7 @@ def test_the_product_mocks_nothing():
 def test_no_optimiser_hook_outlives_the_autoscalers():
     code = """
 import gc, memfit, torch
-from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+from torch.optim.optimizer import _global_optimizer_pre_hooks as hooks
 autos = [memfit.Autoscaler(torch.nn.Linear(1, 1), torch.dist) for _ in range(2)]
 print(len(hooks))
 del autos

@@ -119,6 +119,7 @@ class Autoscaler:
                 outcome = self._finite_outcome(attempt)
             if not self.skipped:
                 commit(outcome)
+                self._resident.optimizers.note_unscaled(step.weights)
         loss: Tensor = outcome.result[0]
         self.extras, self.loss_value = outcome.result[1], outcome.loss_value
         return loss

@@ -129,7 +129,7 @@ def _extend_torch() -> None:
     within_budget = torch.compiler.disable(_call)
 
     def call(plain: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _KEY in module.__dict__:
+        if _KEY in module.__dict__ and not thread.is_inside:
             return within_budget(partial(plain, module), module, args, kwargs)
         return plain(module, *args, **kwargs)
 
@@ -149,7 +149,7 @@ def _extend_torch() -> None:
 
 
 def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    if thread.is_inside or private.is_tracing([*args, *kwargs.values()]):
+    if private.is_tracing([*args, *kwargs.values()]):
         return plain(*args, **kwargs)
     settings = vars(module)[_KEY]
     if not (isinstance(settings, _Settings) and settings.root()):  # The module is a copy.

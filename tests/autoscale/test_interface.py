@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -197,3 +198,14 @@ def test_the_trial_runs_in_float32_on_a_device_without_float64(monkeypatch):
         assert self_check.staging_fault.__wrapped__(CPU) is None
         monkeypatch.setattr(Sum, "result", lambda self: self._total * 1.01)
         assert "was off by" in self_check.staging_fault.__wrapped__(CPU)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_grad_scaler_cannot_divide_the_autoscalers_gradients(enabled):
+    model, (inputs, targets) = net().float(), batch()
+    optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model[0].weight.detach().clone()
+    scaler, auto = torch.amp.GradScaler("cpu", enabled=enabled), Autoscaler(model, cross_entropy)
+    scaler.scale(auto.backward(inputs.float(), targets))
+    with pytest.raises(RuntimeError, match=r"GradScaler .*wrap") if enabled else nullcontext():
+        scaler.step(optimizer)
+    assert torch.equal(model[0].weight, before) == enabled

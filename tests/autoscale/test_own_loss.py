@@ -5,6 +5,7 @@ import gc
 import pickle
 import re
 from collections import UserDict
+from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 
 import pytest
@@ -215,3 +216,38 @@ def test_an_autoscaler_can_be_copied_after_offload(twin_of):
     twin = twin_of(auto)
     assert twin.plan.offloaded_bytes
     torch.testing.assert_close(twin.backward(*batch(seed=1)), auto.backward(*batch(seed=1)))
+
+
+@dataclass
+class Holder:
+    images: torch.Tensor
+
+
+class Opaque:
+    def __init__(self, images):
+        self.images = images
+
+
+BATCHES = {
+    "a dataclass": (Holder, lambda held: held.images),
+    "any object": (Opaque, lambda held: held.images / 2),
+    "objects first": (lambda x: [torch.arange(35) % 5, x], lambda held: held[1]),
+    "a list beside labels": (
+        lambda x: [list(x), x[:, 0, 0, 0] > 0],
+        lambda held: torch.stack(held[0]),
+    ),
+    "time first": (lambda x: [x.transpose(0, 2)], lambda held: held[0].transpose(0, 2)),
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_the_samples_are_found_where_they_meet_a_weight(name):
+    (pack, unpack), (inputs, masks) = BATCHES[name], batch()
+
+    class Unpacking(nn.Module):
+        def forward(self, held):
+            return unpack(held)
+
+    model = nn.Sequential(Unpacking(), net())
+    plan = assert_parity(model, cross_entropy, pack(inputs), masks, micro_batch=2).plan
+    assert (plan.batch_size, plan.micro_batch, plan.stages > 4) == (5, 2, True)

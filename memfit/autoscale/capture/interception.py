@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.recurrent import recorded_lstm
 from memfit.autoscale.capture.saved import SavedTensors
-from memfit.autoscale.capture.shadow import READERS, WRITERS
+from memfit.autoscale.capture.shadow import READERS, WRITERS, Shadow
 from memfit.autoscale.capture.watch import Watch
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.torch_private import BatchNorm
@@ -93,8 +93,11 @@ def _reshaped_in_place(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> 
     if not (private.is_a_view(tensor) and tensor.requires_grad):
         return getattr(tensor, f"{name}_")(*args, **kwargs)
     view = getattr(tensor, name)(*args, **kwargs)
+    refs = getattr(view, "ref", None), getattr(tensor, "ref", None)
     private.swap(tensor, view)
-    tensor.__dict__, view.__dict__ = view.__dict__, tensor.__dict__
+    for each, ref in zip((tensor, view), refs, strict=True):
+        if isinstance(each, Shadow):
+            each.ref = ref
     return tensor
 
 

@@ -336,10 +336,14 @@ class Recorder(private.TorchDispatchMode):
         """A tensor that only looks like a part of the batch costs time at worst."""
         if self._is_given(tensor) and tensor.shape[:1] == (self.batch,):
             return self._given[private.storage_key(tensor)]
-        is_likely = self._tape.barriers or (tensor.ndim > 2 and not self._step.shard)
-        if not (self._has_rows(tensor) and (is_likely or not self._given)):
-            return "other"
-        return "model" if self.is_in_a_call or self._running_node() else "loss"
+        is_data = tensor.ndim > 2 and not (self._step.shard or isinstance(tensor, nn.Parameter))
+        if self._has_rows(tensor) and (is_data or self._tape.barriers or not self._given):
+            return "model" if self.is_in_a_call or self._running_node() else "data"
+        # The samples may yet be stacked, or moved to the first axis.
+        is_buffer = (
+            not self._is_given(tensor) and private.storage_key(tensor) in self.tensors.steady
+        )
+        return "data" if is_data and not (is_buffer or self._running_node()) else "other"
 
     def _new(self, meta: Meta, is_weighted: bool) -> Shadow:
         memory = Memory(self, meta, self._tape.new_slot(meta), is_weighted=is_weighted)

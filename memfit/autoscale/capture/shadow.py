@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import Value
@@ -160,13 +161,20 @@ class Shadow(Tensor):
             alias = torch.ops.aten.alias.default(self)
         if not isinstance(alias, Shadow):
             return alias.as_subclass(cls)
-        alias.__class__ = _with_subclass(cls)
+        ref, alias.__class__ = vars(alias).pop("ref"), _with_subclass(cls)
+        alias.ref = ref
         return alias
 
 
+_refs = WeakIdKeyDictionary()
+
+
 class _Subclassed(Shadow):
+    """Its `ref` is kept apart, since a subclass may copy or replace a tensor's attributes."""
+
     __torch_function__ = vars(Tensor)["__torch_function__"]
     subclass: type[Tensor]
+    ref: Any = property(_refs.get, _refs.__setitem__)
 
 
 @cache
@@ -245,5 +253,5 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
             ordinary.__class__ = nn.Parameter if is_weight else getattr(shadow, "subclass", Tensor)
             with suppress(RuntimeError):  # Then it stays a shadow, which works like any tensor.
                 private.swap(shadow, ordinary)
-                del shadow.ref
+                vars(shadow).pop("ref", None)
                 ordinary.ref = None  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -86,12 +87,10 @@ class ShadowRun:
         step, recorder = self._step, self.recorder
         with ExitStack() as stack:
             with private.no_torch_function():
-                recorder.expect(per_sample(targets, recorder.batch), "loss")
+                recorder.expect(per_sample(targets, recorder.batch), "data")
                 recorder.expect(per_sample(inputs, recorder.batch), "model")
             stack.enter_context(torch.autograd.set_multithreading_enabled(not recorder.is_on))
             stack.enter_context(layers_adapted(step, self.interception))
-            if step.shard:
-                stack.enter_context(step.shard.same_random_numbers(step.device))
             private.add_mode(self.interception, beneath=True)
             recorder.is_in_a_call = True
             try:
@@ -109,23 +108,21 @@ class ShadowRun:
     def take_step(self, inputs: Any, targets: Any, scale: float) -> bool:
         """Run an `Autoscaler`'s step or a prediction, and say whether any of it was recorded."""
         step = self._step
-        home = next((tensor.device for tensor in tensors_in(inputs)), step.device)
-        factor = torch.full((), scale, dtype=torch.float32, device=step.device)
-        if shard := step.shard:
-            inputs, targets = (
-                map_batch(lambda t: self._stand_in(t, role), part, shard.count, shard.joined_list)  # noqa: B023
-                for part, role in ((inputs, "model"), (targets, "loss"))
-            )
-        try:
+        with ExitStack() as stack:
+            stack.callback(self.leave)
+            stack.callback(self._originals.clear)
+            with private.modes_removed(self.recorder):
+                home = next((tensor.device for tensor in tensors_in(inputs)), step.device)
+                factor = torch.full((), scale, dtype=torch.float32, device=step.device)
+                if shard := step.shard:
+                    stack.enter_context(shard.same_random_numbers(step.device))
+                    inputs, targets = self._joined(inputs, "model"), self._joined(targets, "data")
             with self.calling(inputs, targets):
                 if step.loss_fn is None:
                     self._result = step.predict(inputs, home)
                 else:
                     self._result = self._train(inputs, targets, factor)
             return self.recorder.is_on
-        finally:
-            self._originals.clear()
-            self.leave()
 
     def end(self) -> None:
         """Close the tape with all that the step must compute. It can be done again."""
@@ -219,8 +216,13 @@ class ShadowRun:
         release(shadows, keep_graph=False)
         self.tensors.forget_shadows()
 
-    def _stand_in(self, tensor: Tensor, role: Role) -> Tensor:
+    def _joined(self, part: Any, role: Role) -> Any:
         """Each process records the step of the joint batch, of which it has only its own part."""
+        shard = self._step.shard
+        assert shard is not None
+        return map_batch(partial(self._stand_in, role=role), part, shard.count, shard.joined_list)
+
+    def _stand_in(self, tensor: Tensor, role: Role) -> Tensor:
         if not is_plain(tensor):
             return tensor
         assert self._step.shard is not None

@@ -10,8 +10,8 @@ from torch import Tensor
 from memfit.autoscale.capture.shadow import Meta
 from memfit.autoscale.capture.signature import Signature
 
-Role = Literal["model", "loss", "other"]
-"""What a tensor with a row for each sample goes into. "other" is for all the rest."""
+Role = Literal["model", "data", "other"]
+"""An input is the model's batch, any further data such as a loss's targets, or neither."""
 
 
 class Input(NamedTuple):

@@ -17,10 +17,12 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
+    _get_current_dispatch_mode_stack,
 )
 from torch.utils._pytree import (
     tree_flatten,
@@ -189,34 +191,35 @@ def dispatch_state() -> Callable[[], AbstractContextManager[Any]]:
     return restored
 
 
-def _restack(mode: Any, arrange: Callable[[list[Any]], list[Any]]) -> bool:
-    """Rearrange this thread's stack of modes of that kind. Say whether the mode was on it."""
+def _stack_of(mode: Any) -> list[Any]:
+    """Return this thread's modes of that kind. A mode is not among them while its handler runs."""
+    is_dispatch = isinstance(mode, TorchDispatchMode)
+    get: Any = _get_current_dispatch_mode_stack if is_dispatch else _get_current_function_mode_stack
+    return [each for each in get() if not hasattr(each, "_mode_key")]  # Those have own places.
+
+
+def _restack(mode: Any, stack: list[Any]) -> None:
     c: Any = torch._C
-    if isinstance(mode, TorchDispatchMode):
-        count, push = c._len_torch_dispatch_stack(), c._push_on_torch_dispatch_stack
-        stack = [c._pop_torch_dispatch_stack(None) for _ in range(count)][::-1]
-    else:
-        count, push = c._len_torch_function_stack(), c._push_on_torch_function_stack
-        stack = [c._pop_torch_function_stack() for _ in range(count)][::-1]
-    for each in arrange(stack):
-        push(each)
-    return mode in stack
+    is_dispatch = isinstance(mode, TorchDispatchMode)
+    for _ in _stack_of(mode):
+        c._pop_torch_dispatch_stack(None) if is_dispatch else c._pop_torch_function_stack()
+    for each in stack:
+        (c._push_on_torch_dispatch_stack if is_dispatch else c._push_on_torch_function_stack)(each)
 
 
 def add_mode(mode: Any, beneath: bool) -> bool:
     """A mode `beneath` the others is left alone when their blocks end. Say whether it is new."""
+    stack = _stack_of(mode)
+    # Torch's mode for the default device insists on being the lowest.
+    place = sum(isinstance(each, DeviceContext) for each in stack) if beneath else len(stack)
+    if mode not in stack:
+        _restack(mode, [*stack[:place], mode, *stack[place:]])
+    return mode not in stack
 
-    def arrange(stack: list[Any]) -> list[Any]:
-        # Torch's mode for the default device insists on being the lowest.
-        place = sum(isinstance(each, DeviceContext) for each in stack) if beneath else len(stack)
-        return stack if mode in stack else [*stack[:place], mode, *stack[place:]]
 
-    return not _restack(mode, arrange)
-
-
-def remove_modes(*modes: Any) -> list[Any]:
-    """Return those that were there. A mode is not while its own handler runs."""
-    return [m for m in modes if _restack(m, lambda stack: [e for e in stack if e not in modes])]
+def remove_modes(*modes: Any) -> None:
+    for mode in modes:
+        _restack(mode, [each for each in _stack_of(mode) if each is not mode])
 
 
 @contextmanager
@@ -230,12 +233,13 @@ def modes_added(*modes: Any) -> Iterator[None]:
 
 @contextmanager
 def modes_removed(*modes: Any) -> Iterator[None]:
-    removed = remove_modes(*modes)
+    stacks = [(mode, _stack_of(mode)) for mode in modes]
+    remove_modes(*modes)
     try:
         yield
     finally:
-        for mode in removed:
-            add_mode(mode, beneath=True)
+        for mode, stack in stacks:
+            _restack(mode, stack)
 
 
 def may_hook_saved_tensors() -> bool:

@@ -96,7 +96,14 @@ def batch_size(inputs: Any) -> int:
 
 def per_sample(batch: Any, size: int) -> list[Tensor]:
     """Return the tensors that have an entry for each sample."""
-    return [t for t in _parts(batch) if isinstance(t, Tensor) and t.shape[:1] == (size,)]
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_batch(note, batch, size, lambda items: items)
+    return found
 
 
 def map_batch(
@@ -114,7 +121,7 @@ def map_batch(
     def convert(part: Any) -> Any:
         if type(part) is list:
             return on_list(part)
-        return on_rows(part) if part.shape[:1] == (size,) else part
+        return on_rows(part) if not part.is_nested and part.shape[:1] == (size,) else part
 
     return _mapped(convert, tree, lists_samples)
 

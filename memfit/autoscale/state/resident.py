@@ -10,37 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from memfit.autoscale.device.accelerator import accelerator_of
 from memfit.autoscale.device.torch_private import TorchDispatchMode
 from memfit.autoscale.state.batch import tensors_in
+from memfit.autoscale.state.optimizers import watched_optimizers
 
 _TWIN_SHAPE, _TWINS = (7, 11), 8
-
-
-class _SteppedOptimizers:
-    """Notes every optimiser that takes a step, for as long as any `Resident` needs to know.
-
-    All share one hook. Were there several, collecting one could remove it while torch runs them.
-    """
-
-    def __init__(self) -> None:
-        seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        hook = register_optimizer_step_post_hook(lambda optimizer, *_: seen.add(optimizer))
-        weakref.finalize(self, hook.remove)
-        self.seen = seen
-        _watchers.add(self)
-
-    def __reduce__(self) -> Any:
-        return _stepped_optimizers, ()
-
-
-_watchers: weakref.WeakSet[_SteppedOptimizers] = weakref.WeakSet()
-
-
-def _stepped_optimizers() -> _SteppedOptimizers:
-    return next(iter(_watchers), None) or _SteppedOptimizers()
+_stepped_optimizers = watched_optimizers
+"""A module that was pickled whole in format 1 has this name in it."""
 
 
 class ResidentBytes(NamedTuple):
@@ -74,7 +52,7 @@ class Resident:
             )
         self.optimizer = optimizer
         self._appetites: dict[int, _Appetite] = {}
-        self._stepped = _stepped_optimizers()
+        self.optimizers = watched_optimizers()
 
     def of(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
@@ -99,7 +77,7 @@ class Resident:
 
     def _states(self, weights: list[Tensor]) -> list[Tensor]:
         own, states = set(weights), []
-        for optimizer in {self.optimizer, *self._stepped.seen}:
+        for optimizer in {self.optimizer, *self.optimizers.seen}:
             if optimizer is not None and not own.isdisjoint(optimizer.state):
                 states += tensors_in(list(optimizer.state.values()))
         return states
