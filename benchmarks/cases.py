@@ -74,6 +74,8 @@ class Variant:
     method: str
     """One of plain, channels-last, accumulation, checkpointing, compile, memfit and wrap."""
     options: dict[str, Any] = field(default_factory=dict)
+    keeps_logits: bool = False
+    """The loop still holds them when its backward pass ends."""
 
 
 class Stepper:
@@ -117,7 +119,11 @@ class Stepper:
         micro = self._variant.options["micro_batch"] if accumulates else len(images)
         for x, y in zip(images.split(micro), masks.split(micro), strict=True):
             with torch.autocast(torch.device(device).type, dtype, enabled=dtype is not None):
-                loss = self._loss(x.to(device), y.to(device))
+                if self._variant.keeps_logits:
+                    logits = self._model(x.to(device))
+                    loss = self._problem.loss(logits, y.to(device))
+                else:
+                    loss = self._loss(x.to(device), y.to(device))
             (loss * len(x) / len(images)).backward()
 
 

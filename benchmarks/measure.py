@@ -131,7 +131,7 @@ def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], 
 def warm_up(problem: Problem, variant: Variant) -> None:
     tiny = replace(problem, batch=2, size=64)
     if variant.method in ("memfit", "wrap"):
-        variant = Variant(variant.method, {"micro_batch": 1})
+        variant = replace(variant, options={"micro_batch": 1})
     elif variant.method == "compile":
         variant = Variant("plain")
     Stepper(tiny, variant, tiny.build())(*tiny.data())

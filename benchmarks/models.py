@@ -82,7 +82,7 @@ def _row(name: str) -> tuple[str, bool]:
     error, _ = parity(stock, tiny=False, micro_batch=2, checkpointing=True)
     auto = Autoscaler(stock.build(stock.side, False).train(), stock.loss_fn, budget="min")
     plan = auto.prepare(*stock.data(8, stock.side))
-    in_part = any("runs as it is" in note for note in plan.notes)
+    in_part = any("runs eagerly" in note for note in plan.notes)
     staged = plan.micro_batch < plan.batch_size
     route = "unsplit" if not staged else "staged in part" if in_part else "staged"
     saving = plan.plain_peak_bytes / plan.peak_bytes

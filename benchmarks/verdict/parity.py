@@ -61,7 +61,7 @@ def _is_split(plan: Plan) -> bool:
 
 
 def _is_staged_in_part(plan: Plan) -> bool:
-    return plan.micro_batch < plan.batch_size and "runs as it is" in "".join(plan.notes)
+    return plan.micro_batch < plan.batch_size and "runs eagerly" in "".join(plan.notes)
 
 
 _UNTRACEABLE = partial(Mixed, traceable=False)
@@ -77,7 +77,7 @@ ROUTES = {
         {"budget": "min", "checkpointing": False},
         lambda plan: plan.offloaded_bytes and not plan.notes,
     ),
-    "a loss that runs as it is": Route(
+    "a loss that runs eagerly": Route(
         {"micro_batch": 2}, _is_staged_in_part, loss_fn=_on_labelled_pixels
     ),
     "staged in part": Route({"micro_batch": 2}, _is_staged_in_part, _UNTRACEABLE),

@@ -88,7 +88,7 @@ class Autoscaler:
         self.extras: dict[str, Any] = {}
         self.skipped = False
         self.loss_value = math.nan
-        """The latest loss as a number, which `float(loss)` would wait for the GPU to get."""
+        """This is the latest loss as a number. `float(loss)` would wait for the GPU."""
         self._model, self._group = _unwrapped(model)
         self._loss_fn, self._precision = own_loss if loss_fn is None else loss_fn, precision
         self._budget = Budget.parse(budget)
@@ -140,7 +140,7 @@ class Autoscaler:
         return self.plan
 
     def explain(self, inputs: Any, targets: Any = None) -> str:
-        """The graph and the schedule that `prepare` arrives at, for people who work on memfit."""
+        """Return the graph and the schedule that `prepare` arrives at, as text."""
         runner = Runner(PlanCache(self._budget, self._options, explain=True), self._resident)
         lines = self._planned(runner, inputs, targets).explanation
         return "\n".join(lines) or "There is no graph: the model runs as Python code."
@@ -179,7 +179,7 @@ class Autoscaler:
             return runner.plan(Attempt(step, inputs, targets, planning=True))
 
     def _training_step(self, inputs: Any, targets: Any) -> tuple[Step, tuple[Any, Any]]:
-        """And the inputs and targets as the step takes them."""
+        """Return the step, and the inputs and targets in the form in which it takes them."""
         inputs = plain_mappings(inputs)
         if self._loss_fn is own_loss and targets is not None:
             if isinstance(inputs, dict):

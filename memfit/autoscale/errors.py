@@ -13,7 +13,7 @@ _OUT_OF_MEMORY = (
     "unable to find an engine",
     "unable to find a valid cudnn algorithm",
 )
-_NO_NUMBERS = ("data is not allocated yet", "Cannot access data pointer")
+_NO_VALUES = ("data is not allocated yet", "Cannot access data pointer")
 
 
 class BudgetError(RuntimeError):
@@ -26,7 +26,7 @@ class BudgetError(RuntimeError):
         self.minimum_bytes = minimum_bytes
         self.budget_bytes = budget_bytes
         self.fixed_bytes = fixed_bytes
-        """The part of the minimum that no smaller batch or crop would save."""
+        """No smaller batch or crop would save this part of the minimum."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -37,11 +37,11 @@ class UnsplittableError(ValueError):
 
 
 class UntraceableError(Exception):
-    """A call needs real numbers, or a graph would not replay it faithfully."""
+    """A call needs real values, or a graph would not replay it faithfully."""
 
 
-class NoNumbersError(Exception):
-    """In an estimate, the code reads the numbers of a tensor on the fake GPU."""
+class NoValuesError(Exception):
+    """In an estimate, the code reads the values of a tensor on the fake GPU."""
 
 
 class OffloadError(Exception):
@@ -50,7 +50,7 @@ class OffloadError(Exception):
 
 def is_missing_values(error: BaseException) -> bool:
     """Say whether torch refused something because it ran on shadows."""
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_NUMBERS)
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_VALUES)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

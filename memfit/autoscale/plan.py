@@ -14,13 +14,13 @@ def format_bytes(count: float) -> str:
 
 @dataclass(frozen=True)
 class Plan:
-    """How a step is run. It decides the cost and, if `exact`, nothing of the result."""
+    """Says how a step is run. It decides the cost and, if `exact`, nothing of the result."""
 
     batch_size: int
     micro_batch: int
-    """The smallest that any stage uses."""
+    """This is the smallest that any stage uses."""
     peak_bytes: int
-    """Predicted."""
+    """This is a prediction."""
     plain_peak_bytes: int
     """Predicted for the whole batch in one pass."""
     budget_bytes: int
@@ -30,15 +30,15 @@ class Plan:
     """Operators that run a second time."""
     offloaded_bytes: int = 0
     tile: tuple[int, ...] | None = None
-    """For a prediction in bands, the size of the thinnest."""
+    """For a prediction in bands, this is the size of the thinnest."""
     autocast: str | None = None
     relative_time: float | None = None
-    """An estimate, against the plain step."""
+    """This is an estimate, against the plain step."""
     processes: int = 1
     """The batch is that of all of them together, and the memory that of each."""
     notes: tuple[str, ...] = ()
     bands: int = 1
-    """The most into which any stage cuts a sample."""
+    """No stage cuts a sample into more."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"notes": list(self.notes)}

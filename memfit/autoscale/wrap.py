@@ -154,7 +154,7 @@ def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[
     settings = vars(module)[_KEY]
     if not (isinstance(settings, _Settings) and settings.root()):  # The module is a copy.
         settings = _Settings(settings).attach(module)
-    root, inputs, trains = settings.root(), (args, kwargs), torch.is_grad_enabled()
+    root, inputs, trains = settings.root() or module, (args, kwargs), torch.is_grad_enabled()
     if thread.step and (thread.step.is_closed or thread.step.is_over(module)):
         thread.step.close()
     step = None if thread.step is None or thread.step.is_closed else thread.step

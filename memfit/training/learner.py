@@ -119,5 +119,5 @@ class Learner:
 
     def _measured(self) -> AbstractContextManager[None]:
         model, resident = self._workload.model, Resident(self._optimizer)
-        held = resident.bytes([*model.parameters()], [*model.buffers()], self._device, False)
+        held = resident.of([*model.parameters()], [*model.buffers()], self._device, False).lasting
         return self.peak.measured(held)

@@ -67,8 +67,8 @@ def test_code_that_cannot_be_traced_is_measured_on_the_cpu():
     def masked(logits, masks):
         return logits[:, 0][masks == 1].mean()
 
-    assert "runs as it is" in smallest(net(nn.Dropout(), untraceable())).notes[0]
-    assert "runs as it is" in smallest(net(), masked).notes[0]
+    assert "runs eagerly" in smallest(net(nn.Dropout(), untraceable())).notes[0]
+    assert "runs eagerly" in smallest(net(), masked).notes[0]
 
 
 def test_the_plain_steps_tensors_are_freed_as_in_a_real_backward_pass():
@@ -129,7 +129,7 @@ def test_a_model_on_the_meta_device_may_read_values_and_nothing_changes():
         data = torch.empty(8, 3, 16, 16), torch.empty(8, 16, 16, dtype=torch.int64)
     before = state_of(None)
     plan = estimate(model, *data, loss_fn=cross_entropy, budget="min")
-    assert "runs as it is" in plan.notes[0]
+    assert "runs eagerly" in plan.notes[0]
     assert "with the CPU's operators" in plan.notes[-1]
     assert_same(state_of(None), before)
     assert all(weight.is_meta and weight.grad is None for weight in model.parameters())

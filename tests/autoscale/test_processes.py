@@ -97,7 +97,7 @@ def with_losses(rank):
 
 @pytest.mark.slow
 def test_losses_with_dropout_and_a_share_of_one_sample(on_both):
-    assert "runs as it is" in results(on_both(with_losses))[0].notes[0]
+    assert "runs eagerly" in results(on_both(with_losses))[0].notes[0]
 
 
 def smallest(rank):

@@ -418,7 +418,7 @@ def in_compiled_code(x, m):
 
 def test_code_that_refuses_shadows_runs_eagerly():
     plan = assert_same_world(lambda: World(net(Apply(in_compiled_code))), 2, budget="min").plan
-    assert "runs as it is" in plan.notes[0]
+    assert "runs eagerly" in plan.notes[0]
     with pytest.raises(ValueError, match=r"micro_batch=2 needs a model .* exact=False"):
         Autoscaler(net(Apply(in_compiled_code)), cross_entropy, micro_batch=2).backward(*batch())
 

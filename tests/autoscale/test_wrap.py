@@ -91,7 +91,7 @@ def test_a_detector():
     def loop(model, step):
         sum(model(*scenes(step)[0]).values()).backward()
 
-    assert "runs as it is" in assert_same_loop(Detector, loop, micro_batch=2).notes[0]
+    assert "runs eagerly" in assert_same_loop(Detector, loop, micro_batch=2).notes[0]
 
 
 @pytest.mark.parametrize("backward_too", [False, True])

@@ -74,7 +74,7 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """As GroupNorm, which is plainly per-sample. Torch would fold the batch into channels."""
+    """Compute it as GroupNorm. Torch would fold the batch into the channels."""
     if running_mean is not None or x.numel() <= x.shape[0] * x.shape[1]:
         running = (running_mean, running_var)
         return F.instance_norm(x, *running, weight, bias, use_input_stats, momentum, eps)
@@ -122,7 +122,7 @@ class Interception(TorchFunctionMode):
         for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims"):
             self._replaced[getattr(Tensor, f"{name}_")] = partial(_reshaped_in_place, name)
         for name in (*READERS, *WRITERS):
-            self._replaced[getattr(Tensor, name)] = partial(self._on_numbers, name)
+            self._replaced[getattr(Tensor, name)] = partial(self._on_values, name)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
@@ -158,7 +158,7 @@ class Interception(TorchFunctionMode):
         with self._saving if saves and not is_backward else nullcontext():
             return self._replaced.get(func, func)(*args, **kwargs)
 
-    def _on_numbers(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _on_values(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A real tensor too may be waiting for a recorded write."""
         self._recorder.expose([tensor], name, writable=name in WRITERS)
         with private.without_dispatch_modes():

@@ -21,13 +21,13 @@ class Journal:
         self._meter = meter
         self._steps: list[Callable[[], object]] = []
         self.tensors: dict[object, Tensor] = {}
-        """Those that have been written to."""
+        """These are the tensors that have been written to."""
         self._copied: set[Hashable] = set()
         self.is_kept = True
         """It is not once the step can no longer be repeated."""
 
     def leave_out(self, tensors: list[Tensor]) -> None:
-        """Their numbers are put back from another copy."""
+        """Their values are put back from another copy."""
         self._copied.update(map(_place, tensors))
 
     def before_writing(self, tensor: Tensor) -> None:

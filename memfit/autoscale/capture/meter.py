@@ -29,7 +29,7 @@ class Allocation:
 
 
 class Meter:
-    """Of tensors on `device` that the step makes, and of its operators' workspace."""
+    """Counts the tensors that a step makes on `device`, and its operators' workspace."""
 
     def __init__(self, device: torch.device, hardware: Hardware) -> None:
         self.device, self._hardware = device, hardware
@@ -38,7 +38,7 @@ class Meter:
         self.offloaded = 0
         self.convolutions: set[Any] = set()
         self.allocations: dict[int, Allocation] = {}
-        """By storage, for the real ones that are alive."""
+        """This holds the real tensors that are alive, by their storage."""
 
     def count(self, tensor: Tensor) -> None:
         key = private.storage_key(tensor)
@@ -52,7 +52,7 @@ class Meter:
     def observe(
         self, op: Any, args: Sequence[Any], kwargs: Any, operands: list[Tensor], returned: Any
     ) -> None:
-        """A call on real numbers."""
+        """A call on real values."""
         results = list(
             filter(is_strided, returned if isinstance(returned, list | tuple) else [returned])
         )

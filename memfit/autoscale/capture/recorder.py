@@ -91,7 +91,7 @@ class Recorder(private.TorchDispatchMode):
         """Learn the batch's size from a layer's call: the largest input that has met no weight."""
         data = [t for t in operands if not isinstance(t, nn.Parameter) and is_strided(t)]
         refs = [tensor.ref for tensor in data if isinstance(tensor, Shadow) and tensor.ref]
-        is_late = self._largest_met and (self._tape.barriers or self._tape.start or not refs)
+        is_late = self._largest_met and (self._tape.breaks or self._tape.start or not refs)
         if not data or is_late or self._step.shard or any(r.memory.is_weighted for r in refs):
             return
         images = max(data, key=Tensor.numel)
@@ -168,13 +168,13 @@ class Recorder(private.TorchDispatchMode):
 
         if signature.refusal:
             return self._run(op, args, kwargs, operands, signature.refusal, signature.sizes_vary)
-        if waits is None and not self._makes_rows(signature):
+        if waits is None and not self._makes_samples(signature):
             return self._run(op, args, kwargs, operands)
         if any(ref and not ref.writable for ref in (refs[i] for i in signature.writes)):
             return self._run(op, args, kwargs, operands, f"{name_of(op)} writes through a view")
         if signature.target is not None and signature.views and not refs[0]:  # As `weight.t_()`.
             return self._run(op, args, kwargs, operands)
-        if self._parted_from_twins(signature, operands, refs):
+        if self._parted_from_aliases(signature, operands, refs):
             return self.call(op, args, kwargs, shapes)
         if not node:
             self._nodes.setdefault(private.autograd_nodes_made() - 1, signature)
@@ -187,7 +187,7 @@ class Recorder(private.TorchDispatchMode):
 
     def expose(self, tensors: list[Tensor], how: str, writable: bool) -> None:
         with self._lock, private.without_modes():
-            self._fill(tensors, f"{how} reads a tensor's numbers")
+            self._fill(tensors, f"{how} reads a tensor's values")
             for tensor in tensors if writable else ():
                 if is_strided(tensor):
                     self.tensors.before_writing(tensor)
@@ -201,7 +201,7 @@ class Recorder(private.TorchDispatchMode):
             self.tensors.fill(memory for memory in memories if not memory.filled)
 
     def is_written(self, tensor: Tensor) -> bool:
-        """Whether the tape holds a write to this real tensor."""
+        """Say whether the tape holds a write to this real tensor."""
         return is_strided(tensor) and any(each.written for each in self.tensors.sharing(tensor))
 
     def _waits(self, operands: list[Tensor], node: Any) -> bool | None:
@@ -222,10 +222,10 @@ class Recorder(private.TorchDispatchMode):
         if self.recording and any(map(self._is_given, operands)):
             return True
         if weighs:
-            rows = [t for t in operands if self._has_rows(t)]
-            if self.recording and (rows or torch.is_grad_enabled()):
+            samples = [t for t in operands if self._has_samples(t)]
+            if self.recording and (samples or torch.is_grad_enabled()):
                 return True
-            if any(tensor.ndim > 3 or tensor.numel() >= _LARGE for tensor in rows):
+            if any(tensor.ndim > 3 or tensor.numel() >= _LARGE for tensor in samples):
                 self.recording = True
                 return True
         if not self.recording:
@@ -255,16 +255,16 @@ class Recorder(private.TorchDispatchMode):
         if pending or any(map(self.is_written, operands)):
             return True
         return order in self._nodes and any(
-            self._has_rows(tensor) and (tensor.ndim > 2 or tensor.numel() >= _LARGE)
+            self._has_samples(tensor) and (tensor.ndim > 2 or tensor.numel() >= _LARGE)
             for tensor in operands
         )
 
-    def _has_rows(self, tensor: Tensor) -> bool:
+    def _has_samples(self, tensor: Tensor) -> bool:
         if not is_strided(tensor) or isinstance(tensor, nn.Parameter):
             return False
         return tensor.ndim > 1 and tensor.shape[0] == self.batch
 
-    def _makes_rows(self, signature: Signature) -> bool:
+    def _makes_samples(self, signature: Signature) -> bool:
         if signature.views is not None or signature.writes:
             return False
         values = [result.value for result in signature.results if isinstance(result, Meta)]
@@ -274,18 +274,18 @@ class Recorder(private.TorchDispatchMode):
             for value in values
         )
 
-    def _parted_from_twins(
+    def _parted_from_aliases(
         self, signature: Signature, operands: list[Tensor], refs: list[Ref | None]
     ) -> bool:
-        """The tape takes its inputs to be independent, so one that is written must have no twin."""
+        """Compute any written aliases of the operands, since the tape's inputs are independent."""
         for index, (tensor, ref) in enumerate(zip(operands, refs, strict=True)):
             real, writing = ref.memory.real if ref else tensor, index in signature.writes
             if real is None or (ref and not writing):
                 continue
-            if twins := self.tensors.sharing(real):
+            if aliases := self.tensors.sharing(real):
                 own = ref.memory if ref else self.tensors.find(real, signature.operands[index])
-                if twins := [m for m in twins if m is not own and (writing or m.written)]:
-                    self.tensors.fill(twins)
+                if aliases := [m for m in aliases if m is not own and (writing or m.written)]:
+                    self.tensors.fill(aliases)
                     return True
         return False
 
@@ -337,12 +337,11 @@ class Recorder(private.TorchDispatchMode):
         if self._is_given(tensor) and tensor.shape[:1] == (self.batch,):
             return self._given[private.storage_key(tensor)]
         is_data = tensor.ndim > 2 and not (self._step.shard or isinstance(tensor, nn.Parameter))
-        if self._has_rows(tensor) and (is_data or self._tape.barriers or not self._given):
+        if self._has_samples(tensor) and (is_data or self._tape.breaks or not self._given):
             return "model" if self.is_in_a_call or self._running_node() else "data"
         # The samples may yet be stacked, or moved to the first axis.
-        is_buffer = (
-            not self._is_given(tensor) and private.storage_key(tensor) in self.tensors.steady
-        )
+        is_steady = private.storage_key(tensor) in self.tensors.steady
+        is_buffer = is_steady and not self._is_given(tensor)
         return "data" if is_data and not (is_buffer or self._running_node()) else "other"
 
     def _new(self, meta: Meta, is_weighted: bool) -> Shadow:
@@ -390,7 +389,7 @@ class Recorder(private.TorchDispatchMode):
         return result
 
     def _memories(self, tensors: list[Tensor]) -> list[Memory]:
-        """What those tensors wait for."""
+        """Return the memories that these tensors wait for."""
         memories = []
         for tensor in tensors:
             if isinstance(tensor, Shadow) and tensor.ref:
@@ -417,7 +416,7 @@ class Recorder(private.TorchDispatchMode):
         self.tensors.fill(self.tensors.pending(), cause, stops=True)
 
     def _computed(self, tape: Tape, meter: Meter) -> list[Tensor]:
-        """As if from outside the user's code, whose autocast and hooks are not for the program."""
+        """Run the program apart from the user's autocast and hooks, which are not meant for it."""
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         hooks = nullcontext() if private.is_transformed() else unhooked
         with hooks, self._as_outside(), torch.no_grad():

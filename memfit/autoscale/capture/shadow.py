@@ -1,4 +1,4 @@
-"""Tensors that have a shape and no numbers, until somebody needs them."""
+"""Tensors that have a shape and no values, until somebody needs them."""
 
 import weakref
 from collections.abc import Callable
@@ -17,12 +17,12 @@ from memfit.autoscale.ir.graph import Value
 
 @dataclass(eq=False)
 class Meta:
-    """All of a tensor but its numbers. Equal ones are one object."""
+    """Describes all of a tensor but its values. Equal ones are one object."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    """From the first element of the tensor that it is a view of."""
+    """This counts from the first element of the tensor that it is a view of."""
     dtype: torch.dtype
     device: torch.device
     conjugate: bool
@@ -76,12 +76,12 @@ def meta_of(tensor: Tensor, offset: int = 0) -> Meta:
 
 class Filler(Protocol):
     def expose(self, tensors: list[Tensor], how: str, writable: bool) -> None:
-        """Give these tensors their numbers, for code that reads them outside an operator."""
+        """Give these tensors their values, for code that reads them outside an operator."""
 
 
 @dataclass(eq=False, slots=True)
 class Memory:
-    """What a tensor and its views share."""
+    """A tensor and its views share one of these, as they would share a storage."""
 
     filler: Filler
     meta: Meta
@@ -104,9 +104,9 @@ class Ref:
     memory: Memory
     meta: Meta
     slot: int | None = None
-    """None for the memory's whole tensor."""
+    """This is None for the memory's whole tensor."""
     writable: bool = True
-    """Whether a graph can carry a write back through the views that made it."""
+    """This says whether a graph can carry a write back through the views that made it."""
 
     def real(self) -> Tensor:
         root = self.memory.real
@@ -118,7 +118,7 @@ class Shadow(Tensor):
     """Operators on it are recorded. Once filled, it computes as any tensor does."""
 
     ref: Ref | None
-    """None once it has been filled."""
+    """This is None once the shadow has its values."""
 
     __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
@@ -144,12 +144,12 @@ class Shadow(Tensor):
             return func(*args, **(kwargs or {}))
 
     def fill(self, real: Tensor) -> None:
-        """Its place in the autograd graph stays."""
+        """Give it its values. Its place in the autograd graph stays."""
         self.ref = None
         private.set_data(self, real)
 
     def reshaped(self, ref: Ref) -> "Shadow":
-        """In place, as by `unsqueeze_`."""
+        """Change its shape in place, as `unsqueeze_` does."""
         self.ref, meta = ref, ref.meta
         with private.no_dispatch():
             self.as_strided_(meta.shape, meta.strides, meta.offset)
@@ -178,7 +178,7 @@ class _Subclassed(Shadow):
 
 
 @cache
-def _with_subclass(cls: type[Tensor]) -> type[Shadow]:
+def _with_subclass(cls: type[Tensor]) -> Any:
     if issubclass(cls, Shadow) or cls is Tensor:
         return Shadow if cls is Tensor else cls
     return type(cls.__name__, (cls, _Subclassed), {"subclass": cls})
@@ -188,12 +188,12 @@ READERS = (
     *("tolist", "item", "__repr__", "__format__", "__deepcopy__"),
     *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
 )
-"""The methods that can get at a tensor's numbers without calling an operator."""
+"""These methods can get at a tensor's values without calling an operator."""
 WRITERS = (
     *("numpy", "__array__", "__dlpack__", "__reduce_ex__", "data_ptr", "untyped_storage"),
     *("apply_", "map_", "share_memory_"),
 )
-"""Those that could also change them."""
+"""These can also change the values."""
 
 
 def _expose(leaves: list[Any], how: str, writable: bool) -> None:
@@ -203,7 +203,7 @@ def _expose(leaves: list[Any], how: str, writable: bool) -> None:
         filler.expose(list(own), how, writable)
 
 
-def _on_numbers(name: str) -> Callable[..., Any]:
+def _on_values(name: str) -> Callable[..., Any]:
     def method(self: Shadow, *args: Any, **kwargs: Any) -> Any:
         _expose([self], name, writable=name in WRITERS)
         with private.without_modes():
@@ -213,11 +213,11 @@ def _on_numbers(name: str) -> Callable[..., Any]:
 
 
 for _name in (*READERS, *WRITERS):
-    setattr(Shadow, _name, _on_numbers(_name))
+    setattr(Shadow, _name, _on_values(_name))
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """An ordinary tensor on the same memory, outside the autograd graph."""
+    """Return an ordinary tensor on the same memory, outside the autograd graph."""
     with private.no_torch_function():
         if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, Shadow):
             return tensor.detach()
@@ -254,4 +254,4 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
             with suppress(RuntimeError):  # Then it stays a shadow, which works like any tensor.
                 private.swap(shadow, ordinary)
                 vars(shadow).pop("ref", None)
-                ordinary.ref = None  # type: ignore[attr-defined]
+                ordinary.ref = None

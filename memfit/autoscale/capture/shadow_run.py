@@ -45,7 +45,7 @@ class _Uncompiled:
 
 
 class ShadowRun:
-    """The user's code in one step. It is watched at first, if a step like it has fitted."""
+    """Runs the user's code for one step. It only watches at first, if a like step has fitted."""
 
     def __init__(
         self, step: Step, recorder: Recorder, watch: Watch, offload: Offload | None
@@ -56,7 +56,7 @@ class ShadowRun:
         self.interception = Interception(recorder, self.saved, watch, self._outgrown)
         self._while_recording, self._on_this_thread = ExitStack(), ExitStack()
         self._originals: dict[Tensor, Tensor] = {}
-        """For each stand-in that needs a gradient, this process's part of the batch."""
+        """This maps each shadow of the joint batch that needs a gradient to the local part."""
         self._scale: Tensor | None = None
         self._result: Any = None
         self._gradients: list[tuple[Tensor, Ref | Tensor]] = []
@@ -134,7 +134,7 @@ class ShadowRun:
         for _, ref in self._gradients:
             if isinstance(ref, Ref):
                 slots.append(ref.memory.slot if ref.slot is None else ref.slot)
-        tensors.add_barrier(slots)
+        tensors.add_break(slots)
         self.tape.ended = True
 
     @property
@@ -243,7 +243,7 @@ class ShadowRun:
         recorder.is_in_a_call = False
         if not recorder.is_on:
             private.remove_modes(self.interception)
-        barriers, recording = len(self.tape.barriers), recorder.is_on and recorder.recording
+        breaks, recording = len(self.tape.breaks), recorder.is_on and recorder.recording
         with private.no_torch_function():
             seed = self.tensors.deferred(factor) if recording else factor
             # A repeat of the step must still find the graph that its inputs came from.
@@ -256,7 +256,7 @@ class ShadowRun:
             found.add(loss, lambda: step.backward(loss, seed, keep))
         for leaf, gradient in found.pairs:
             self._gradients.append((self._originals.get(leaf, leaf), self._ref_or_real(gradient)))
-        if recording and barriers == len(self.tape.barriers):
+        if recording and breaks == len(self.tape.breaks):
             self._scale = factor if all(isinstance(g, Ref) for _, g in self._gradients) else None
         return self._settled(loss.detach()), extras
 

@@ -20,24 +20,24 @@ class Input(NamedTuple):
 
 
 @dataclass
-class Barrier:
-    """A point at which the user's code needs numbers. The last one is the step's end."""
+class GraphBreak:
+    """Here the user's code needs values. The last graph break is the step's end."""
 
     cause: str | None
     """Set if the user should hear of it."""
     place: str
     handed_bytes: int
     held_bytes: int
-    """Of the real tensors that the step has made, and holds on getting here."""
+    """The real tensors that the step has made and still holds take so many bytes."""
     peak_bytes: int
-    """Of real tensors, since the last barrier."""
+    """Real tensors have taken at most so many bytes since the previous break."""
     stops: bool = False
-    """The code after it runs as it is."""
+    """The code after it runs eagerly."""
 
 
 class Call(NamedTuple):
     position: int
-    what: Signature | Input | Barrier
+    what: Signature | Input | GraphBreak
     operands: tuple[int, ...]
     results: range
 
@@ -46,28 +46,30 @@ class Call(NamedTuple):
 class Tape:
     """Each tensor on it has a slot, and they are numbered in the order of their making."""
 
-    entries: list[Signature | Input | Barrier] = field(default_factory=list)
+    entries: list[Signature | Input | GraphBreak] = field(default_factory=list)
     structure: list[tuple[Any, tuple[int, ...]]] = field(default_factory=list)
-    """Each entry's form and operands. Tapes of one structure share a plan."""
+    """This has each entry's form and operands. Tapes of one structure share a plan."""
     metas: list[Meta] = field(default_factory=list)
     roots: list[int] = field(default_factory=list)
-    """For each slot, that of the tensor whose memory it is a view of, or its own."""
+    """For each slot, this has the slot of the tensor that owns its memory."""
     inputs: dict[int, Tensor] = field(default_factory=dict)
-    barriers: list[Barrier] = field(default_factory=list)
+    breaks: list[GraphBreak] = field(default_factory=list)
     """These are the ones from `start` on."""
     start: int = 0
     """All that came before this position belongs to backward passes that are over."""
     calls_made: int = 0
     backward_starts: int = sys.maxsize
     rewrites: int = 0
-    """How often an input has been replaced by a copy."""
+    """This counts the times that an input has been replaced by a copy."""
     ended: bool = False
     eager_sizes: list[tuple[int, ...]] = field(default_factory=list)
     """These are the shapes that the calls after a fallback have read."""
     _firsts: list[int] = field(default_factory=list)
 
-    def add(self, what: Signature | Input | Barrier, form: Any, operands: tuple[int, ...]) -> None:
-        """Its results are the slots that are made next."""
+    def add(
+        self, what: Signature | Input | GraphBreak, form: Any, operands: tuple[int, ...]
+    ) -> None:
+        """Add an entry, whose results are the slots that are made next."""
         self.entries.append(what)
         self.structure.append((form, operands))
         self._firsts.append(len(self.metas))
@@ -84,24 +86,24 @@ class Tape:
         self.inputs[len(self.metas)] = tensor
         return self.new_slot(meta)
 
-    def add_barrier(self, barrier: Barrier, slots: Sequence[int]) -> None:
-        self.add(barrier, Barrier, tuple(slots))
-        self.barriers.append(barrier)
+    def add_break(self, pause: GraphBreak, slots: Sequence[int]) -> None:
+        self.add(pause, GraphBreak, tuple(slots))
+        self.breaks.append(pause)
 
     def reopen(self) -> None:
         """Take its end off, if it has one."""
         if self.ended:
-            for entries in (self.entries, self.structure, self._firsts, self.barriers):
+            for entries in (self.entries, self.structure, self._firsts, self.breaks):
                 entries.pop()
         self.ended = False
 
     def go_on(self) -> None:
-        """Its end has been computed, and the step may have another backward pass."""
-        self.start, self.barriers, self.ended = len(self.entries), [], False
+        """Go on after its end has been computed, since the step may have another backward pass."""
+        self.start, self.breaks, self.ended = len(self.entries), [], False
 
     @property
     def wanted(self) -> tuple[int, ...]:
-        """The slots that the latest barrier waits for."""
+        """Return the slots that the latest graph break waits for."""
         return self.structure[-1][1]
 
     def operators(self, end: int | None = None) -> tuple[Any, ...]:
@@ -114,7 +116,7 @@ class Tape:
             yield Call(position, what, self.structure[position][1], results)
 
     def needed_for(self, slots: Sequence[int]) -> list[Call]:
-        """The inputs and operators that those slots' present numbers depend on."""
+        """Return the inputs and operators that those slots' present values depend on."""
         roots, calls = self.roots, []
         memories = {roots[slot] for slot in slots}
         for call in reversed(list(self.calls())):

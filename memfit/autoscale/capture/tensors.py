@@ -12,11 +12,11 @@ from memfit.autoscale.capture.journal import Journal
 from memfit.autoscale.capture.meter import Meter
 from memfit.autoscale.capture.shadow import Filler, Memory, Meta, Ref, Shadow, meta_of, plain
 from memfit.autoscale.capture.signature import users_place
-from memfit.autoscale.capture.tape import Barrier, Role, Tape
+from memfit.autoscale.capture.tape import GraphBreak, Role, Tape
 from memfit.autoscale.device import torch_private as private
 
 Compute = Callable[[Tape, Meter], list[Tensor]]
-"""Gives what the tape's latest barrier waits for, each in memory of its own."""
+"""It returns what the tape's latest graph break waits for, each in memory of its own."""
 
 
 class Tensors:
@@ -30,9 +30,9 @@ class Tensors:
         self._filler, self._meter, self._compute = filler, meter, compute
         self._shadows: list[weakref.ref[Shadow]] = []
         self._inputs: dict[int, dict[Any, Memory]] = defaultdict(dict)
-        """The real tensors that shadows and recorded calls refer to, by storage and its part."""
+        """These are the real tensors that the tape refers to, by storage and place in it."""
         self._slots: dict[int, list[int]] = defaultdict(list)
-        """Of the tape's inputs, by storage."""
+        """These are the slots of the tape's inputs, by storage."""
         self.entered: list[Tensor] = []
         """These are the real tensors that became inputs, as the user's code has them."""
         self.steady: set[int] = set()
@@ -60,11 +60,11 @@ class Tensors:
         return shadows
 
     def pending(self) -> list[Memory]:
-        """What the shadows that are alive wait for."""
+        """Return the memories that the living shadows wait for."""
         return list(dict.fromkeys(s.ref.memory for s in self.alive() if s.ref))
 
     def sharing(self, tensor: Tensor) -> Iterable[Memory]:
-        """The tape's inputs that lie in a real tensor's storage."""
+        """Return the tape's inputs that lie in a real tensor's storage."""
         memories = self._inputs.get(private.storage_key(tensor))
         return memories.values() if memories else ()
 
@@ -118,7 +118,7 @@ class Tensors:
         computed = [memory for memory in wanted if memory.written or not is_at_hand(memory)]
         results = []
         if computed or stops or ends:
-            self.add_barrier([memory.slot for memory in computed], cause, stops)
+            self.add_break([memory.slot for memory in computed], cause, stops)
             self.tape.ended = ends
             results = self._compute(self.tape, self._meter)
             if ends:
@@ -140,15 +140,15 @@ class Tensors:
             if shadow.ref and shadow.ref.memory.filled:
                 shadow.fill(shadow.ref.real())
 
-    def add_barrier(self, slots: list[int], cause: str | None = None, stops: bool = False) -> None:
+    def add_break(self, slots: list[int], cause: str | None = None, stops: bool = False) -> None:
         tape, meter = self.tape, self._meter
         handed = sum(tape.metas[slot].value.nbytes for slot in slots)
         peak = max(meter.real_peak, meter.real)
-        tape.add_barrier(Barrier(cause, users_place(), handed, meter.real, peak, stops), slots)
+        tape.add_break(GraphBreak(cause, users_place(), handed, meter.real, peak, stops), slots)
         meter.real_peak = meter.real + handed
 
     def before_writing(self, tensor: Tensor) -> None:
-        """The tape keeps the old numbers, and the shadows that are views of it become real."""
+        """The tape keeps the old values, and the shadows that are views of it become real."""
         self.fill(self.sharing(tensor))
         for slot in self._slots.pop(private.storage_key(tensor), ()):
             self.tape.inputs[slot] = strided_copy(self.tape.inputs[slot])
@@ -192,7 +192,7 @@ def is_at_hand(memory: Memory) -> bool:
 
 
 def strided_copy(tensor: Tensor) -> Tensor:
-    """With the same strides, whatever gaps or repeats they leave."""
+    """Return a copy with the same strides, whatever gaps or repeats they leave."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     extent = 1 + sum((size - 1) * stride for size, stride in axes) if tensor.numel() else 0
     return meta_of(tensor).view_of(torch.as_strided(tensor, (extent,), (1,)).clone())

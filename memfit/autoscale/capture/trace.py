@@ -8,7 +8,7 @@ import torch
 from memfit.autoscale.capture.aliases import Aliases
 from memfit.autoscale.capture.effects import add_draw
 from memfit.autoscale.capture.signature import Signature
-from memfit.autoscale.capture.tape import Barrier, Call, Input, Tape
+from memfit.autoscale.capture.tape import GraphBreak, Call, Input, Tape
 from memfit.autoscale.ir.graph import Graph, Number, Value
 from memfit.autoscale.ops.allocation import handed_over, overwritten
 from memfit.autoscale.ops.spec import spec_of
@@ -24,10 +24,10 @@ class Trace:
     slots: dict[Value, int] = field(default_factory=dict)
     """Where on the tape each of the graph's inputs and captured values is."""
     numbers: list[tuple[Number, int, str]] = field(default_factory=list)
-    """Each with its call's position on the tape, and its argument's name."""
+    """Each scalar argument comes with its call's position on the tape, and its name."""
 
     def take_numbers(self, tape: Tape) -> None:
-        """As far as the tape has got."""
+        """Take the scalar arguments from the calls that this tape has made so far."""
         entries = tape.entries
         for number, position, name in self.numbers:
             if position < len(entries):
@@ -35,14 +35,14 @@ class Trace:
 
 
 def whole_trace(tape: Tape, workspaces: Sequence[int]) -> Trace:
-    """Of a finished tape. `workspaces` are what the user's code needs at each barrier."""
+    """Trace a finished tape. `workspaces` are the bytes that eager code needs at each break."""
     calls = list(tape.calls())[:-1]
-    calls = [c for c in calls if c.position >= tape.start or not isinstance(c.what, Barrier)]
+    calls = [c for c in calls if c.position >= tape.start or not isinstance(c.what, GraphBreak)]
     return _Tracer(tape, workspaces).trace(calls, tape.wanted)
 
 
 def partial_trace(tape: Tape, slots: Sequence[int]) -> Trace:
-    """Computes those slots from the tape's inputs, without stopping at a barrier."""
+    """Computes those slots from the tape's inputs, without stopping at a graph break."""
     return _Tracer(tape, ()).trace(tape.needed_for(slots), slots)
 
 
@@ -59,8 +59,8 @@ class _Tracer:
             first = len(graph.nodes)
             if isinstance(call.what, Input):
                 self._input(call.what, call.results[0])
-            elif isinstance(call.what, Barrier):
-                self._barrier(call.operands)
+            elif isinstance(call.what, GraphBreak):
+                self._break(call.operands)
             else:
                 self._call(call.what, call)
                 for node in graph.nodes[first:]:
@@ -77,7 +77,7 @@ class _Tracer:
         self._trace.slots[value] = slot
         self._aliases.define(slot, value)
 
-    def _barrier(self, slots: Sequence[int]) -> None:
+    def _break(self, slots: Sequence[int]) -> None:
         """The user's code gets copies, which it may change."""
         graph, copies = self._graph, []
         for slot in slots:

@@ -11,7 +11,7 @@ class Watch:
     """Adds up the bytes that the forward pass's calls return, which costs a microsecond each."""
 
     earlier: list[int] = field(default_factory=list)
-    """The running totals of the step that fitted."""
+    """These are the running totals of the step that fitted."""
     peak: int = 0
     """That step's tensors took at most so many bytes."""
     allowance: float = 0

@@ -28,7 +28,7 @@ class Accelerator:
         self.device, self.memory = memory.device, memory
         self.allocator = _allocator_of(memory)
         self._measured: dict[torch.dtype, tuple[int, Hardware]] = {}
-        """For each dtype, the room that the measurement had, and its result."""
+        """For each dtype, this has the room that the measurement had, and its result."""
         self.total = memory.free_and_total()[1]
 
     @property
@@ -37,7 +37,7 @@ class Accelerator:
 
     @property
     def available(self) -> int:
-        """The most that this process could have now, with what it has."""
+        """Return the most bytes that this process could have now, with those that it has."""
         free, context = self._free_and_context()
         return free + self.memory.reserved() + context
 

@@ -43,7 +43,7 @@ class Budget:
         return {"bytes": f"{self.amount:.0f}", "%": f"{self.amount}%"}.get(self.unit, self.unit)
 
     def in_bytes(self, accelerator: Accelerator | None, held: int) -> int | None:
-        """Of the GPU, or else of the host, where `held` is what it covers and is there already.
+        """Return it for the GPU, or else for the host, where `held` bytes are in use already.
 
         None for "min".
         """

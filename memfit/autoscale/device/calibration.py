@@ -24,7 +24,7 @@ _LEAST_STREAMED_BYTES = 1 << 25
 _COPIED_BYTES = 1 << 23
 _CHANNELS, _MOST_SIDE = 64, 128
 _IN_A_PROGRAM = 2
-"""Against a bare call: a program also finds its operands, and keeps or frees its results."""
+"""A program's call costs so many bare ones, as it also finds operands and frees results."""
 _MOST_WORKSPACE = 2.0
 """cuDNN takes more only where it is there to take, and else picks another algorithm."""
 
@@ -56,12 +56,12 @@ def calibrate(
 
 
 def _rounded(rate: float) -> float:
-    """To half an octave, so that noise seldom gives the same GPU another plan."""
+    """Round to half an octave, so that noise seldom gives the same GPU another plan."""
     return math.pow(2, round(2 * math.log2(rate)) / 2)
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    """For one call, among so many in a row that waiting for the last one does not count."""
+    """Time one call, among so many in a row that waiting for the last does not count."""
     call()
     synchronize(device)
     count = 1

@@ -16,7 +16,7 @@ _INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
 
 @dataclass(frozen=True, kw_only=True)
 class Allocator:
-    """How far its reserve exceeds the live tensors."""
+    """Says how far an allocator's reserve exceeds the live tensors."""
 
     factor: float
     gaps: float = 0.0
@@ -49,30 +49,30 @@ class Hardware:
     offload_bytes_per_second: float
     call_seconds: float
     heavy_call_seconds: float
-    """For a convolution or a matrix product, which needs a large micro-batch to fill the device."""
+    """A convolution or a matrix product takes this long, however small its micro-batch is."""
     context_bytes: int
-    """The driver's context, and library state."""
+    """The driver's context and the libraries' state take so many bytes."""
     convolution_bytes: int
-    """The kernels that are generated and cached for each distinct convolution."""
+    """Each distinct convolution's generated kernels take so many bytes."""
     allocator: Allocator
     banded_convolution_bytes: int = 0
-    """The further kernels for each run of a convolution in bands, whose heights differ."""
+    """Each run of a convolution in bands, whose heights differ, takes so many more."""
     channels_last_below: float = 0.0
-    """The FLOPs for each byte of their maps below which convolutions gain from channels-last.
+    """Convolutions gain from channels-last below so many FLOPs for each byte of their maps.
 
     It is 0 unless the layout has been measured to be faster, and checked to be right.
     """
     channels_last_pixels: float = math.inf
-    """The most in one sample's largest map with which they still gain."""
+    """They still gain with so many pixels in one sample's largest map."""
     overlaps_offload: bool = False
-    """Whether a piece is copied to the store while the work goes on."""
+    """This says whether a piece is copied to the store while the work goes on."""
     pinnable_bytes: float = math.inf
     """So much can be offloaded at the full rate. The rest goes to pageable memory."""
     pageable_bytes_per_second: float = math.inf
     convolution_workspace: float = 1.0
-    """A GPU's, in units of a convolution's input and output."""
+    """This is a GPU's workspace, in units of a convolution's input and output."""
     call_weight: float = 1.0
-    """How many times its time the search counts a call.
+    """The search counts a call at so many times its time.
 
     Of plans that take nearly the same time, it so prefers the one that asks least of the host.
     """
@@ -120,4 +120,4 @@ GPU = Hardware(
     overlaps_offload=True,
     call_weight=3,
 )
-"""An entry-level GPU, from data sheets and reports, for estimates. A real one is measured."""
+"""Estimates use this entry-level GPU, from data sheets and reports. A real one is measured."""

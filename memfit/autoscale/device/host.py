@@ -50,7 +50,7 @@ def _machine_memory() -> tuple[int, int]:
 
 
 def read_counter(path: str, key: str) -> int:
-    """In bytes, from one of the kernel's files of `key: number [kB]` lines."""
+    """Return a count of bytes from one of the kernel's files of `key: number [kB]` lines."""
     for line in Path(path).read_text().splitlines():
         name, *rest = line.replace(":", " ").split()
         if name == key:

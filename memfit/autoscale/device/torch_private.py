@@ -68,14 +68,14 @@ def is_operator(target: Any) -> bool:
 
 
 def named_arguments(op: OpOverload, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """All of an operator call's arguments by name, defaults included."""
+    """Return all of an operator call's arguments by name, defaults included."""
     parameters = op._schema.arguments
     given = {p.name: arg for p, arg in zip(parameters, args, strict=False)} | kwargs
     return {p.name: given.get(p.name, p.default_value) for p in parameters}
 
 
 def positional(op: OpOverload, named: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inverse of `named_arguments`, in the form that dispatch modes expect."""
+    """Undo `named_arguments`, giving the form that dispatch modes expect."""
     parameters = op._schema.arguments
     args = [named[p.name] for p in parameters if not p.kwarg_only]
     return args, {p.name: named[p.name] for p in parameters if p.kwarg_only}
@@ -99,7 +99,7 @@ def _signature(op: OpOverload) -> list[tuple[str, str]]:
 
 
 def is_sized_by(op: OpOverload, name: str) -> bool:
-    """Whether that argument is an index or a size, and not a number to compute with."""
+    """Say whether that argument is an index or a size, and not a number to compute with."""
     return any(p.name == name and "int" in str(p.type) for p in op._schema.arguments)
 
 
@@ -165,7 +165,7 @@ def alive(references: Iterable[Callable[[], T | None]]) -> list[T]:
 
 
 def swap(first: Tensor, second: Tensor) -> None:
-    """As `torch.utils.swap_tensors`, which refuses a tensor that has views or weak references."""
+    """Swap two tensors. `torch.utils.swap_tensors` refuses those with views or weak references."""
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
 
@@ -315,7 +315,7 @@ def creation_order(node: Any) -> int:
 
 
 def own_parameters(module: nn.Module) -> Iterator[Tensor]:
-    """As `parameters(recurse=False)`, several times as fast."""
+    """Do what `parameters(recurse=False)` does, several times as fast."""
     return (weight for _, weight in module._parameters.items() if weight is not None)
 
 
@@ -368,7 +368,7 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def for_each(name: str, tensors: list[Tensor], *others: Any) -> list[Tensor]:
-    """An elementwise operator on many tensors, for which a GPU launches one kernel or a few."""
+    """Apply an elementwise operator to many tensors, with one kernel or a few on a GPU."""
     return list(getattr(torch, f"_foreach_{name}")(tensors, *others))
 
 
@@ -386,7 +386,7 @@ def unscale_and_check(tensors: list[Tensor], scale: float) -> Tensor:
 
 
 def configure_allocator(settings: str) -> None:
-    """As `PYTORCH_CUDA_ALLOC_CONF` does at start-up."""
+    """Set the allocator's options, as `PYTORCH_CUDA_ALLOC_CONF` does at start-up."""
     newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     (newer or torch.cuda.memory._set_allocator_settings)(settings)
 
@@ -395,19 +395,19 @@ def configure_allocator(settings: str) -> None:
 
 
 def packed_by(node: Any) -> list[Any]:
-    """What the hooks made of the tensors that an autograd node has saved."""
+    """Return what the hooks made of the tensors that an autograd node has saved."""
     found = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     return [saved.data for saved in tree_leaves(found)]
 
 
 def expected_gradients(node: Any) -> list[tuple[list[int], torch.dtype, torch.device]]:
-    """What an autograd node takes, for each result of its forward call."""
+    """Return what an autograd node takes, for each result of its forward call."""
     return [(meta.shape, meta.dtype, meta.device) for meta in node._input_metadata]
 
 
 @contextmanager
 def kernels_overridden(key: str, **kernels: Callable[..., Any]) -> Iterator[None]:
-    """In the dispatcher, so that calls from inside torch's own functions are caught too."""
+    """Replace kernels in the dispatcher, so that torch's own functions get them too."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):
             for name, kernel in kernels.items():
@@ -417,7 +417,7 @@ def kernels_overridden(key: str, **kernels: Callable[..., Any]) -> Iterator[None
 
 @contextmanager
 def answering(owner: Any, name: str, answer: Any) -> Iterator[None]:
-    """With one of torch's functions replaced by a constant."""
+    """Have one of torch's functions return a constant inside the block."""
     function = getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: answer)
     try:

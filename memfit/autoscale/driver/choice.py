@@ -22,17 +22,17 @@ _AUTOCAST_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 @dataclass(frozen=True)
 class RealBytes:
-    """What the code that runs as it is takes, beside the program."""
+    """Describes the memory that eager code takes beside the program."""
 
     held: int = 0
     """The most while the program runs."""
     peaks: tuple[int, ...] = ()
-    """Before each barrier."""
+    """These are its peaks before each graph break."""
 
     @classmethod
     def of(cls, tape: Tape) -> "RealBytes":
-        held = max(barrier.held_bytes for barrier in tape.barriers)
-        return cls(held, tuple(barrier.peak_bytes for barrier in tape.barriers))
+        held = max(pause.held_bytes for pause in tape.breaks)
+        return cls(held, tuple(pause.peak_bytes for pause in tape.breaks))
 
     @classmethod
     def largest(cls, several: list["RealBytes"]) -> "RealBytes":
@@ -40,7 +40,7 @@ class RealBytes:
         return cls(max(each.held for each in several), tuple(map(max, peaks)))
 
     def beyond(self, room: "RealBytes") -> int:
-        """By how much a plan's peak could rise, if it has only that room."""
+        """Return by how much a plan's peak could rise, if it has only that room."""
         peaks = zip((self.held, *self.peaks), (room.held, *room.peaks), strict=True)
         return max(0, *(needed - given for needed, given in peaks))
 
@@ -53,13 +53,13 @@ class Choice:
     route: Route
     plan: Plan
     resident: int
-    """The part of the plan's peak that was on the device before the step."""
+    """This part of the plan's peak was on the device before the step."""
     context: int
-    """The part that the driver and the libraries take."""
+    """The driver and the libraries take this part."""
     real: RealBytes = RealBytes()
-    """What the plan has room for."""
+    """The plan has room for this."""
     stored_bytes: int = 0
-    """The most that is offloaded at one time."""
+    """At most so many bytes are offloaded at one time."""
     smallest: bool = False
     explanation: list[str] = field(default_factory=list)
 
@@ -72,7 +72,7 @@ class Choice:
 class Request:
     step: Step
     batch: int
-    """Of all the processes together."""
+    """This counts the samples of all the processes together."""
     options: Options
     memory: MemoryLimit
     explain: bool = False
@@ -84,7 +84,7 @@ class Request:
 
     @property
     def local_batch(self) -> int:
-        """The most samples that one process has."""
+        """Return the most samples that one process has."""
         return max(self.step.shard.counts) if self.step.shard else self.batch
 
     def choice(self, route: Route, peak: int, plain_peak: int, **details: Any) -> Choice:

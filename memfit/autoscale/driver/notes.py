@@ -9,17 +9,15 @@ from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.plan import format_bytes
 
 
-def barrier_notes(tape: Tape) -> Iterator[str]:
+def break_notes(tape: Tape) -> Iterator[str]:
     costs: dict[tuple[bool, str, str], int] = {}
-    for barrier, following in pairwise(tape.barriers):
-        if barrier.cause:
-            key = barrier.stops, barrier.place, barrier.cause
-            cost = following.peak_bytes if barrier.stops else barrier.handed_bytes
+    for pause, following in pairwise(tape.breaks):
+        if pause.cause:
+            key = pause.stops, pause.place, pause.cause
+            cost = following.peak_bytes if pause.stops else pause.handed_bytes
             costs[key] = max(cost, costs.get(key, 0))
     for (stops, place, cause), cost in costs.items():
-        what = (
-            f"the code from {place} on runs as it is" if stops else f"{place} needs whole tensors"
-        )
+        what = f"the code from {place} on runs eagerly" if stops else f"{place} needs whole tensors"
         yield f"{what}, which takes {format_bytes(cost)}: {cause}"
 
 

@@ -145,9 +145,9 @@ class OpenStep:
             if not run.recorder.is_on:
                 private.remove_modes(run.interception)
         with private.no_torch_function():
-            for node in (tensor.grad_fn for tensor in tensors_in(output)):
-                if node is not None:
-                    node.metadata[_Token] = token
+            nodes: list[Any] = [tensor.grad_fn for tensor in tensors_in(output)]
+        for node in filter(None, nodes):
+            node.metadata[_Token] = token
         return output
 
     def _after_a_call(self, output: Any) -> Any:

@@ -12,7 +12,7 @@ from memfit.autoscale.capture.trace import Trace, partial_trace, whole_trace
 from memfit.autoscale.driver.agreement import agreed, require_same_tensors
 from memfit.autoscale.driver.choice import Choice, RealBytes, Request
 from memfit.autoscale.driver.compiler import Compiled, compile_graph
-from memfit.autoscale.driver.notes import barrier_notes, pageable_notes, unsplit_notes
+from memfit.autoscale.driver.notes import break_notes, pageable_notes, unsplit_notes
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.ir.printer import Printer
@@ -24,7 +24,7 @@ _ONE_AT_A_TIME = Options(micro_batch=1, checkpointing=False, offload=False)
 
 
 def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
-    """For a finished tape, the fastest route that fits, or else the smallest."""
+    """Return the fastest route for a finished tape that fits, or else the smallest."""
     too_large = []
     for choice in _choices(request, tape, meter, real):
         if request.memory.fits(choice.plan.peak_bytes):
@@ -34,7 +34,7 @@ def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choic
 
 
 def compute_once(request: Request, tape: Tape, meter: Meter, slots: Sequence[int]) -> list[Tensor]:
-    """Without knowing what the step does next, and so keeping nothing for it."""
+    """Compute those slots without knowing what the step does next, and keep nothing."""
     step, limit = request.step, request.memory.for_tensors(len(meter.convolutions))
     if limit is not None:
         limit -= agreed(step.shard, "the bytes held", meter.real, max)
@@ -50,13 +50,13 @@ def compute_once(request: Request, tape: Tape, meter: Meter, slots: Sequence[int
 
 
 def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Iterator[Choice]:
-    """From fast to small: plain, staged, and last the inexact ones."""
+    """Yield the routes from fast to small: plain, staged, and last the inexact ones."""
     step, fraction = request.step, request.local_batch / request.batch
     plain = request.memory.peak(meter.plain_peak * fraction, len(meter.convolutions))
     if step.shard:
         require_same_tensors(step.shard, tape)
     if request.may_run_whole:
-        notes = () if request.memory.fits(plain) else tuple(barrier_notes(tape))
+        notes = () if request.memory.fits(plain) else tuple(break_notes(tape))
         choice = request.choice(EagerRoute(), plain, plain, notes=notes)
         if request.explain:
             graph = Printer(partial_trace(tape, tape.wanted).graph).graph()
@@ -64,11 +64,11 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
             choice.explanation = ["Graph:", *graph, schedule]
         yield choice
 
-    # At a barrier the program counts what it hands over, and throughout it leaves `held` alone.
-    pauses = zip(tape.barriers, real.peaks[1:], strict=False)
+    # At a break the program counts what it hands over, and throughout it leaves `held` alone.
+    pauses = zip(tape.breaks, real.peaks[1:], strict=False)
     trace = whole_trace(tape, [max(0, peak - real.held - b.handed_bytes) for b, peak in pauses])
     yield _staged(request, tape, trace, meter, real, plain)
-    if not request.options.exact and any(barrier.cause for barrier in tape.barriers):
+    if not request.options.exact and any(pause.cause for pause in tape.breaks):
         yield from _accumulating(request, tape, meter, plain)
 
 
@@ -104,7 +104,7 @@ def _staged(
         offloaded_bytes=schedule.offloaded_bytes + meter.offloaded,
         relative_time=round(compiled.relative_time, 2),
         notes=(
-            *barrier_notes(tape),
+            *break_notes(tape),
             *unsplit_notes(compiled.program.partition),
             *pageable_notes(schedule.stored_bytes, memory.hardware),
         ),
@@ -133,5 +133,5 @@ def _accumulating(request: Request, tape: Tape, meter: Meter, plain: int) -> Ite
             plain,
             micro_batch=size,
             exact=False,
-            notes=(note, *barrier_notes(tape)),
+            notes=(note, *break_notes(tape)),
         )

@@ -34,12 +34,12 @@ _MOST_KINDS = 8
 _SHRINK = 0.75
 _SLACK_BYTES = 1 << 16
 _MARGIN, _MARGIN_AFTER_GROWTH = 1.05, 1.25
-"""For the code that runs as it is, whose sizes may depend on the batch."""
+"""Eager code gets this much room, since its sizes may depend on the batch."""
 
 
 @dataclass
 class Entry:
-    """For one kind of step, and one size of its inputs."""
+    """Holds what is known of one kind of step, at one size of its inputs."""
 
     tapes: KnownTapes
     memory: MemoryLimit | None = None
@@ -50,12 +50,12 @@ class Entry:
     plain_bytes: int = 0
     """These two describe the latest recorded step, for a `Watch` to compare others with."""
     written: list[Tensor] = field(default_factory=list)
-    """What an eager step writes to, beside its buffers and its batch."""
+    """An eager step writes to these, beside its buffers and its batch."""
     writes_to_batch: bool = False
     ceiling: int | None = None
-    """A lower budget, learnt from running out of memory."""
+    """This is a lower budget, learnt from running out of memory."""
     cap: int = 0
-    """On a GPU, the most that the step may take: the budget, or else what was free."""
+    """On a GPU the step may take this much: the budget, or else what was free."""
     overdrawn: bool = False
     """A step ran out of the budget before it had a plan, and may take what is free to get one."""
 
@@ -64,7 +64,7 @@ class Entry:
         return self.choice is not None and self.choice.is_eager
 
     def shrink(self) -> None:
-        """After running out of memory."""
+        """Lower the budget after running out of memory."""
         self.overdrawn = self.choice is None
         if self.choice:
             fixed = self.choice.resident + self.choice.context
@@ -232,7 +232,7 @@ def _common_hardware(each: list[Hardware]) -> Hardware:
 
 
 def _recent(table: OrderedDict[Any, Any], key: Hashable, make: Any, most: int) -> Any:
-    """The item for `key`, made if need be. Those used longest ago go."""
+    """Return the item for `key`, made if need be. Those used longest ago go."""
     if key not in table:
         table[key] = make()
     table.move_to_end(key)

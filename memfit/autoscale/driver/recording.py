@@ -17,7 +17,7 @@ from memfit.autoscale.driver.agreement import require_same_calls
 from memfit.autoscale.driver.choice import Choice, Request
 from memfit.autoscale.driver.pipeline import compute_once
 from memfit.autoscale.driver.plan_cache import Entry, PlanCache
-from memfit.autoscale.errors import NoNumbersError
+from memfit.autoscale.errors import NoValuesError
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.runtime.saved_tensors import Offloader
 from memfit.autoscale.runtime.staged import StagedRoute
@@ -112,7 +112,7 @@ class Recording:
         self.run.drop_results()
         if self.run.tensors.pending():
             gc.collect()
-        limit = self.entry.memory and self.entry.memory.for_tensors(0)
+        limit = self.entry.memory.for_tensors(0) if self.entry.memory else None
         most = math.inf if limit is None else limit / 2
         with suppress(Exception), torch.no_grad():  # The step's own error is the one to report.
             self.run.abandon(self._once, most if computing else -1)
@@ -120,7 +120,7 @@ class Recording:
     def _values(self, tape: Tape, meter: Meter) -> list[Tensor]:
         """This is the one way in which the recorder asks for values."""
         if not self._step.is_real:
-            raise NoNumbersError
+            raise NoValuesError
         if tape.ended and not tape.wanted:
             return []
 
@@ -157,7 +157,7 @@ class Recording:
             self.stop()
             self._running, self._results = choice, choice.route.run(tape)
             self._rewrites = tape.rewrites
-        for _ in range(len(tape.barriers) - self._breaks_passed - 1):
+        for _ in range(len(tape.breaks) - self._breaks_passed - 1):
             next(self._results)
-        self._breaks_passed = len(tape.barriers)
+        self._breaks_passed = len(tape.breaks)
         return next(self._results)

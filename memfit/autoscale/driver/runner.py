@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 _TRIES_OF_THE_SMALLEST_PLAN = 3
 _RAISE = 1.25
-"""By how much to raise a budget that proved too small for a plan that should have fitted."""
+"""The advice is to raise the budget by this factor, if a plan that should have fitted did not."""
 
 
 class Runner:

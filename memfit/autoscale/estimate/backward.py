@@ -50,7 +50,7 @@ def python_backward(loss: Tensor, seed: Tensor) -> None:
 
 
 def _readers(roots: list[Any]) -> Counter[Any]:
-    """How many gradients each node is sent."""
+    """Count how many gradients each node is sent."""
     counts, pending = Counter(roots), list(set(roots))
     while pending:
         for parent, _ in pending.pop().next_functions:

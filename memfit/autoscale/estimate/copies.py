@@ -13,7 +13,7 @@ from memfit.autoscale.state.batch import map_tensors
 T = TypeVar("T")
 
 _SPREAD = 0.02
-"""Of the random weights that stand in for those on the meta device."""
+"""This is the spread of the random weights that stand in for those on the meta device."""
 
 
 def held_by(roots: Any) -> list[Tensor]:

@@ -37,7 +37,7 @@ class CudaCasts(TorchFunctionMode):
 
 @contextmanager
 def cuda_kernels(device_type: str) -> Iterator[None]:
-    """For shadows of that device type. Real ones go on as before."""
+    """Have shadows of that device type pick CUDA's kernels. Real tensors go on as before."""
     key = f"Autograd{device_type.upper()}"
     with private.kernels_overridden(key, scaled_dot_product_attention=_attention, dropout=_dropout):
         yield
@@ -64,7 +64,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """As on a GPU of compute capability 8, within what `sdpa_kernel` allows."""
+    """Pick as a GPU of compute capability 8 does, within what `sdpa_kernel` allows."""
     operands, options = (query, key, value), (dropout_p, is_causal)
     if not _is_recorded(query):
         usual = aten.scaled_dot_product_attention.default

@@ -16,7 +16,7 @@ from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.hardware import GPU, Hardware
 from memfit.autoscale.driver.choice import Choice
 from memfit.autoscale.driver.runner import Runner
-from memfit.autoscale.errors import NoNumbersError
+from memfit.autoscale.errors import NoValuesError
 from memfit.autoscale.estimate import copies, fake_gpu
 from memfit.autoscale.estimate.backward import python_backward
 from memfit.autoscale.estimate.dispatch import CudaCasts, cuda_kernels
@@ -98,7 +98,7 @@ class CudaEstimator(Autoscaler):
             given.update(model=modules[0], loss_fn=modules[1], device=device)
             return Autoscaler._plan(self, runner, kind(**given), inputs, targets)
 
-        with suppress(NoNumbersError, *private.VALUE_DEPENDENCE):
+        with suppress(NoValuesError, *private.VALUE_DEPENDENCE):
             if fake_gpu.is_possible():
                 with fake_gpu.inserted() as mode, cuda_kernels("cuda"):
                     fakes = copies.faked(roots, mode, fake_gpu.DEVICE)

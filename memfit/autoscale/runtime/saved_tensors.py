@@ -1,4 +1,4 @@
-"""Offload of what autograd saves, for the code that runs as it is."""
+"""Offload of what autograd saves, for the code that runs eagerly."""
 
 import weakref
 from typing import Any

@@ -30,7 +30,7 @@ class StagedRoute:
         self._is_input = [program.partition.root_of(v).node is None for v in graph.outputs]
 
     def run(self, tape: Tape) -> Iterator[list[Tensor]]:
-        """Yields what each barrier waits for. The tape may grow in between."""
+        """Yield what each graph break waits for. The tape may grow in between."""
         return self.run_on(tape, tape.inputs)
 
     def run_on(self, tape: Tape, inputs: dict[int, Tensor]) -> Iterator[list[Tensor]]:

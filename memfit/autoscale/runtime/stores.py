@@ -26,7 +26,7 @@ _SLAB_BYTES = 1 << 26
 """Torch rounds a pinned block up to a power of two, and reuses it only for that size."""
 
 _pinned: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
-"""The slabs of all the stores in this process."""
+"""These are the slabs of all the stores in this process."""
 
 Spans = list[tuple[int, int]]
 """Offsets and sizes in a region, which together make up one contiguous tensor."""
@@ -90,7 +90,7 @@ class _Extent:
 
 
 class FileStore(Store):
-    """One file in the temporary folder. It has no name there, so it dies with the process."""
+    """Keeps values in one nameless file in the temporary folder, which dies with the process."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -108,7 +108,7 @@ class FileStore(Store):
             )
 
     def reserve(self, size: int) -> _Extent:
-        """In the first gap that is wide enough."""
+        """Reserve the first gap that is wide enough."""
         start = 0
         for other in sorted(self._regions, key=lambda each: each.start):
             if other.start - start >= size:
@@ -192,7 +192,7 @@ def _parts(region: _Region, offset: int, data: Tensor) -> Iterator[tuple[Tensor,
 
 
 class _PageableSlabs(list[Tensor]):
-    """Those that are free. They outlast a step, since fresh pages would have to be faulted in."""
+    """Holds free slabs. They outlast a step, since fresh pages would have to be faulted in."""
 
 
 _pageable: "weakref.WeakValueDictionary[torch.device, _PageableSlabs]" = (

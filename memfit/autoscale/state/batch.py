@@ -64,7 +64,7 @@ def _items(holder: Any) -> dict[Any, Any]:
 
 
 def _lists_images(part: Any) -> bool:
-    """As torchvision's detectors take them, or any tensors that have no first axis in common."""
+    """Say whether it lists images, as for a detector, or tensors that differ in length."""
     if type(part) is not list or not part:
         return False
     if not all(isinstance(item, Tensor) and item.ndim for item in part):
@@ -131,7 +131,7 @@ def samples(tree: Any, size: int, start: int, stop: int) -> Any:
 
 
 def sizes_of(inputs: Any) -> tuple[tuple[Any, ...], tuple[tuple[int, ...], ...]]:
-    """What kinds of tensors it holds, and their shapes. A list of images counts as its largest."""
+    """Return its tensors' kinds and shapes. A list of images counts as its largest."""
     kinds, shapes = [], []
     for tensors in map(tensors_in, _parts(inputs)):
         kinds.append((len(tensors), tensors[0].dtype, tensors[0].device, tensors[0].ndim))

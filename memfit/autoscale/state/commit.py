@@ -16,7 +16,7 @@ def _real_numbers(tensor: Tensor) -> Tensor:
 
 
 def _by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
-    """Those that could hold a NaN, in groups of one device and dtype."""
+    """Return the tensors that could hold a NaN, in groups of one device and dtype."""
     groups = defaultdict(list)
     for tensor in map(_real_numbers, tensors):
         if tensor.is_floating_point() and tensor.numel():
@@ -25,7 +25,7 @@ def _by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 
 def _finite(tensors: list[Tensor]) -> Tensor:
-    """A flag for each."""
+    """Return a flag for each tensor."""
     return torch.stack(private.norms(tensors, math.inf)).isfinite()
 
 
@@ -54,7 +54,7 @@ def _unscale(gradients: list[Tensor], scale: float) -> Tensor:
 
 
 def _read(numbers: list[Tensor]) -> list[float]:
-    """With one wait for each device."""
+    """Read the scalars, with one wait for each device."""
     places = defaultdict(list)
     for place, number in enumerate(numbers):
         places[number.device].append(place)
@@ -66,7 +66,7 @@ def _read(numbers: list[Tensor]) -> list[float]:
 
 
 def _own_gradients(outcome: Outcome) -> list[Tensor]:
-    """The outcome's gradients, each in memory of its own and laid out as its leaf is."""
+    """Return the gradients, each in memory of its own and laid out as its leaf is."""
     seen = set()
     for index, (leaf, gradient) in enumerate(outcome.gradients):
         if gradient.is_sparse:

@@ -24,7 +24,7 @@ def autocast_dtype(precision: str | None, device: torch.device) -> torch.dtype |
 
 @dataclass
 class LossScale:
-    """As large as fp16 gradients allow, so that few of them underflow."""
+    """Keeps the scale as large as fp16 gradients allow, so that few of them underflow."""
 
     value: float = 2.0**16
     clean_steps: int = 0
@@ -33,7 +33,7 @@ class LossScale:
     SMALLEST = 2.0**-8
 
     def lowered(self, attempt: int) -> float | None:
-        """The scale for a repeat of an overflowed step. It falls ever faster, then gives up."""
+        """Return the scale for a repeat after an overflow. It falls ever faster, then gives up."""
         factor = 2.0 ** (attempt * (attempt + 1) // 2)
         previous = 2.0 ** (attempt * (attempt - 1) // 2)
         if self.value / previous <= self.SMALLEST:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def state_of(device: torch.device) -> Tensor:
-    """Of torch's own generator for that device."""
+    """Return the state of torch's own generator for that device."""
     if device.type == "cpu":
         return torch.get_rng_state()
     state: Tensor = torch.get_device_module(device).get_rng_state(device)

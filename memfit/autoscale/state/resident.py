@@ -29,7 +29,7 @@ class ResidentBytes(NamedTuple):
 
 
 class _Appetite(NamedTuple):
-    """What an optimiser takes, in copies of the weights."""
+    """Says what an optimiser takes, in copies of the weights."""
 
     state: float
     temporaries: int

@@ -63,7 +63,7 @@ class Shard:
         return whole[self.start : self.start + self.count]
 
     def joined(self, tree: Any) -> Any:
-        """With the whole batch in place of each part."""
+        """Return the tree with the whole batch in place of each part."""
 
         def join(part: Tensor) -> Tensor:
             if not self.is_part(part):

@@ -30,7 +30,7 @@ class Contents:
 
 
 class Buffers:
-    """The buffers of some modules: which tensors they are, and their numbers."""
+    """Remembers which tensors some modules' buffers are, and their values."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._bindings = [
@@ -46,7 +46,7 @@ class Buffers:
         return [buffer for _, _, buffer in self._bindings]
 
     def then_and_now(self) -> list[tuple[Tensor, Tensor]]:
-        """For each buffer, the copy that was taken and the tensor that the module has now."""
+        """Return each buffer's copy, with the tensor that the module has now."""
         now = (table[name] if name in table else None for table, name, _ in self._bindings)  # noqa: SIM401
         pairs = zip(self._contents.copies, now, strict=True)
         return [(old, new) for old, new in pairs if new is not None]
@@ -61,7 +61,7 @@ class Buffers:
 
 
 class Attributes:
-    """The attributes of some objects, for code that is about to run without taking a step.
+    """Remembers some objects' attributes, for code that is about to run without taking a step.
 
     With `everything` they all come back, and so do the items of their lists, dicts and sets.
     Without it only numbers and tensors do, such as counters and memory banks, at far less cost.

@@ -25,7 +25,7 @@ LossFunction = Callable[[Any, Any], Any]
 class Step:
     model: nn.Module
     loss_fn: LossFunction | None
-    """None for a prediction."""
+    """This is None for a prediction."""
     device: torch.device
     autocast: torch.dtype | None
     float32_loss: bool
@@ -76,7 +76,7 @@ class Step:
             return self.model(**inputs) if isinstance(inputs, dict) else self.model(inputs)
 
     def predict(self, inputs: Any, home: torch.device) -> Any:
-        """The output, on the device that the inputs came from."""
+        """Return the output, on the device that the inputs came from."""
         return _moved(self.forward(inputs), home)
 
     def loss(self, output: Any, targets: Any) -> tuple[Tensor, dict[str, Any]]:
@@ -105,7 +105,7 @@ class Step:
 
 @dataclass
 class Outcome:
-    """A finished step that has not been committed yet."""
+    """Holds a finished step that has not been committed yet."""
 
     result: Any
     """The loss and extras, or a prediction."""
@@ -134,7 +134,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def own_loss(output: Any, targets: None) -> tuple[Tensor, dict[str, Any]]:
-    """The loss function of a model that returns its loss."""
+    """Find the loss in the output of a model that returns its own."""
     terms = dict(output) if isinstance(output, Mapping) else {}
     loss = terms.get("loss", getattr(output, "loss", output))
     loss = loss[0] if isinstance(loss, tuple) and loss else loss
