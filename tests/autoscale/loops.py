@@ -321,6 +321,13 @@ def with_a_compiled_loss(model, step):
     CompiledSquare.apply(model(batch(seed=step)[0])).mean().backward()
 
 
+def updating_with_a_retained_graph(model, step):
+    optimizer = torch.optim.Adam([model[1].weight, model[-1].weight], eps=0.1)
+    (loss := energy(model(batch(3, seed=step)[0]))).backward(retain_graph=True)
+    optimizer.step()
+    return loss
+
+
 def with_a_closure(model, step):
     optimizer = torch.optim.LBFGS([model[-1].weight], lr=0.1, max_iter=2)
     optimizer.step(lambda: (model.zero_grad(), usual(model, step))[1])
@@ -335,6 +342,7 @@ LOOPS = [
     *(reading_in_a_thread, with_backward_in_a_thread, copying_before_backward),
     *(failing_before_backward, with_its_own_teacher, validating_before_backward, in_reverse_order),
     *(keeping_a_graph_past_the_next_step, for_some_weights, from_given_gradients),
+    updating_with_a_retained_graph,
     *(calling_its_parts, under_a_checkpoint, in_forward_mode, with_each_samples_gradient),
     *(with_torch_func_in_the_loss, reshaping_a_view_in_place, with_a_closure, with_a_compiled_loss),
 ]

@@ -1,5 +1,6 @@
 """What the code reads may change between steps, wherever it is kept."""
 
+import copy
 import sys
 import types
 from functools import cache, partial
@@ -9,10 +10,18 @@ import pytest
 import torch
 from torch import nn
 
-from memfit import Autoscaler
+from memfit import Autoscaler, plan_of, wrap
+from tests import simulated
 from tests.autoscale.small import Apply, batch, net
-from tests.autoscale.worlds import count_plans
-from tests.parity import assert_fully_split, assert_parity, assert_same, cross_entropy, state_of
+from tests.autoscale.worlds import World, assert_same_world, count_plans
+from tests.parity import (
+    assert_fully_split,
+    assert_parity,
+    assert_same,
+    cross_entropy,
+    plain_step,
+    state_of,
+)
 
 WEIGHT = 1.0
 SETTINGS = types.SimpleNamespace(nested={"weight": 1.0})
@@ -267,3 +276,44 @@ def test_a_cached_function_is_not_left_holding_a_fake_tensor():
     assert_fully_split(auto.prepare(*batch()), 2)
     assert (type(ramp(12)), ramp.cache_info().misses) == (torch.Tensor, 1)
     assert ramp(12).sum() == pytest.approx(6)
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_a_step_that_fitted_keeps_to_the_budget_when_a_branch_is_switched_on(wraps, sim):
+    def branching(x, m):
+        return m.branch(x) if m.is_on else x
+
+    branch = [nn.Sequential(nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), nn.Tanh()) for _ in range(12)]
+    plain = net(Apply(branching, branch=nn.Sequential(*branch), is_on=False))
+    model, (inputs, masks) = copy.deepcopy(plain).to(sim), batch(16, side=32)
+    given = inputs.to(sim), masks.to(sim)
+    budget = int(1.5 * Autoscaler(model, cross_entropy).prepare(*given).peak_bytes)
+    auto = Autoscaler(model, cross_entropy, budget=budget)
+    step = (
+        partial(plain_step, wrap(model, budget=budget), cross_entropy) if wraps else auto.backward
+    )
+    simulated.reset_peak()
+    for is_on in (False, False, True, True):
+        plain[2].is_on = model[2].is_on = is_on
+        plain_step(plain, cross_entropy, inputs, masks), step(*given)
+        torch.testing.assert_close(model[0].weight.grad.cpu(), plain[0].weight.grad)
+    plan = plan_of(model) if wraps else auto.plan
+    assert simulated.counter("peak") <= budget < plan.plain_peak_bytes
+
+
+def test_one_target_with_other_strides_changes_no_later_step():
+    inputs, masks = batch()
+    turned = masks.transpose(1, 2).contiguous().transpose(1, 2)
+    world = partial(World, batch=lambda step: (inputs, turned if step == 1 else masks))
+    assert_fully_split(assert_same_world(lambda: world(net()), micro_batch=2).plan, 2)
+
+
+def test_a_fallback_for_changing_sizes_ends_when_they_settle():
+    def loss_fn(logits, boxes):
+        return (logits.mean((0, 2, 3)) - boxes).square().mean()
+
+    auto, notes = Autoscaler(net(), loss_fn, micro_batch=2), []
+    for count in (2, 3, 4, *[6] * 10):
+        auto.backward(batch()[0], torch.ones(count, 3))
+        notes.append(auto.plan.notes)
+    assert ("its sizes change" in notes[3][0], notes[-1]) == (True, ())

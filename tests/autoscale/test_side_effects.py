@@ -15,10 +15,17 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from memfit import Autoscaler
+from memfit import Autoscaler, wrap
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.worlds import ROUTES, World, assert_same_world
-from tests.parity import assert_fully_split, cross_entropy
+from tests.parity import (
+    assert_fully_split,
+    assert_parity,
+    assert_same,
+    cross_entropy,
+    plain_step,
+    state_of,
+)
 
 
 def counting(x, m):
@@ -442,3 +449,85 @@ def test_a_plain_step_that_overflows_is_repeated_on_the_batch_as_it_was():
     auto.backward(halved := inputs.float(), targets)
     assert auto.state_dict()["loss_scale"] < 2.0**24
     assert torch.equal(halved, inputs.float() / 2)
+
+
+def collecting(x, m):
+    m.terms.append(x.square().mean())
+    return x
+
+
+class Collecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = net(Apply(collecting))
+
+    def forward(self, x, terms):
+        self.body[2].terms = terms
+        return self.body(x)
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_the_model_fills_the_callers_own_list(wraps):
+    (inputs, masks), model, terms = batch(), Collecting().double(), []
+    twin = copy.deepcopy(model)
+
+    def loss_fn(logits, masks):
+        return cross_entropy(logits, masks) + terms.pop()
+
+    expected = state_of(plain_step(twin, loss_fn, (inputs, terms), masks), twin)
+    if wraps:
+        loss = plain_step(wrap(model, micro_batch=2), loss_fn, (inputs, terms), masks)
+    else:
+        loss = Autoscaler(model, loss_fn, micro_batch=2).backward((inputs, terms), masks)
+    assert_same(state_of(loss, model), expected)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_penalty_on_the_inputs_gradient(route):
+    def penalty(logits, inputs):
+        return torch.autograd.grad(logits.sum(), inputs, create_graph=True)[0].square().mean()
+
+    def given(step):
+        return (batch(seed=step)[0].requires_grad_(),) * 2
+
+    assert_same_world(lambda: World(net(), penalty, given), 2, **ROUTES[route])
+
+
+def test_a_numpy_view_sees_a_write_at_once():
+    def build():
+        view = (total := torch.zeros(3, dtype=torch.float64)).numpy()
+
+        def loss_fn(logits, masks):
+            total.add_(logits.detach().mean((0, 2, 3)))
+            return cross_entropy(logits, masks) * (1 + view.sum())
+
+        return World(net(), loss_fn, seen=total)
+
+    assert_same_world(build, 2, micro_batch=2)
+
+
+def test_a_target_keeps_its_metadata():
+    monai, (inputs, masks) = pytest.importorskip("monai"), batch()
+    masks = monai.data.MetaTensor(masks, affine=2 * torch.eye(4))
+
+    def loss_fn(logits, masks):
+        return (cross_entropy(logits, masks) * masks.affine[0, 0]).as_subclass(torch.Tensor)
+
+    assert_fully_split(assert_parity(net(), loss_fn, inputs, masks, micro_batch=2).plan, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_part():
+    def build():
+        return World(net(torch.jit.script(nn.Sequential(nn.Conv2d(6, 6, 1).double(), nn.Tanh()))))
+
+    assert assert_same_world(build, 3, micro_batch=2).plan.micro_batch == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_transformer_predicts_its_padding_as_in_the_plain_call():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    padding = torch.arange(6) >= torch.tensor([[6], [4], [3]])
+    inputs = {"src": torch.randn(3, 6, 4), "src_key_padding_mask": padding}
+    with torch.no_grad():
+        torch.testing.assert_close(Autoscaler(encoder).predict(inputs), encoder(**inputs))

@@ -6,7 +6,7 @@ import inspect
 import io
 import pickle
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,7 @@ from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_own_loss import Detector, scenes
 from tests.autoscale.test_side_effects import LAYERS, SPLIT, in_blocks
 from tests.autoscale.worlds import ROUTES, count_plans
+from tests.forks import process_context
 from tests.parity import assert_same, cross_entropy, descend, seed_everything, state_of
 
 
@@ -85,6 +86,39 @@ def test_any_arguments_and_outputs(name):
         return vars(heads), gain.grad
 
     assert assert_same_loop(lambda: TwoHeads(LAYERS[name]()), loop, micro_batch=2).micro_batch == 2
+
+
+def recurrent(x, m):
+    m.hidden = (x + m.hidden).tanh()
+    return m.hidden
+
+
+def test_a_state_on_the_module_carries_gradients_across_calls():
+    def loop(model, step):
+        sum(energy(model(batch(seed=frame)[0])) for frame in range(3)).backward()
+        model[2].hidden = model[2].hidden.detach()
+
+    assert_same_loop(lambda: net(Apply(recurrent, hidden=0)), loop, micro_batch=2)
+
+
+def test_a_weight_that_the_forward_pass_creates():
+    def growing(x, m):
+        m.late = nn.Parameter(torch.ones_like(x[:1]))
+        return x * m.late
+
+    assert_same_loop(lambda: net(Apply(growing)), micro_batch=2)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_module_may_write_to_its_input(mode):
+    def loop(model, step):
+        with mode():
+            logits = model(inputs := batch(seed=step)[0].clone())
+        if logits.requires_grad:
+            energy(logits).backward()
+        return inputs.clone(), logits
+
+    assert_same_loop(lambda: nn.Sequential(nn.ReLU(inplace=True), net()), loop, bands=2)
 
 
 def test_a_detector():
@@ -170,6 +204,19 @@ def test_no_mode_outlasts_a_step(loop, options):
         loop(model, step)
         assert torch._C._len_torch_function_stack() == torch._C._len_torch_dispatch_stack() == 0
         assert not torch._C._is_view_replay_enabled()
+
+
+def test_a_branch_that_the_loss_leaves_out_does_not_keep_the_step_open():
+    model = wrap(TwoHeads(nn.Tanh()), micro_batch=2)
+    heads = model(batch()[0], gain=2)
+    energy(heads.main).backward()
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert type(heads.unused) is torch.Tensor
+
+
+def test_a_module_that_is_sent_to_a_process_keeps_its_budget():
+    with ProcessPoolExecutor(1, process_context()) as pool, pytest.raises(BudgetError):
+        pool.submit(usual, wrap(net(), budget="1kB"), 0).result()
 
 
 def test_a_forked_worker_does_not_record():

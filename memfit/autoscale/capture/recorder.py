@@ -219,6 +219,8 @@ class Recorder(private.TorchDispatchMode):
         self._has_read &= not weighs
         if pending or any(map(self.is_written, operands)):
             return True
+        if self._tape.start and not (self.is_in_a_call or torch.is_grad_enabled()):
+            return False  # An optimiser is at work between two backward passes.
         if self.recording and any(map(self._is_given, operands)):
             return True
         if weighs:

@@ -8,7 +8,7 @@ import torch
 from memfit.autoscale.capture.aliases import Aliases
 from memfit.autoscale.capture.effects import add_draw
 from memfit.autoscale.capture.signature import Signature
-from memfit.autoscale.capture.tape import GraphBreak, Call, Input, Tape
+from memfit.autoscale.capture.tape import Call, GraphBreak, Input, Tape
 from memfit.autoscale.ir.graph import Graph, Number, Value
 from memfit.autoscale.ops.allocation import handed_over, overwritten
 from memfit.autoscale.ops.spec import spec_of

@@ -34,6 +34,9 @@ thread = _Thread()
 class _Token:
     """A call's autograd graph holds one, which so tells whether a backward pass can still come."""
 
+    is_spent = False
+    """A backward pass has gone through the call, and freed what it read."""
+
 
 class OpenStep:
     """All calls of wrapped modules join it, until it closes. The first one's options govern it.
@@ -97,6 +100,8 @@ class OpenStep:
         # collected here, and autograd gets them once they have values.
         collects = options["accumulate_grad"] and not (creates_graph or inputs)
         leaves = leaves_behind(nodes) if collects and not any(map(is_reentrant, nodes)) else []
+        for node in nodes if collects and not keeps_graph else ():
+            node.metadata.get(_Token, _Token()).is_spent = True
         del nodes
         if leaves:
             args = roots, seeds, keeps_graph, False, tuple(leaves), *rest
@@ -111,7 +116,8 @@ class OpenStep:
         except BaseException:
             self._discard()
             raise
-        if not run.saved.pending():
+        tokens = filter(None, (call() for call in self._calls))
+        if not run.saved.pending() or all(token.is_spent for token in tokens):
             self._stop()
         gradients, results = ([*results], ()) if leaves else ([], results)
         with inside():
