@@ -1,5 +1,6 @@
 """Each layer of the compiler by itself, on a graph of five nodes."""
 
+import gc
 import json
 import math
 from dataclasses import replace
@@ -10,6 +11,7 @@ from torch import nn
 
 from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
+from memfit.autoscale.driver.compiler import compile_graph
 from memfit.autoscale.ir.graph import Graph, Value, aten
 from memfit.autoscale.ir.printer import Printer
 from memfit.autoscale.ops.allocation import handed_over
@@ -22,6 +24,7 @@ from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.runtime.stores import store_for
 from memfit.autoscale.schedule import scheduler
 from memfit.autoscale.schedule.actions import Kind, list_actions
+from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.printer import format_schedule
 from memfit.autoscale.schedule.schedule import Schedule
@@ -64,6 +67,10 @@ def schedule(partition):
     return Schedule(list_actions(partition, cut_into_stages(partition), CPU, HOST), 1)
 
 
+def found_for(partition, options, hardware, limit):
+    return find_schedule([lambda: partition], options, hardware, HOST, limit, KnownSchedules())
+
+
 def action_of(schedule, name):
     return next(i for i, a in enumerate(schedule.table.actions) if a.node and a.node.name == name)
 
@@ -76,11 +83,13 @@ def test_the_partition_cuts_the_samples_and_reduces_the_sums(partition):
     assert partition.unsplit == []
 
 
-def test_the_partition_leaves_its_graph_alone():
+def test_compiling_leaves_the_graph_alone_and_the_collector_on():
     graph = centred_squares()
     before = Printer(graph).graph()
-    partition_graph(graph, BATCH, BATCH)
+    options = Options(None, "auto", True)
+    compile_graph(graph, HOST, CPU, options, None, (BATCH, BATCH), True, KnownSchedules())
     assert Printer(graph).graph() == before
+    assert gc.isenabled()
 
 
 def test_an_operator_across_samples_gets_its_input_gathered():
@@ -139,7 +148,7 @@ def test_the_search_spends_spare_memory_on_speed(schedule):
     ],
 )
 def test_the_program_computes_the_graph_and_keeps_nothing_else(partition, options, limit, kinds):
-    schedule, _ = find_schedule([partition], options, CPU, HOST, limit)
+    schedule, _ = found_for(partition, options, CPU, limit)
     assert {schedule.table.actions[index].kind for index, _ in schedule.runs()} == kinds
     (given,), (output,) = partition.graph.inputs, partition.graph.outputs
     tensors = {given: X}
@@ -155,7 +164,7 @@ def test_a_weight_on_calls_changes_the_choice_and_not_the_time_that_is_reported(
         slow = replace(CPU, bytes_per_second=1e7, call_weight=weight)
         plain = Schedule(list_actions(partition, cut_into_stages(partition), slow, HOST), BATCH)
         options = Options(None, "auto", True)
-        result, ratio = find_schedule([partition], options, slow, HOST, 0.8 * schedule.peak)
+        result, ratio = found_for(partition, options, slow, 0.8 * schedule.peak)
         assert ratio == pytest.approx(result.total_seconds / plain.total_seconds)
         return result
 
@@ -177,7 +186,7 @@ def inverse_deviations(graph, var):
     return graph.call(bn_invstd, var, var=[var], eps=[0.5])
 
 
-def test_small_calls_are_joined_unless_one_needs_the_other_or_a_pause_parts_them():
+def test_small_calls_are_joined_unless_one_needs_the_other_or_a_graph_break_parts_them():
     a, b, late = (Value.of(X[0]) for _ in range(3))
     graph = Graph(captured=[a, b, late])
     first = inverse_deviations(graph, a)
@@ -186,7 +195,8 @@ def test_small_calls_are_joined_unless_one_needs_the_other_or_a_pause_parts_them
     beside = inverse_deviations(graph, b)
     graph.add(handed_over, [a], values=[read], workspace=0).pauses = True
     graph.outputs = [again, beside, inverse_deviations(graph, late)]
-    nodes = join_calls(graph).nodes
+    join_calls(graph)
+    nodes = graph.nodes
     assert names(nodes) == ["bn_invstd", "bn_invstd", "neg", "handed_over", "bn_invstd"]
     assert [nodes[at].args["var"] for at in (0, 1, 4)] == [[a, b], nodes[0].outputs[:1], [late]]
 

@@ -1,6 +1,10 @@
-"""From a captured graph to a program: passes, partition, schedule."""
+"""Compiles a captured graph into a program, through passes, a partition and a schedule."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 
 import torch
 
@@ -33,6 +37,19 @@ class Compiled:
         return ["Graph:", *printer.graph(), "Schedule:", *format_schedule(self.schedule, printer)]
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes so many objects that collections would take as long as the work itself."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def compile_graph(
     graph: Graph,
     device: torch.device,
@@ -43,21 +60,30 @@ def compile_graph(
     training: bool,
     known: KnownSchedules,
 ) -> Compiled:
-    """`limit` is in bytes of tensors. `batches` are the whole one, and the most of one process."""
-    fused = join_calls(fuse_activations(graph))
+    """Compile `graph`, which is left unchanged, to run within `limit` bytes of tensors.
 
+    Without a limit the program is the smallest. `batches` are the samples of the whole batch, and
+    the most that one process has.
+    """
+
+    @cache
     def partition(banding: Banding | None) -> Partition:
-        graph = lower_for_bands(fused) if banding else fused
+        tuned = graph.copy()
+        fuse_activations(tuned)
+        join_calls(tuned)
+        if banding:
+            lower_for_bands(tuned)
         if training and hardware.channels_last_below:
-            graph = prefer_channels_last(graph, hardware)
-        return partition_graph(graph, *batches, banding)
+            prefer_channels_last(tuned, hardware)
+        return partition_graph(tuned, *batches, banding, training)
 
     samples = min(options.micro_batch or 1, batches[1])
-    banding = banding_for(fused, batches[0], options.bands, samples)
+    banding = banding_for(graph, batches[0], options.bands, samples)
     ways = [banding] if options.bands or not banding else [None, banding]
-    schedule, relative_time = find_schedule(map(partition, ways), options, hardware, device, limit)
+    find = partial(find_schedule, [partial(partition, way) for way in ways], options)
+    # The smallest plan uses the smallest pieces, and so suits only a step that has as many.
+    kind = (batches, banding and banding.bands) if limit is None else None
+    schedule, relative_time = find(hardware, device, limit, known, kind)
     if (slower := hardware.storing(schedule.stored_bytes)) != hardware:
-        schedule, relative_time = find_schedule(
-            map(partition, ways), options, slower, device, limit
-        )
+        schedule, relative_time = find(slower, device, limit, known, (kind, "pageable"))
     return Compiled(Program(schedule), schedule, relative_time)

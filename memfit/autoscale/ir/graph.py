@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from memfit.autoscale.device.torch_private import OpOverload
 aten = torch.ops.aten
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_LISTS = list, tuple
 
 
 @dataclass(eq=False, slots=True)
@@ -48,10 +50,11 @@ class Value:
         return cls(shape, dtype, device, _order(shape, strides), dense=extent == math.prod(shape))
 
     def like(self, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Value:
+        """Return a new value without a node. With another shape or dtype, it is dense."""
         order = self.order if shape is None else tuple(range(len(shape)))
         dense = self.dense or shape is not None or dtype is not None
         shape = self.shape if shape is None else tuple(shape)
-        return Value(shape, dtype or self.dtype, self.device, order, dense=dense)
+        return Value(shape, dtype or self.dtype, self.device, order, None, dense)
 
     def as_made(self, piece: Tensor, *axes: int | None) -> Value:
         """The value as its kernel really makes it, judging by a piece that is cut along `axes`.
@@ -165,7 +168,13 @@ class Node:
 
     @property
     def inputs(self) -> list[Value]:
-        return [value for arg in self.args.values() for value in values_in(arg)]
+        values = []
+        for arg in self.args.values():  # Planning spends much of its time here.
+            if type(arg) is Value:
+                values.append(arg)
+            elif type(arg) in _LISTS:
+                values += values_in(arg)
+        return values
 
     @property
     def results(self) -> list[Value]:
@@ -173,24 +182,27 @@ class Node:
 
     @property
     def output(self) -> Value:
-        return self.results[0]
+        return self.outputs[0] or self.results[0]
 
 
-def values_in(arg: Any) -> Iterator[Value]:
-    if isinstance(arg, Value):
-        yield arg
-    elif isinstance(arg, list | tuple):
-        yield from (item for item in arg if isinstance(item, Value))
+_fields_of_node = attrgetter(*(item.name for item in fields(Node)))
+
+
+def values_in(arg: Any) -> Sequence[Value]:
+    if type(arg) in _LISTS:
+        return [item for item in arg if type(item) is Value]
+    return (arg,) if type(arg) is Value else ()
 
 
 def map_values(function: Callable[[Value], Value], arg: Any) -> Any:
-    if isinstance(arg, list | tuple) and any(values_in(arg)):
-        return [function(item) if isinstance(item, Value) else item for item in arg]
-    return function(arg) if isinstance(arg, Value) else arg
+    if type(arg) in _LISTS and Value in map(type, arg):
+        return [function(item) if type(item) is Value else item for item in arg]
+    return function(arg) if type(arg) is Value else arg
 
 
+@cache
 def name_of(target: Any) -> str:
-    """For people to read."""
+    """Return an operator's name for people to read, such as `add_`."""
     if not private.is_operator(target):
         return str(target.__name__)
     return str(getattr(target, "overloadpacket", target)).removeprefix("aten.")
@@ -258,26 +270,28 @@ class Graph:
         return self.add(op, [output], **args).output
 
     def copy(self) -> Graph:
-        """With nodes and results of its own. Outputs keep their places in their list."""
-        twins: dict[Value, Value] = {}
+        """Return a graph with new nodes and results, which shares this one's inputs."""
+        copies: dict[Value, Value] = {}
 
-        def twin(arg: Any) -> Any:
-            return map_values(lambda value: twins.get(value, value), arg)
+        def copy_of(value: Value) -> Value:
+            return copies.get(value, value)
 
         nodes = []
         for old in self.nodes:
-            node = replace(old, args={key: twin(arg) for key, arg in old.args.items()})
-            for value in old.results:
-                twins[value] = replace(value, node=node)
-            node.outputs = twin(old.outputs)
+            node = Node(*_fields_of_node(old))
+            node.args = {key: map_values(copy_of, arg) for key, arg in old.args.items()}
+            node.outputs = [value and value.like() for value in old.outputs]
+            for value, copy in zip(old.results, node.results, strict=True):
+                copies[value], copy.node = copy, node
             nodes.append(node)
-        return Graph(nodes, self.inputs, self.model_inputs, self.captured, twin(self.outputs))
+        outputs = list(map(copy_of, self.outputs))
+        return Graph(nodes, self.inputs, self.model_inputs, self.captured, outputs)
 
     def drop_unused(self) -> None:
         needed = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):
-            if node.pauses or needed.intersection(node.results):
+            if node.pauses or not needed.isdisjoint(node.outputs):
                 kept.append(node)
                 needed.update(node.inputs)
         self.nodes = kept[::-1]

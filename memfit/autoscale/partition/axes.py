@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from memfit.autoscale.ir.graph import Graph, Node, Value, make_node, map_values
+from memfit.autoscale.ir.graph import Graph, Node, Value, make_node, map_values, values_in
 from memfit.autoscale.ops.allocation import cut, gather
 from memfit.autoscale.ops.reductions import Gather
 from memfit.autoscale.ops.rules import Split
@@ -14,14 +14,19 @@ from memfit.autoscale.partition.partition import Banding, Partition, cut_inputs
 from memfit.autoscale.partition.rows import row_splits, starts_bands
 
 _Way = tuple[Split, Split | None]
-"""Into samples, and with bands also into rows."""
+"""A split into samples, and with bands also one into rows."""
+_Axes = tuple[int | None, int | None]
 
 
 def partition_graph(
-    graph: Graph, batch: int, local_batch: int, banding: Banding | None = None
+    graph: Graph,
+    batch: int,
+    local_batch: int,
+    banding: Banding | None = None,
+    training: bool = True,
 ) -> Partition:
-    """With bands, an operator is cut both ways or not at all."""
-    partition = Partition(graph.copy(), batch, local_batch, banding or Banding())
+    """Add the cuts to `graph` itself. With bands, an operator is cut both ways or not at all."""
+    partition = Partition(graph, batch, local_batch, banding or Banding(), training)
     _follow_forwards(partition)
     _follow_backwards(partition)
     _add_cuts_and_gathers(partition)
@@ -29,9 +34,9 @@ def partition_graph(
 
 
 def _ways(partition: Partition, node: Node) -> Iterator[_Way]:
-    """Those that cut evenly, and agree with how the inputs are cut already."""
+    """Yield the splits that cut evenly, and agree with how the inputs are cut already."""
     for split in () if node.random else spec_of(node).splits(node):
-        inputs = list(cut_inputs(node, split))
+        inputs = cut_inputs(node, split)
         lengths = [
             value.shape[axis]
             for value, axis in (*inputs, *zip(node.outputs, split.outputs, strict=True))
@@ -45,12 +50,11 @@ def _ways(partition: Partition, node: Node) -> Iterator[_Way]:
                 yield from ((split, rows) for rows in row_splits(partition, node, split))
 
 
-def _inputs(
-    node: Node, way: tuple[Split | None, Split | None]
-) -> Iterator[tuple[Value, tuple[int | None, int | None]]]:
-    """Each with the axes of its samples and of its rows."""
-    for (value, axis), (_, rows) in zip(*(cut_inputs(node, split) for split in way), strict=True):
-        yield value, (axis, rows)
+def _inputs(node: Node, split: Split | None, rows: Split | None) -> list[tuple[Value, _Axes]]:
+    """Return each input with the axes of its samples and of its rows."""
+    by_samples, by_rows = split.inputs if split else {}, rows.inputs if rows else {}
+    arguments = ((key, value) for key, arg in node.args.items() for value in values_in(arg))
+    return [(value, (by_samples.get(key), by_rows.get(key))) for key, value in arguments]
 
 
 def _apply(partition: Partition, node: Node, split: Split, rows: Split | None = None) -> None:
@@ -65,7 +69,7 @@ def _apply(partition: Partition, node: Node, split: Split, rows: Split | None = 
         partition.axes[value] = axis
         if along is not None:
             partition.rows[value] = along
-    partition.splits[node] = replace(split, outputs=tuple(outputs))
+    partition.splits[node] = replace(split, outputs=tuple(outputs)) if rows else split
     if rows:
         partition.row_splits[node] = rows
 
@@ -76,7 +80,7 @@ def _follow_forwards(partition: Partition) -> None:
     wholes = set(partition.graph.inputs)
 
     def starts(node: Node, value: Value, axis: int | None, rows: int | None) -> bool:
-        """Whether it looks like the way to cut a whole value of the batch."""
+        """Say whether these axes look like the samples and rows of a whole value of the batch."""
         if value not in wholes or axis != 0 or value.shape[0] != partition.batch:
             return False
         if banding.bands == 1:
@@ -88,7 +92,7 @@ def _follow_forwards(partition: Partition) -> None:
             continue
         best, most = None, 0
         for way in _ways(partition, node):
-            matches = sum(v in axes or starts(node, v, *along) for v, along in _inputs(node, way))
+            matches = sum(v in axes or starts(node, v, *along) for v, along in _inputs(node, *way))
             if matches > most:
                 best, most = way, matches
         if best:
@@ -111,12 +115,12 @@ def _follow_backwards(partition: Partition) -> None:
                     _apply(partition, node, split, rows)
                     break
         way = partition.splits.get(node), partition.row_splits.get(node)
-        for value, along in _inputs(node, way):
+        for value, along in _inputs(node, *way):
             wanted[value].add(along)
 
 
 def _add_cuts_and_gathers(partition: Partition) -> None:
-    """A cut takes samples alone. An operator takes its rows from them itself."""
+    """Convert between whole values and pieces. A cut takes samples, and its readers take rows."""
     graph = partition.graph
     converted: dict[tuple[Value, int | None], Value] = {}
 
@@ -139,9 +143,9 @@ def _add_cuts_and_gathers(partition: Partition) -> None:
         split = partition.splits.get(node)
         if not (split or node.pauses) and any(value in partition.axes for value in node.inputs):
             partition.unsplit.append(node)
+        axes = split.inputs if split else {}
         for key, arg in node.args.items():
-            node.args[key] = map_values(
-                partial(along, split.inputs.get(key) if split else None), arg
-            )
+            if values_in(arg):
+                node.args[key] = map_values(partial(along, axes.get(key)), arg)
         graph.nodes.append(node)
     graph.outputs = [along(None, value) for value in graph.outputs]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from memfit.autoscale.ir.graph import Graph, Node, Value, values_in
 from memfit.autoscale.ops.rules import Split, tensor_arguments
@@ -25,6 +26,7 @@ class Partition:
     local_batch: int
     """The most samples that one process runs."""
     banding: Banding = Banding()
+    training: bool = True
     axes: dict[Value, int] = field(default_factory=dict)
     """The values that only ever exist in pieces, each cut into samples along this axis."""
     splits: dict[Node, Split] = field(default_factory=dict)
@@ -66,6 +68,12 @@ class Partition:
         source = node.args["self"]
         return source not in self.axes or node.output.numel >= source.numel
 
+    @cached_property
+    def sources(self) -> dict[Node, list[Value]]:
+        """For each node that is scheduled, the values that it reads, directly or through views."""
+        nodes = (node for node in self.graph.nodes if not self.is_derived(node))
+        return {node: list(dict.fromkeys(map(self.root_of, node.inputs))) for node in nodes}
+
     def root_of(self, value: Value) -> Value:
         while value.node is not None and self.is_derived(value.node):
             value = value.node.args["self"]
@@ -77,13 +85,8 @@ class Partition:
         Kernels do not check what they take to be their own results, such as LayerNorm's mean.
         """
         rows = self.row_splits[node].inputs if in_bands and node in self.row_splits else {}
-        return [
-            key
-            for key, value in tensor_arguments(node).items()
-            if not spec_of(node).takes_any_strides
-            and value.dense
-            and not self.lies_together(value, rows.get(key))
-        ]
+        tensors = {} if spec_of(node).takes_any_strides else tensor_arguments(node)
+        return [k for k, v in tensors.items() if v.dense and not self.lies_together(v, rows.get(k))]
 
     def lies_together(self, value: Value, rows: int | None) -> bool:
         """Whether a piece of a larger one has no gaps."""
@@ -97,10 +100,10 @@ class Partition:
         return value.node in self.splits and value not in self.axes
 
 
-def cut_inputs(node: Node, split: Split | None) -> Iterator[tuple[Value, int | None]]:
-    for key, arg in node.args.items():
-        for value in values_in(arg):
-            yield value, split.inputs.get(key) if split else None
+def cut_inputs(node: Node, split: Split | None) -> list[tuple[Value, int | None]]:
+    """Return each input with the axis along which `split` cuts it, if it does."""
+    axes = split.inputs if split else {}
+    return [(value, axes.get(key)) for key, arg in node.args.items() for value in values_in(arg)]
 
 
 def aligned_inputs(node: Node, split: Split) -> Iterator[tuple[Value, int]]:

@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from memfit.autoscale.ir.graph import Node, Value
+from memfit.autoscale.ops.allocation import gather
 from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.partition.partition import Partition
+
+_LARGE = 1 / 16
+"""The share of the widest value's bytes from which an output counts as large."""
 
 
 @dataclass(frozen=True)
@@ -16,15 +20,29 @@ class Stage:
     """Whether it runs once for each micro-batch, or once on whole values."""
 
 
-def cut_into_stages(partition: Partition, fine: bool = False) -> list[Stage]:
+def cut_into_stages(partition: Partition, fine: bool = False, late: bool = False) -> list[Stage]:
     """With `fine`, a stage also ends after each convolution or matrix product.
 
-    That lets a step with few reductions, or a batch of one, recompute and offload in depth.
+    That lets a step with few reductions, or a batch of one, recompute and offload in depth. With
+    `late`, the `large_outputs` are gathered in a last stage of their own.
     """
-    members = defaultdict(list)
-    for node, level in _Levels(partition, fine).of.items():
+    levels, members = _Levels(partition, fine).of, defaultdict(list)
+    if late:
+        levels |= dict.fromkeys(large_outputs(partition), (max(levels.values()) + 1) | 1)
+    for node, level in levels.items():
         members[level].append(node)
     return [Stage(members[level], level % 2 == 1) for level in sorted(members)]
+
+
+def large_outputs(partition: Partition) -> list[Node]:
+    """Return a training step's gathers of large values that only the caller reads, like logits."""
+    made = (partition.root_of(value).node for value in partition.graph.outputs)
+    gathers = [node for node in made if node and node.target is gather]
+    if not (gathers and partition.training):
+        return []
+    read = set().union(*partition.sources.values())
+    least = _LARGE * max(value.nbytes for value in partition.axes)
+    return [node for node in gathers if node.output.nbytes >= least and node.output not in read]
 
 
 class _Levels:
@@ -32,11 +50,7 @@ class _Levels:
 
     def __init__(self, partition: Partition, fine: bool) -> None:
         self._partition = partition
-        self._inputs = {
-            node: [partition.root_of(value) for value in node.inputs]
-            for node in partition.graph.nodes
-            if not partition.is_derived(node)
-        }
+        self._inputs = partition.sources
         self.of = dict.fromkeys(self._inputs, 0)
         self._ready: dict[Value, int] = defaultdict(int)
         self._from_model: set[Node] = set()

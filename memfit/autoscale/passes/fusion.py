@@ -11,12 +11,10 @@ _UNPOOLING = {
 }
 
 
-def fuse_activations(graph: Graph) -> Graph:
-    graph = graph.copy()
+def fuse_activations(graph: Graph) -> None:
     readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     _rectify_while_normalising(graph, readers)
     _mask_before_unpooling(graph, readers)
-    return graph
 
 
 def _rectify_while_normalising(graph: Graph, readers: Counter[Value]) -> None:

@@ -19,9 +19,8 @@ _MOST_CONVERTED = 0.3
 """As a share of the bytes that the convolutions read and write. Beyond it nothing is gained."""
 
 
-def prefer_channels_last(graph: Graph, hardware: Hardware) -> Graph:
+def prefer_channels_last(graph: Graph, hardware: Hardware) -> None:
     """Only where few maps need converting, and the convolutions are thin and small enough."""
-    graph = graph.copy()
     chosen = _chosen(graph)
     made = {value for node in chosen for value in _maps(node.results)}
     crossing = {
@@ -38,7 +37,6 @@ def prefer_channels_last(graph: Graph, hardware: Hardware) -> Graph:
     are_small = all(v.shape[2] * v.shape[3] <= hardware.channels_last_pixels for v in maps)
     if saves_copies and are_thin and are_small:
         _Rewriter(graph).run(chosen)
-    return graph
 
 
 def _maps(values: list[Value]) -> list[Value]:
@@ -93,7 +91,7 @@ def _chosen(graph: Graph) -> set[Node]:
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._twins: dict[Value, Value] = {}
+        self._copies: dict[Value, Value] = {}
 
     def run(self, chosen: set[Node]) -> None:
         graph = self._graph
@@ -103,22 +101,22 @@ class _Rewriter:
                 graph.nodes.append(node)
                 continue
             for key, arg in node.args.items():
-                node.args[key] = arg if key == "weight" else map_values(self._twin, arg)
+                node.args[key] = arg if key == "weight" else map_values(self._channels_last, arg)
             if spec_of(node).layout is Layout.KEEPS_IF_DENSE:
                 key, x = next(iter(node.args.items()))
                 node.args[key] = x if x.dense else self._converted(x)
             graph.nodes.append(node)
             for value in filter(_needs_converting, node.results):
-                twin = self._twins[value] = replace(value, order=CHANNELS_LAST)
-                node.outputs[node.outputs.index(value)] = twin
-                value.node = graph.add(overwritten, [], self=twin, **value.layout)
+                copy = self._copies[value] = replace(value, order=CHANNELS_LAST)
+                node.outputs[node.outputs.index(value)] = copy
+                value.node = graph.add(overwritten, [], self=copy, **value.layout)
                 value.node.outputs, value.dense = [value], True
         graph.drop_unused()
 
-    def _twin(self, value: Value) -> Value:
-        if _needs_converting(value) and value not in self._twins:
-            self._twins[value] = self._converted(value)
-        return self._twins.get(value, value)
+    def _channels_last(self, value: Value) -> Value:
+        if _needs_converting(value) and value not in self._copies:
+            self._copies[value] = self._converted(value)
+        return self._copies.get(value, value)
 
     def _converted(self, value: Value) -> Value:
         like = replace(value, order=CHANNELS_LAST, dense=True)

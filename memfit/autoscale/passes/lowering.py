@@ -4,8 +4,7 @@ from memfit.autoscale.ir.graph import Graph, Value, map_values
 from memfit.autoscale.ops.spec import spec_of
 
 
-def lower_for_bands(graph: Graph) -> Graph:
-    graph = graph.copy()
+def lower_for_bands(graph: Graph) -> None:
     nodes, graph.nodes = graph.nodes, []
     replaced: dict[Value, Value] = {}
 
@@ -23,4 +22,3 @@ def lower_for_bands(graph: Graph) -> Graph:
             part.place = node.place
     graph.outputs = list(map(latest, graph.outputs))
     graph.drop_unused()
-    return graph

@@ -1,7 +1,9 @@
-"""States a partition's stages in the plain numbers that the search works on."""
+"""Turns a partition's stages into a table of actions, sizes and times for the search."""
 
+import hashlib
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 import torch
 
@@ -23,13 +25,13 @@ class Kind(Enum):
 
 @dataclass(slots=True)
 class Action:
-    """Something that a stage can do. Actions and values are named by their index."""
+    """A stage can compute, store or load. Actions and values are named by their index."""
 
     kind: Kind
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     seconds: float = 0.0
-    """For the whole batch."""
+    """Its time for the whole batch, without the cost of the calls."""
     call_seconds: float = 0.0
     node: Node | None = None
     home: int | None = None
@@ -67,7 +69,7 @@ class ActionTable:
     loops: list[bool] = field(default_factory=list)
     """For each stage, whether it loops over micro-batches. The last one only holds the outputs."""
     actions: list[Action] = field(default_factory=list)
-    """In an order in which any subset of them can run."""
+    """Any subset of them can run in this order."""
     values: list[Value | None] = field(default_factory=list)
     """None stands for the offloaded copy of a value."""
     size: list[int] = field(default_factory=list)
@@ -77,6 +79,24 @@ class ActionTable:
     offloading: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The actions that store and load each value that can be offloaded."""
     outputs: list[int] = field(default_factory=list)
+
+    @cached_property
+    def structure(self) -> str:
+        """A digest of all that a schedule's validity depends on, which includes no size."""
+        work = [a for a in self.actions if a.node]
+        wiring = [(a.inputs, a.outputs, a.reduced, a.home, a.pinned, a.chunk > 0) for a in work]
+        text = repr((wiring, self.loops, self.in_pieces, self.outputs))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def plain_seconds(self) -> float:
+        """Return the time of the whole batch in one piece, with every value kept."""
+        work = [a for a in self.actions if a.node]
+        last_read = {v: a.home for a in sorted(work, key=lambda a: a.home or 0) for v in a.inputs}
+        last_read |= dict.fromkeys(self.outputs, len(self.loops))
+        copied = [v for a in work if a.slices for v in a.outputs if last_read.get(v) != a.home]
+        copying = 2 * sum(self.size[v] for v in copied) / self.hardware.bytes_per_second
+        calls = len(copied) * self.hardware.call_seconds
+        return sum(a.seconds + a.call_seconds for a in work) + copying + calls
 
 
 def list_actions(
@@ -90,22 +110,24 @@ def list_actions(
     )
     homes = {node: number for number, stage in enumerate(stages) for node in stage.nodes}
     outputs = [partition.root_of(value) for value in partition.graph.outputs]
-    read = {*outputs, *(partition.root_of(value) for node in homes for value in node.inputs)}
+    read = set(outputs).union(*partition.sources.values())
     index: dict[Value, int] = {}
 
     def new_value(value: Value | None) -> int:
-        size = value.nbytes if value and value.device == device else 0
+        size, is_cut = (
+            value.nbytes if value and value.device == device else 0,
+            value in partition.axes,
+        )
         table.values.append(value)
-        table.size.append(size // batch * local_batch if value in partition.axes else size)
-        table.in_pieces.append(value is None or value in partition.axes)
+        table.size.append(size // batch * local_batch if is_cut else size)
+        table.in_pieces.append(is_cut or value is None)
         table.producer.append(len(table.actions))
         return len(table.values) - 1
 
-    for node in (node for node in partition.graph.nodes if node in homes):
-        is_split = node in partition.splits
-        reduced = list(filter(partition.is_reduced, node.results))
-        index.update({v: new_value(v) for v in node.results if v in read or v not in reduced})
-        inputs = dict.fromkeys(partition.root_of(value) for value in node.inputs)
+    for node, inputs in partition.sources.items():
+        is_split, results = node in partition.splits, node.results
+        reduced = list(filter(partition.is_reduced, results))
+        index.update({v: new_value(v) for v in results if v in read or v not in reduced})
         workspace, fixed_workspace = cost.workspace(node, hardware)
         workspace += sum(node.args[key].nbytes for key in partition.compacted_for(node))
         if node.target is not gather:
@@ -113,7 +135,7 @@ def list_actions(
         action = Action(
             Kind.COMPUTE,
             inputs=tuple(index[value] for value in inputs if value.node is not None),
-            outputs=tuple(index[value] for value in node.results if value not in reduced),
+            outputs=tuple(index[value] for value in results if value not in reduced),
             node=node,
             home=homes[node],
             reduced=tuple(index[value] for value in reduced if value in read),
@@ -161,7 +183,7 @@ def set_times(table: ActionTable, hardware: Hardware) -> None:
 
 
 def _local_batch(partition: Partition) -> int:
-    """The samples of one process, with its last piece counted as full."""
+    """Return the samples of one process, with its last piece counted as full."""
     return partition.pieces // partition.banding.bands * partition.banding.samples
 
 

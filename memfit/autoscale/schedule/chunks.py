@@ -1,5 +1,6 @@
 """Sizes the chunks of the operators that work through their rows a few at a time, as LSTMs do."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from memfit.autoscale.ops import cost
@@ -10,15 +11,22 @@ from memfit.autoscale.schedule.schedule import Schedule
 _NARROWING = 16
 
 
+def chunks_of(table: ActionTable) -> list[int]:
+    return [action.chunk for action in table.actions if action.chunk]
+
+
+def set_chunks(table: ActionTable, chunks: Iterable[int]) -> None:
+    for action, rows in zip([a for a in table.actions if a.chunk], chunks, strict=True):
+        _resize(table, action, rows)
+
+
 def narrow_chunks(table: ActionTable) -> None:
-    """For the smallest plan. Still narrower ones would save little, and take very long."""
-    for action in table.actions:
-        if action.chunk:
-            _resize(table, action, max(1, action.chunk // _NARROWING))
+    """Prepare for the smallest plan. Still narrower chunks would save little and take very long."""
+    set_chunks(table, [max(1, rows // _NARROWING) for rows in chunks_of(table)])
 
 
 def widen_chunks(schedule: Schedule, limit: float) -> None:
-    """Make them as wide as the limit allows."""
+    """Make each chunk as wide as the limit allows."""
     table = schedule.table
     for index, action in enumerate(table.actions):
         if not (action.chunk and action.node and (rows := spec_of(action.node).chunked_rows)):

@@ -1,6 +1,7 @@
-"""Which actions run in which stage, with the time and memory that follow from it."""
+"""Says which actions run in which stage, and keeps the resulting time and memory up to date."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,13 @@ class Schedule:
     `settle` updates the costs, and then `commit` keeps the change or `revert` undoes it.
     """
 
-    def __init__(self, table: ActionTable, micro_batch: int) -> None:
-        self.table = table
-        count, batch = len(table.loops), table.batch
-        self.micro = [micro_batch if loops else batch for loops in table.loops]
+    def __init__(
+        self, table: ActionTable, micro: int | list[int], runs: Iterable[Sequence[int]] = ()
+    ) -> None:
+        """Without `runs`, each action runs in its home stage and every value is kept."""
+        self.table, count = table, len(table.loops)
+        sizes = zip([micro] * count if isinstance(micro, int) else micro, table.loops, strict=True)
+        self.micro = [size if loops else table.batch for size, loops in sizes]
         self.actions_at: list[set[int]] = [set() for _ in range(count)]
         self.births: list[dict[int, int]] = [{} for _ in table.size]
         """For each value, the action that produces it in each stage where one does."""
@@ -40,9 +44,9 @@ class Schedule:
 
         for value in table.outputs:
             self.uses[value][count - 1] = 1
-        for index, action in enumerate(table.actions):
-            if action.home is not None:
-                self.add(index, action.home)
+        at_home = ((i, a.home) for i, a in enumerate(table.actions) if a.home is not None)
+        for index, stage in runs or at_home:
+            self._toggle(index, stage)
         self.settle()
         self.commit()
 
@@ -73,17 +77,17 @@ class Schedule:
 
     @property
     def micro_batches(self) -> list[int]:
-        """In samples, of the stages that loop and have work."""
+        """The samples in a micro-batch, for each stage that loops and has work."""
         return list(map(self.table.partition.samples_in, self._loops))
 
     @property
     def bands(self) -> int:
-        """The most that any stage uses."""
+        """The most bands that any stage uses."""
         return max(map(self.table.partition.bands_for, self._loops), default=1)
 
     @property
     def stored_bytes(self) -> int:
-        """The most that is offloaded at one time."""
+        """The most bytes that are offloaded at one time."""
         stored = np.zeros(len(self.held))
         for value, (store, _) in self.table.offloading.items():
             for born, last in self.spans[self.table.actions[store].outputs[0]]:
@@ -140,7 +144,7 @@ class Schedule:
         self._stale_stages.clear()
 
     def refresh(self, stages: Iterable[int]) -> None:
-        """After a change to their actions' workspace."""
+        """Work out the costs of these stages again, after their actions' costs have changed."""
         self._stale_stages.update(stages)
         self.settle()
         self.commit()
@@ -188,8 +192,11 @@ class Schedule:
             self._stale_values.add(value)
 
     def _is_read(self, value: int, born: int) -> bool:
-        first = min((stage for stage in self.uses[value] if stage >= born), default=None)
-        return first is not None and not any(born < stage <= first for stage in self.births[value])
+        uses = self.uses[value]
+        if born in uses:
+            return True
+        reborn = min([stage for stage in self.births[value] if stage > born], default=inf)
+        return any(born < stage < reborn for stage in uses)
 
     def _drop_unread(self) -> None:
         actions, pending = self.table.actions, set(self._stale_values)
@@ -205,19 +212,19 @@ class Schedule:
     def _update_value(self, value: int) -> None:
         births, size = self.births[value], self.table.size[value]
         met = sorted(births.keys() | self.uses[value].keys())
-        touches, spans, born = {}, [], -1
+        old, touches, spans, born = self.touches[value], {}, [], -1
         for position, stage in enumerate(met, 1):
             leaves = position < len(met) and met[position] not in births
             if stage in births:
                 born = stage
             piece = self.micro[born] if self.table.in_pieces[value] else self.table.batch
-            touches[stage] = Touch(0 if stage == born else piece, leaves)
+            touches[stage] = touch = Touch(0 if stage == born else piece, leaves)
+            if touch != old.get(stage):
+                self._stale_stages.add(stage)
             if not leaves and stage > born:
                 spans.append((born, stage))
         assert not met or met[0] in births, "a value is read before it exists"
 
-        old = self.touches[value]
-        self._stale_stages.update(s for s, touch in touches.items() if old.get(s) != touch)
         if spans != self.spans[value]:
             for born, last in self.spans[value]:
                 self.held[born + 1 : last + 1] -= size

@@ -1,66 +1,104 @@
-"""Finds a schedule, and the partition that it is for."""
+"""Finds a schedule and its partition, by adapting a known schedule or else by searching."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
-from itertools import tee
+from functools import cached_property
+from math import inf
 
 import torch
 
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.partition.partition import Partition
-from memfit.autoscale.partition.stages import cut_into_stages
+from memfit.autoscale.partition.stages import cut_into_stages, large_outputs
 from memfit.autoscale.schedule.actions import ActionTable, list_actions, set_times
-from memfit.autoscale.schedule.chunks import narrow_chunks, widen_chunks
+from memfit.autoscale.schedule.chunks import chunks_of, narrow_chunks, set_chunks, widen_chunks
+from memfit.autoscale.schedule.known import KnownSchedules, Sketch
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.schedule import Schedule
 from memfit.autoscale.schedule.search import Search, SearchSpace
-from memfit.autoscale.schedule.stored import StoredSchedule
+from memfit.autoscale.schedule.stored import StoredSketch
 
 _FAST_ENOUGH = 1.25
-"""Against the plain step. Beyond it, a plan that runs samples one by one is compared with bands."""
+"""Beyond this relative time, a plan that runs samples one by one is compared with bands."""
 _NEAR_THE_BEST = 1.05
-"""Against the plain step. Searching on could gain no more than that."""
+"""Below this relative time, searching on could gain too little."""
 _WORTH_BANDS = 0.9
 """The smallest plan has bands only if they bring its peak down to this share."""
 _NEAR_MISS = 1.15
 """A search that ends within so many times the limit is worth restarting."""
+_REACH, _REACH_OF_THE_SMALLEST = 2.5, 1.5
+"""A known schedule is adapted to loads up to so many times larger or smaller than its own."""
+_TOLERANCE = 1.1
+"""An adapted schedule may take so many times the time that a search is expected to reach."""
+_TIME_EXPONENT = 0.25
+"""A searched schedule's relative time is expected to grow with this power of the load."""
+_REPAIR_ROUND = 6
+"""The round of the search at whose price of memory a repair starts."""
 
 
 def find_schedule(
-    partitions: Iterable[Partition],
+    partitions: Sequence[Callable[[], Partition]],
     options: Options,
     hardware: Hardware,
     device: torch.device,
     limit: float | None,
+    known: KnownSchedules,
+    kind: Hashable = None,
 ) -> tuple[Schedule, float]:
-    """The fastest under the limit, or else the smallest. And its time against the plain step's.
+    """Return the fastest schedule under the limit, or else the smallest, and its relative time.
 
-    `partitions` are made only when asked for, and the one with bands comes last.
+    `partitions` are made only when needed, and the one with bands comes last. A `known` schedule
+    serves only a graph of the same structure, with the same options and `kind`.
     """
-    made = (_Planner(partition, options, hardware.weighted(), device) for partition in partitions)
-    leading, to_load, to_search = tee(made, 3)
-    first = next(leading)
-    stored = StoredSchedule(first.tables[0], options, limit)
-    schedule = stored.load(table for planner in to_load for table in planner.tables)
+    planners = [_Planner(make, options, hardware.weighted(), device) for make in partitions]
+    plain = planners[0].plain
+    plain_seconds = plain.plain_seconds()
+    load = max(1, sum(plain.size)) / (limit if limit and 0 < limit < inf else 1)
+    kind = kind, plain.structure, options, limit is None, limit == inf
+    schedule, sketch = None, known.nearest(kind, load)
+    if sketch and sketch.partition < len(planners):
+        schedule = planners[sketch.partition].adapted(sketch, load, limit, plain_seconds)
     if schedule is None:
-        schedule = _searched(to_search, first.plain_seconds, limit)
-        stored.save(schedule)
-    for table in (schedule.table, first.plain):
-        set_times(table, hardware)
-    schedule.refresh(range(len(schedule.micro)))
-    return schedule, schedule.total_seconds / _plain_seconds(first.plain)
+        stored = StoredSketch(plain, options, limit)
+        if sketch := stored.load():
+            schedule = planners[sketch.partition].restored(sketch)
+        if not (sketch and schedule):
+            schedule = _searched(planners, plain_seconds, limit)
+            stored.save(sketch := _sketched(schedule, planners, load, limit))
+        if limit is None or schedule.peak <= limit:
+            known.add(kind, sketch)
+    if hardware != hardware.weighted():
+        set_times(plain, hardware)
+        if schedule.table is not plain:
+            set_times(schedule.table, hardware)
+        schedule.refresh(range(len(schedule.micro)))
+    return schedule, schedule.total_seconds / plain.plain_seconds()
 
 
-def _plain_seconds(table: ActionTable) -> float:
-    return Schedule(table, table.batch).total_seconds
+def _sketched(
+    schedule: Schedule, planners: list["_Planner"], load: float, limit: float | None
+) -> Sketch:
+    table = schedule.table
+    places = ((i, key, made) for i, p in enumerate(planners) for key, made in p.tables.items())
+    position, staging = next((i, key) for i, key, made in places if made is table)
+    return Sketch(
+        partition=position,
+        staging=staging,
+        structure=table.structure,
+        runs=schedule.runs(),
+        micro=list(schedule.micro),
+        bands=table.partition.banding.bands,
+        chunks=chunks_of(table),
+        peak=schedule.peak,
+        relative_time=schedule.total_seconds / planners[0].plain.plain_seconds(),
+        load=load,
+        is_tight=schedule.peak > 0.8 * (limit or 0),
+    )
 
 
-def _searched(
-    available: Iterable["_Planner"], plain_seconds: float, limit: float | None
-) -> Schedule:
-    planners, fitting = [], []
-    for planner in available:
-        planners.append(planner)
+def _searched(planners: list["_Planner"], plain_seconds: float, limit: float | None) -> Schedule:
+    fitting = []
+    for planner in planners:
         if limit is not None and limit > 0:
             fitting += planner.fitting(limit)
         if fitting:
@@ -95,37 +133,123 @@ def _searched(
 
 
 class _Planner:
+    """Schedules one partition. It makes the partition and its tables when they are first needed."""
+
     def __init__(
-        self, partition: Partition, options: Options, hardware: Hardware, device: torch.device
+        self,
+        make: Callable[[], Partition],
+        options: Options,
+        hardware: Hardware,
+        device: torch.device,
     ) -> None:
-        self._options, self._banded = options, partition.banding.bands > 1
+        self._make, self._options, self._hardware, self._device = make, options, hardware, device
         self.near_misses: list[Search] = []
-        sizes = _micro_batches(partition, options)
-        self.space = SearchSpace(sizes, options.checkpointing is not False, options.offload)
-        coarse, fine = cut_into_stages(partition), cut_into_stages(partition, fine=True)
-        self.plain = list_actions(partition, coarse, hardware, device)
-        self.tables, self.plain_seconds = [self.plain], _plain_seconds(self.plain)
-        if options.checkpointing is True and sum(stage.loops for stage in coarse) <= 3:
-            self.tables = [list_actions(partition, fine, hardware, device)]
-        elif len(fine) + 1 > 1.5 * (len(coarse) + 1):  # Else normalisation cuts about as finely.
-            self.tables.append(list_actions(partition, fine, hardware, device))
+        self.tables: dict[tuple[bool, bool], ActionTable] = {}
+        """The tables made so far, by the arguments `fine` and `late` of `cut_into_stages`."""
+
+    @cached_property
+    def partition(self) -> Partition:
+        return self._make()
+
+    @cached_property
+    def space(self) -> SearchSpace:
+        sizes = _micro_batches(self.partition, self._options)
+        return SearchSpace(sizes, self._options.checkpointing is not False, self._options.offload)
+
+    @cached_property
+    def _late(self) -> bool:
+        return bool(large_outputs(self.partition))
+
+    @property
+    def plain(self) -> ActionTable:
+        return self._table(False, self._late)
+
+    def _table(self, fine: bool, late: bool) -> ActionTable:
+        if (fine, late) not in self.tables:
+            stages = cut_into_stages(self.partition, fine, late)
+            table = list_actions(self.partition, stages, self._hardware, self._device)
+            self.tables[fine, late] = table
+        return self.tables[fine, late]
+
+    def _tables(self, late: bool) -> Iterator[ActionTable]:
+        """Yield the tables that are worth searching, the one with longer stages first."""
+        coarse = self._table(False, late)
+        needs_fine = self._options.checkpointing is True and sum(coarse.loops) - late <= 3
+        if not needs_fine:
+            yield coarse
+        stages = len(cut_into_stages(self.partition, True, late)) + 1
+        if needs_fine or stages > 1.5 * len(coarse.loops):  # Else normalisation cuts as finely.
+            yield self._table(True, late)
+
+    def _may_gather_early(self, room: float) -> bool:
+        """Gathering last can be worse only if the outputs and their pieces nearly fill `room`."""
+        pieces = sum(node.output.nbytes for node in large_outputs(self.partition))
+        outputs = sum(self.plain.size[value] for value in self.plain.outputs)
+        return self._late and outputs + pieces > 0.8 * room
+
+    def restored(self, sketch: Sketch) -> Schedule | None:
+        """Return a stored schedule, unless the model of memory has changed since it was stored."""
+        return self._from_sketch(sketch, sketch.chunks, lambda found: found.peak == sketch.peak)
+
+    def adapted(
+        self, sketch: Sketch, load: float, limit: float | None, plain_seconds: float
+    ) -> Schedule | None:
+        """Return another size's schedule made to fit, unless a search would do much better."""
+        growth, reach = load / sketch.load, _REACH_OF_THE_SMALLEST if limit is None else _REACH
+
+        def repair(schedule: Schedule) -> bool:
+            if limit is None:
+                return schedule.peak <= _NEAR_THE_BEST * sketch.peak * max(1, growth)
+            is_limited = sketch.is_tight or schedule.peak > limit
+            if schedule.peak > limit or (sketch.is_tight and growth < 1 / _TOLERANCE):
+                search = Search(schedule, self.space)
+                if not search.fit(limit, _REPAIR_ROUND):
+                    return False
+                if schedule.total_seconds > _TOLERANCE * plain_seconds:
+                    search.relax(limit)
+            widen_chunks(schedule, limit)
+            if self._options.checkpointing is True and not schedule.recomputed:
+                return False
+            expected = max(1, sketch.relative_time * growth**_TIME_EXPONENT) * plain_seconds
+            return not is_limited or schedule.total_seconds <= _TOLERANCE * expected
+
+        if not 1 / reach <= growth <= reach:
+            return None
+        narrowest = map(min, sketch.chunks, chunks_of(self._table(*sketch.staging)))
+        return self._from_sketch(sketch, list(narrowest), repair)
+
+    def _from_sketch(
+        self, sketch: Sketch, chunks: list[int], accept: Callable[[Schedule], bool]
+    ) -> Schedule | None:
+        table = self._table(*sketch.staging)
+        if table.structure != sketch.structure:
+            return None
+        before = chunks_of(table)
+        set_chunks(table, chunks)
+        if accept(schedule := sketch.applied_to(table, self.space.micro_batches)):
+            return schedule
+        set_chunks(table, before)
+        return None
 
     def fitting(self, limit: float) -> list[Search]:
-        """Long stages are best if they fit, unless their halos grow."""
-        found = []
-        for table in self.tables:
-            if _floor(table, self.space.micro_batches[0]) > limit:
-                continue
-            if search := self._fitted(table, limit):
-                widen_chunks(schedule := search.schedule, limit)
-                found.append(search)
-                if not self._banded or schedule.total_seconds < _FAST_ENOUGH * self.plain_seconds:
-                    break
+        """Return the searches that fit. Long stages are best if they do, unless halos grow."""
+        found, banded = [], self.partition.banding.bands > 1
+        for late in (True, False) if self._may_gather_early(limit) else (self._late,):
+            for table in self._tables(late):
+                if _floor(table, self.space.micro_batches[0]) > limit:
+                    continue
+                if search := self._fitted(table, limit):
+                    widen_chunks(search.schedule, limit)
+                    found.append(search)
+                    seconds = search.schedule.total_seconds
+                    if not banded or seconds < _FAST_ENOUGH * self.plain.plain_seconds():
+                        break
         return found
 
     def smallest(self) -> Schedule:
-        *longer, best = *self.tables[:-1], self._shrunk(self.tables[-1])
-        for table in longer:
+        *others, last = self._tables(self._late)
+        best = self._shrunk(last)
+        for table in (*others, *(self._tables(False) if self._may_gather_early(best.peak) else ())):
             if _floor(table, self.space.micro_batches[0]) <= best.peak:
                 best = min(self._shrunk(table), best, key=lambda found: found.peak)
         return best
@@ -154,7 +278,7 @@ class _Planner:
 
 
 def _micro_batches(partition: Partition, options: Options) -> tuple[int, ...]:
-    """The sizes that a stage may have, counted in the smallest pieces."""
+    """Return the sizes that a stage may have, counted in the smallest pieces."""
     bands = partition.banding.bands
     if bands == 1 and options.micro_batch:
         return (min(options.micro_batch, partition.pieces),)
@@ -165,10 +289,10 @@ def _micro_batches(partition: Partition, options: Options) -> tuple[int, ...]:
 
 
 def _floor(table: ActionTable, micro: int) -> float:
-    """No schedule needs less than one operator's operands and results.
+    """Return a lower bound on the peak of any schedule.
 
-    Nor less than a piece of all that a stage reads of earlier work, since what it recomputes or
-    loads of that comes before its own work.
+    None needs less than one operator's operands and results, or than a piece of all that a stage
+    reads of earlier work, since it recomputes or loads that before its own work.
     """
 
     def least(value: int) -> float:

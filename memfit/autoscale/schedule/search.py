@@ -6,6 +6,7 @@ any choice can be taken back once others have made it needless. The search is de
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +28,11 @@ _SLOWEST = 8.0
 _RESTARTS = (12, 0.85), (9, 0.85), (10, 0.7), (9, 1.0)
 """How many rounds each goes back, and the share of the limit that it first aims at."""
 _TIGHT_ROUNDS = 4
+_LONGEST_DROPPED = 12
+"""`drop_values` keeps a value from which so many in a row are recomputed.
+
+Else each residual block would recompute the sums of all those before it, in quadratic time.
+"""
 
 _deadline = ContextVar("deadline", default=inf)
 
@@ -73,12 +79,19 @@ class Search:
     def drop_values(self, heavy: bool) -> None:
         """Recompute what saves memory; unless `heavy`, only without convolutions and the like."""
         self._aim(0, 1e3 * self._first_price, offload=False)
+        actions, chains = self._table.actions, Counter[int]()
         for value in reversed(range(len(self._table.size))):
-            for before, stage in self._gaps(value):
-                if stage > before + 1 and (before, stage) in self._gaps(value):
-                    _, runs = self._costs.eviction(value, before, stage)
-                    if runs and (heavy or not any(self._table.actions[i].heavy for i, _ in runs)):
-                        self._attempt(partial(self._add, runs))
+            for before, stage in self._gaps(value) if chains[value] < _LONGEST_DROPPED else ():
+                if stage == before + 1 or (before, stage) not in self._gaps(value):
+                    continue
+                _, runs = self._costs.eviction(value, before, stage)
+                dropped = [actions[index] for index, _ in runs]
+                allowed = runs and (heavy or not any(action.heavy for action in dropped))
+                if allowed and self._attempt(partial(self._add, runs)):
+                    for action in dropped:
+                        length = 1 + max(chains[output] for output in action.outputs)
+                        for source in action.inputs:
+                            chains[source] = max(chains[source], length)
 
     def fit(self, limit: float, first_round: int = 0) -> bool:
         """Raise the price of memory until the schedule fits, if it can."""

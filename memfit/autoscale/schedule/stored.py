@@ -1,7 +1,7 @@
-"""Keeps schedules from one run to the next, so that the search need not be repeated."""
+"""Keeps schedules on disk, so that a second run need not repeat the first one's search."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields
@@ -9,10 +9,10 @@ from operator import attrgetter
 from typing import Any, Protocol
 
 from memfit.autoscale.schedule.actions import Action, ActionTable
+from memfit.autoscale.schedule.known import Sketch
 from memfit.autoscale.schedule.options import Options
-from memfit.autoscale.schedule.schedule import Schedule
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Cache(Protocol):
@@ -22,7 +22,7 @@ class Cache(Protocol):
 
 
 _cache: ContextVar[Cache | None] = ContextVar("cache", default=None)
-_numbers_of = attrgetter(*(item.name for item in fields(Action) if item.name != "node"))
+_fields_of = attrgetter(*(item.name for item in fields(Action) if item.name != "node"))
 
 
 @contextmanager
@@ -34,35 +34,20 @@ def schedules_kept_in(cache: Cache) -> Iterator[None]:
         _cache.reset(token)
 
 
-class StoredSchedule:
-    """For one search, which starts from `table`."""
+class StoredSketch:
+    """The stored result of one search, which has exactly these sizes, costs, options and limit."""
 
     def __init__(self, table: ActionTable, options: Options, limit: float | None) -> None:
-        # A schedule does not hold the sizes of chunks, which a search changes in the table.
-        self._cache = None if any(action.chunk for action in table.actions) else _cache.get()
-        self._key = "" if self._cache is None else f"{_digest(table)} {options} {limit}"
-
-    def load(self, tables: Iterable[ActionTable]) -> Schedule | None:
-        """Only onto the very table that it was found for. Its costs are worked out again."""
-        stored = None if self._cache is None else self._cache.get(self._key)
-        if not stored:
-            return None
-        for table in tables:
-            if _digest(table) == stored["table"]:
-                schedule = Schedule(table, table.batch)
-                schedule.adopt(map(tuple, stored["runs"]), stored["micro"])
-                return schedule if schedule.peak == stored["peak"] else None
-        return None
-
-    def save(self, schedule: Schedule) -> None:
+        self._cache, self._key = _cache.get(), ""
         if self._cache is not None:
-            content = {"table": _digest(schedule.table), "peak": schedule.peak}
-            self._cache.put(self._key, content | {"runs": schedule.runs(), "micro": schedule.micro})
+            costs = table.size, table.hardware, list(map(_fields_of, table.actions))
+            text = repr((table.structure, table.batch, table.partition.banding, costs))
+            self._key = f"{hashlib.sha256(text.encode()).hexdigest()} {options} {limit}"
 
+    def load(self) -> Sketch | None:
+        stored = None if self._cache is None else self._cache.get(self._key)
+        return Sketch(**stored) if stored else None
 
-def _digest(table: ActionTable) -> str:
-    """Of all that a schedule's soundness and costs depend on."""
-    values = table.size, table.in_pieces, table.outputs
-    stages = table.batch, table.loops, table.partition.banding, table.hardware
-    text = repr((values, stages, list(map(_numbers_of, table.actions))))
-    return hashlib.sha256(text.encode()).hexdigest()
+    def save(self, sketch: Sketch) -> None:
+        if self._cache is not None:
+            self._cache.put(self._key, vars(sketch))
