@@ -1,4 +1,4 @@
-"""Which value each slot of a tape holds, as views share memory and writes change it."""
+"""Tracks which value each slot of a tape holds, as views share memory and writes change it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -85,7 +85,7 @@ class Aliases:
 
 
 def is_invertible(steps: list[Node]) -> bool:
-    """Whether a write to their result can be carried back to their source."""
+    """Say whether a write to the result of these views can be carried back to their source."""
     return all(step.target in (aten.reshape, aten.permute, *_SCATTERS) for step in steps)
 
 
@@ -97,7 +97,7 @@ def is_view(op: OpOverload) -> bool:
 def view_steps(
     op: OpOverload, args: dict[str, Any], source: Tensor, views: list[Tensor]
 ) -> list[list[Node]]:
-    """For each result of a view operator, its derivation in a few canonical views.
+    """Return, for each result of a view operator, the canonical views that derive it.
 
     `squeeze` in particular must go: it would also remove the batch axis of a micro-batch of one.
     """

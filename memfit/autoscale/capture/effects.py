@@ -1,4 +1,4 @@
-"""Makes operators with side effects into nodes without."""
+"""Turns operators with side effects into nodes without any."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ _COMPARISONS = {
 
 
 def make_functional(node: Node, written: str) -> None:
-    """Have it leave alone the argument that it would write to."""
+    """Make a node return a new tensor, and leave its `written` argument unchanged."""
     op: Any = node.op
 
     def on_copy(**args: Any) -> Any:
@@ -28,13 +28,13 @@ def make_functional(node: Node, written: str) -> None:
     node.op = on_copy
     if written == "out":
         return
-    twin = private.out_of_place_twin(op)
-    node.pointwise |= twin is not None and torch.Tag.pointwise in twin.tags
-    # An in-place result keeps its dtype, where the twin might promote it or return a boolean.
+    variant = private.out_of_place_twin(op)
+    node.pointwise |= variant is not None and torch.Tag.pointwise in variant.tags
+    # An in-place result keeps its dtype, which the out-of-place variant might change.
     floating = node.output.dtype.is_floating_point and node.target not in _COMPARISONS
     same_dtype = floating and all(value.dtype == node.output.dtype for value in node.inputs)
-    if twin is not None and node.pointwise and same_dtype:
-        node.op = twin
+    if variant is not None and node.pointwise and same_dtype:
+        node.op = variant
 
 
 def draws_random_numbers(op: private.OpOverload, args: dict[str, Any]) -> bool:
@@ -43,7 +43,7 @@ def draws_random_numbers(op: private.OpOverload, args: dict[str, Any]) -> bool:
 
 
 def draws_blindly(op: private.OpOverload, args: dict[str, Any], operands: int) -> bool:
-    """Whether shapes alone decide how far it moves its generator, and any numbers suit it."""
+    """Say whether shapes alone decide how far a call moves its generator, whatever the values."""
     if not operands or op is aten.native_dropout.default or "dropout_p" in args:
         return True
     return operands == 1 and (_overwrites(op) or name_of(op).endswith("_like"))
@@ -54,7 +54,7 @@ def _overwrites(op: private.OpOverload) -> bool:
 
 
 def add_draw(graph: Graph, node: Node, op: Any, first: Meta | None, state: Value) -> Outputs:
-    """A draw starts from a `state` of its own. Where possible it is cut loose from the activations.
+    """Add a random call that starts from its own `state`, and if possible reads no activation.
 
     `first` is the operator's first tensor.
     """
@@ -83,7 +83,7 @@ def _from_state(op: Callable[..., Any], device: torch.device) -> Callable[..., A
 
 
 def _on_blank(op: Callable[..., Any], like: Meta, output: int | None = None) -> Callable[..., Any]:
-    """A random operator applied to fresh memory, laid out like `like` so that it draws the same."""
+    """Apply a random operator to new memory with the layout of `like`, so that it draws alike."""
 
     def call(**args: Any) -> Any:
         drawn = op(like.empty(), **args)

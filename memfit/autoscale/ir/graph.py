@@ -1,4 +1,4 @@
-"""A step as a list of operators without side effects."""
+"""Represents a step as a list of operators without side effects."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class Value:
         return Value(shape, dtype or self.dtype, self.device, order, None, dense)
 
     def as_made(self, piece: Tensor, *axes: int | None) -> Value:
-        """The value as its kernel really makes it, judging by a piece that is cut along `axes`.
+        """Return the value that the kernel really makes, judging by a piece cut along `axes`.
 
         Torch's shape functions are wrong about some results that only a backward pass reads.
         """
@@ -68,12 +68,12 @@ class Value:
         return replace(self, shape=shape, dtype=piece.dtype, order=order)
 
     def empty(self, shape: Sequence[int] | None = None) -> Tensor:
-        """Uninitialised memory in the traced layout, which some kernels count on."""
+        """Return uninitialised memory in the traced layout, which some kernels count on."""
         shape = self.shape if shape is None else shape
         return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=self.device)
 
     def dense_piece(self, piece: Tensor) -> Tensor:
-        """The piece, or a copy of it that lies in memory as the value does."""
+        """Return the piece, or a copy of it that lies in memory as the value does."""
         if piece.ndim != self.ndim or piece.permute(self.order).is_contiguous():
             return piece
         return torch.empty_permuted(
@@ -86,7 +86,7 @@ class Value:
 
     @property
     def layout(self) -> dict[str, Any]:
-        """As the kernels that allocate take it."""
+        """The keyword arguments with which `blank` and its like allocate this value."""
         return dict(size=list(self.shape), order=self.order, dtype=self.dtype, device=self.device)
 
     @property
@@ -107,7 +107,7 @@ class Value:
 
 
 def unambiguous(x: Tensor) -> Tensor:
-    """The same view, where a leading axis of one has the stride it would have in a larger batch.
+    """Give a leading axis of one the stride that it would have in a larger batch.
 
     Views leave that stride arbitrary. Some kernels then mistake the layout, and the CPU's
     BatchNorm backward silently returns wrong sums.
@@ -156,11 +156,11 @@ class Node:
     random: bool = False
     """It draws random numbers, and so runs on the whole batch."""
     pauses: bool = False
-    """The program stops here and hands its inputs to the user's code. Later nodes wait for that."""
+    """It is a graph break: the user's code gets its inputs, and later nodes wait for that."""
     scratch: int = 0
     """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
     place: str = ""
-    """The file and line of the user's that it stems from."""
+    """The file and line in the user's code that made the call."""
 
     @property
     def name(self) -> str:
@@ -210,7 +210,7 @@ def name_of(target: Any) -> str:
 
 @cache
 def target_of(op: OpOverload) -> Any:
-    """`add` for `add_`. An overload with an `out` argument stands for itself alone."""
+    """Return the operator whose rules apply: `add` for `add_`. An `out` overload has its own."""
     written = private.written_arguments(op)
     if written == ["out"]:
         return op
@@ -221,7 +221,7 @@ def target_of(op: OpOverload) -> Any:
 def make_node(
     op: Callable[..., Any], args: dict[str, Any], outputs: Iterable[Value | None]
 ) -> Node:
-    """A node for `op`, with new values shaped like `outputs`."""
+    """Return a node for `op`, with new values shaped like `outputs`."""
     node = Node(op, op, args, [value and value.like() for value in outputs])
     if isinstance(op, OpOverload):
         node.target, node.view = target_of(op), op.is_view
@@ -234,7 +234,7 @@ def make_node(
 def node_of_call(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Iterable[Tensor]
 ) -> Node:
-    """A call that a dispatch mode has seen, for the cost model."""
+    """Describe a call that a dispatch mode has seen as a node, for the cost model."""
     named = private.named_arguments(op, args, kwargs)
     # A node and its values are a cycle, which would keep a tensor in it until the next collection.
     values = {key: _described(arg) for key, arg in named.items()}
@@ -257,7 +257,7 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     """The batch, and whatever else holds a row for each sample."""
     model_inputs: list[Value] = field(default_factory=list)
-    """Those of them that the model is called with."""
+    """The inputs that the model is called with."""
     captured: list[Value] = field(default_factory=list)
     """The other tensors that it reads: weights, buffers and constants."""
     outputs: list[Value] = field(default_factory=list)

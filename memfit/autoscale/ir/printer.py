@@ -1,4 +1,4 @@
-"""Graphs as text."""
+"""Prints graphs as text."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""A graph with the way in which each of its values and operators is cut."""
+"""Holds a graph together with the way in which each of its values and operators is cut."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class Banding:
     bands: int = 1
     samples: int = 1
     size: tuple[int, ...] = ()
-    """The image's."""
+    """The image's spatial size."""
 
 
 @dataclass
@@ -30,13 +30,13 @@ class Partition:
     axes: dict[Value, int] = field(default_factory=dict)
     """The values that only ever exist in pieces, each cut into samples along this axis."""
     splits: dict[Node, Split] = field(default_factory=dict)
-    """The other nodes read and write whole values only."""
+    """How each node is split by samples. The other nodes read and write whole values only."""
     rows: dict[Value, int] = field(default_factory=dict)
     """The axis along which a value's samples are cut into bands."""
     row_splits: dict[Node, Split] = field(default_factory=dict)
     """With bands, each split node has one, unless it only takes samples from a whole value."""
     unsplit: list[Node] = field(default_factory=list)
-    """Those that force a value of the batch to exist whole."""
+    """The nodes that force a value of the batch to exist whole."""
 
     @property
     def pieces(self) -> int:
@@ -44,25 +44,25 @@ class Partition:
         return -(-self.local_batch // self.banding.samples) * self.banding.bands
 
     def samples_in(self, pieces: int) -> int:
-        """Of a micro-batch that is made of so many of the smallest pieces."""
+        """Return the samples in a micro-batch of so many of the smallest pieces."""
         return min(self.local_batch, max(1, pieces // self.banding.bands) * self.banding.samples)
 
     def bands_for(self, pieces: int) -> int:
         return max(1, self.banding.bands // pieces)
 
     def height(self, value: Value, axis: int) -> int:
-        """The rows of one sample. They may lie along the same axis as the samples."""
+        """Return the rows of one sample. They may lie along the same axis as the samples."""
         return value.shape[axis] // (self.batch if self.axes.get(value) == axis else 1)
 
     def height_of(self, node: Node) -> int:
-        """The rows of its result, or those that it reduces."""
+        """Return the rows of a node's result, or else the rows that it reduces."""
         split = self.row_splits[node]
         if made := [value for value in node.results if value in self.rows]:
             return self.height(made[0], self.rows[made[0]])
         return next(self.height(value, axis) for value, axis in aligned_inputs(node, split))
 
     def is_derived(self, node: Node) -> bool:
-        """A view costs nothing, so it is taken anew wherever it is read, and never stored."""
+        """Say whether a node is a view that is taken anew wherever it is read, and never kept."""
         if not node.view:
             return False
         source = node.args["self"]
@@ -80,7 +80,7 @@ class Partition:
         return value
 
     def compacted_for(self, node: Node, in_bands: bool = False) -> list[str]:
-        """The arguments whose pieces may have gaps or another layout, unlike the whole value.
+        """Return the arguments whose pieces may have gaps, and so must be made dense first.
 
         Kernels do not check what they take to be their own results, such as LayerNorm's mean.
         """
@@ -89,14 +89,14 @@ class Partition:
         return [k for k, v in tensors.items() if v.dense and not self.lies_together(v, rows.get(k))]
 
     def lies_together(self, value: Value, rows: int | None) -> bool:
-        """Whether a piece of a larger one has no gaps."""
+        """Say whether a piece that is taken from a larger piece has no gaps."""
         axis = self.axes.get(value)
         alone = axis if self.banding.samples == 1 else None
         by_samples = axis is None or value.is_outermost(axis)
         return by_samples and (rows is None or value.is_outermost(rows, alone))
 
     def is_reduced(self, value: Value) -> bool:
-        """Whether it is put together from the results of all the pieces."""
+        """Say whether a value is put together from the results of all the pieces."""
         return value.node in self.splits and value not in self.axes
 
 
@@ -107,7 +107,7 @@ def cut_inputs(node: Node, split: Split | None) -> list[tuple[Value, int | None]
 
 
 def aligned_inputs(node: Node, split: Split) -> Iterator[tuple[Value, int]]:
-    """Those of which it reads the very rows that it works on."""
+    """Yield the inputs of which a node reads just the rows that it works on, with their axes."""
     for key, axis in split.inputs.items():
         if not (split.window and key in split.window.reads):
             yield from ((value, axis) for value in values_in(node.args.get(key)))

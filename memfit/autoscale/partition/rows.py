@@ -1,4 +1,4 @@
-"""The ways in which a step, and each operator in it, can be cut inside a sample."""
+"""Finds the ways in which a step, and each operator in it, can be cut inside a sample."""
 
 import math
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from memfit.autoscale.partition.partition import Banding, Partition, aligned_inp
 
 _FEWEST_ROWS, _FEWEST_PIXELS = 2, 1024
 _FEWEST_BYTES, _BANDS_OF_ANY_SIZE = 1 << 19, 8
-"""In a band of the widest value. Thinner ones would save nothing that counts."""
+"""Beyond so many bands, each must hold these bytes of the widest value to be worth having."""
 _COARSEST = 256
 """A map with so many times fewer pixels than the image may as well exist whole."""
 
 
 def banding_for(graph: Graph, batch: int, bands: int | None, samples: int) -> Banding | None:
-    """The thinnest bands worth planning with, unless their number is given."""
+    """Return the thinnest bands worth planning with, unless their number is given."""
     images = [node.args["input"] for node in graph.nodes if spec_of(node).is_convolution]
     images = [value for value in images or graph.model_inputs if value.ndim > 2]
     if not images:
@@ -36,7 +36,7 @@ def banding_for(graph: Graph, batch: int, bands: int | None, samples: int) -> Ba
 
 
 def starts_bands(banding: Banding, node: Node, value: Value, rows: int) -> bool:
-    """Whether a whole value looks like a map with its rows there, and not like a list of points."""
+    """Say whether a whole value looks like a map with rows on that axis, not a list of points."""
     if not 0 < rows == value.ndim - len(banding.size):
         return False
     sizes = (each.shape[rows:] for each in (value, *node.results) if each.ndim == value.ndim)
@@ -47,7 +47,7 @@ def starts_bands(banding: Banding, node: Node, value: Value, rows: int) -> bool:
 
 
 def row_splits(partition: Partition, node: Node, split: Split) -> Iterator[Split]:
-    """Those that can follow that split into samples, and agree with how the inputs are cut."""
+    """Yield the splits into rows that can follow `split`, and agree with how the inputs are cut."""
     sample, spec = _for_one_sample(node, split, partition.batch), spec_of(node)
     for rules in (spec.bands, spec.splits):
         for rows in rules(sample):
@@ -90,7 +90,7 @@ def _for_one_sample(node: Node, split: Split, batch: int) -> Node:
 
 
 def reach(partition: Partition, node: Node, key: str) -> float:
-    """How much wider a band of that argument is than its share, as a share of the image."""
+    """Return the halo that a band of that argument needs, as a share of the image's height."""
     split = partition.row_splits.get(node)
     if not (split and split.window and key in split.window.reads):
         return 0.0

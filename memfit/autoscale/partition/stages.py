@@ -87,7 +87,7 @@ class _Levels:
                 start = max(start, self.of[node] + 1)
 
     def _delay(self) -> None:
-        """Masks, casts of weights and the like wait until they are needed."""
+        """Move masks, casts of weights and the like to the stage that first needs them."""
         splits, is_reduced = self._partition.splits, self._partition.is_reduced
         needed: dict[Node | None, int] = {}
         for node, inputs in reversed(self._inputs.items()):

@@ -1,4 +1,4 @@
-"""Rewrites round a ReLU, after which a large value need not exist or need not be kept."""
+"""Fuses a ReLU with its neighbours, so that a large value need not exist or need not be kept."""
 
 from collections import Counter
 
@@ -51,7 +51,7 @@ def _mask_before_unpooling(graph: Graph, readers: Counter[Value]) -> None:
 
 
 def _unpooling_into(mask: Node) -> Node | None:
-    """If `mask` is a ReLU's backward pass, that of the max pool which followed the ReLU."""
+    """If `mask` is a ReLU's backward pass, return that of the max pool which followed the ReLU."""
     if mask.target is not aten.threshold_backward:
         return None
     unpool: Node | None = mask.args["grad_output"].node

@@ -16,11 +16,11 @@ from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.ops.spec import Layout, spec_of
 
 _MOST_CONVERTED = 0.3
-"""As a share of the bytes that the convolutions read and write. Beyond it nothing is gained."""
+"""Nothing is gained if the conversions exceed this share of the convolutions' bytes."""
 
 
 def prefer_channels_last(graph: Graph, hardware: Hardware) -> None:
-    """Only where few maps need converting, and the convolutions are thin and small enough."""
+    """Rewrite the graph if few maps need converting, and its convolutions are thin and small."""
     chosen = _chosen(graph)
     made = {value for node in chosen for value in _maps(node.results)}
     crossing = {
@@ -40,7 +40,7 @@ def prefer_channels_last(graph: Graph, hardware: Hardware) -> None:
 
 
 def _maps(values: list[Value]) -> list[Value]:
-    """Those for which the two layouts differ."""
+    """Return the values for which the two layouts differ."""
     return [v for v in values if v.ndim == 4 and v.shape[1] > 1 and v.shape[2] * v.shape[3] > 1]
 
 

@@ -1,4 +1,4 @@
-"""Takes apart the operators that could not be cut into bands as they are."""
+"""Decomposes the operators that could not otherwise be cut into bands."""
 
 from memfit.autoscale.ir.graph import Graph, Value, map_values
 from memfit.autoscale.ops.spec import spec_of

@@ -39,12 +39,12 @@ class Action:
     reduced: tuple[int, ...] = ()
     """Outputs that are reduced over the batch. Only the run in the home stage yields them."""
     pinned: bool = False
-    """It must run in its home stage."""
+    """Whether it must run in its home stage."""
     heavy: bool = False
     slices: bool = False
-    """Its output is a part of its input, and is copied only if it outlives the stage."""
+    """Whether its output is a slice of its input, which is copied only if it outlives the stage."""
     workspace: int = 0
-    """Bytes for each piece, in a stage that loops."""
+    """The workspace's bytes for each piece, in a stage that loops."""
     fixed_workspace: int = 0
     chunk: int = 0
     """If set, the rows that its operator takes at a time."""
@@ -53,7 +53,7 @@ class Action:
     row: float = 0.0
     """How many pieces one of its rows spans."""
     band_workspace: int = 0
-    """Further bytes for each piece, where they are bands."""
+    """The further bytes of workspace for each piece, where the pieces are bands."""
     band_sums: int = 0
     """Bytes in which one sample's bands are reduced."""
     band_kernels: int = 0
@@ -73,7 +73,7 @@ class ActionTable:
     values: list[Value | None] = field(default_factory=list)
     """None stands for the offloaded copy of a value."""
     size: list[int] = field(default_factory=list)
-    """Bytes on the training device."""
+    """Each value's bytes on the training device."""
     in_pieces: list[bool] = field(default_factory=list)
     producer: list[int] = field(default_factory=list)
     offloading: dict[int, tuple[int, int]] = field(default_factory=dict)
@@ -104,7 +104,7 @@ def list_actions(
 ) -> ActionTable:
     batch, banding = partition.batch, partition.banding
     local_batch = _local_batch(partition)
-    share = banding.samples / banding.bands / batch  # Of the whole batch, in one piece.
+    share = banding.samples / banding.bands / batch  # One piece's share of the whole batch.
     table = ActionTable(
         partition, partition.pieces, hardware, [stage.loops for stage in stages] + [False]
     )

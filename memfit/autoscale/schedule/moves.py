@@ -1,4 +1,4 @@
-"""Quick estimates of which changes to a schedule would pay, at a given price of memory."""
+"""Estimates quickly which changes to a schedule would pay, at a given price of memory."""
 
 from math import inf
 
@@ -15,7 +15,7 @@ _NOTHING: tuple[float, Runs] = (inf, [])
 
 
 class MoveCosts:
-    """Costs in seconds, for the schedule as it is now. Memory over `limit` costs `price`."""
+    """Prices moves from the present schedule, in seconds. A byte over `limit` costs `price`."""
 
     def __init__(
         self, schedule: Schedule, limit: float, price: float, recompute: bool, offload: bool
@@ -36,7 +36,7 @@ class MoveCosts:
         )
 
     def holding(self, value: int, after: int, until: int) -> float:
-        """What it would cost to keep a value in memory between two stages."""
+        """Return the cost of keeping a value in memory between two stages."""
         size = self._table.size[value]
         if size not in self._overflows:
             self._overflows[size] = np.maximum(size - self._room, 0).cumsum()
@@ -44,7 +44,7 @@ class MoveCosts:
         return self._price * float(sums[until] - sums[after])
 
     def freeing(self, value: int, after: int, until: int) -> float:
-        """What it would save not to keep it."""
+        """Return the gain from not keeping a value in memory between two stages."""
         size = self._table.size[value]
         if size not in self._reliefs:
             self._reliefs[size] = np.minimum(self.excess, size).cumsum()
@@ -52,7 +52,7 @@ class MoveCosts:
         return self._price * float(sums[until] - (sums[after] if after >= 0 else 0))
 
     def eviction(self, value: int, before: int, stage: int) -> tuple[float, Runs]:
-        """How to do without a value between two stages, and the ratio of cost to gain."""
+        """Return the ratio of cost to gain of dropping a value between two stages, and the runs."""
         gain = self.freeing(value, before - (stage == before + 1), stage)
         if not gain:
             return _NOTHING
@@ -73,7 +73,7 @@ class MoveCosts:
         known: dict[int, Runs] | None = None,
         depth: int = 0,
     ) -> tuple[float, Runs]:
-        """The cheapest way to compute a value in a stage, if it costs less than `bound`."""
+        """Return the cheapest way to compute a value in a stage, if it costs less than `bound`."""
         index = self._table.producer[value]
         cost, runs = self.seconds(index, stage), [(index, stage)]
         if not self._recompute or depth > _LONGEST_CHAIN or cost >= bound:
@@ -92,7 +92,7 @@ class MoveCosts:
     def _provision(
         self, value: int, stage: int, bound: float, known: dict[int, Runs], depth: int
     ) -> tuple[float, Runs]:
-        """The cheapest way to have a value in a stage: keep it longer, load it or recompute it."""
+        """Return the cheapest way to have a value in a stage: to keep, load or recompute it."""
         before, best = -1, _NOTHING
         for met, touch in self._schedule.touches[value].items():
             if met > stage:
@@ -109,7 +109,7 @@ class MoveCosts:
         return best
 
     def reload(self, value: int, before: int, stage: int) -> tuple[float, Runs]:
-        """Loading a value that was last in memory in stage `before`."""
+        """Return the cost and the runs of loading a value that was last in memory in `before`."""
         if not self._offload or value not in self._table.offloading:
             return _NOTHING
         store, load = self._table.offloading[value]
@@ -120,7 +120,7 @@ class MoveCosts:
         return self.seconds(load, stage) + self.seconds(store, born), [(load, stage), (store, born)]
 
     def is_worth_removing(self, index: int, stage: int) -> bool:
-        """Whether to keep an action's earlier result rather than run it again in this stage."""
+        """Say whether to keep an action's earlier result rather than run it again in this stage."""
         action, touches = self._table.actions[index], self._schedule.touches
         if action.pinned and action.home == stage:
             return False
@@ -133,7 +133,7 @@ class MoveCosts:
         return not cost or cost < self._saving(index, stage)
 
     def _saving(self, index: int, stage: int) -> float:
-        """What is saved if a run goes: its time, and whatever only it needed."""
+        """Return what removing a run saves: its time, and whatever only it needed."""
         schedule, saving = self._schedule, self.seconds(index, stage)
         for value in self._table.actions[index].inputs:
             piece, leaves = schedule.touches[value][stage]

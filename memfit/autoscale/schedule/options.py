@@ -1,4 +1,4 @@
-"""What a plan may do."""
+"""Holds the user's options, which say what a plan may do."""
 
 from dataclasses import dataclass
 from typing import Literal

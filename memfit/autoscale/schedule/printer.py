@@ -1,4 +1,4 @@
-"""Schedules as text."""
+"""Prints schedules as text."""
 
 from memfit.autoscale.ir.printer import Printer
 from memfit.autoscale.plan import format_bytes

@@ -33,9 +33,9 @@ class Schedule:
         self.held = np.zeros(count)
         """Bytes in memory as each stage begins."""
         self.working = np.zeros(count)
-        """The most that each stage adds to them."""
+        """The most bytes that each stage adds to those that it begins with."""
         self.kernels = np.zeros(count)
-        """What the libraries keep for each stage's bands, throughout the step."""
+        """The bytes that the libraries keep throughout the step for each stage's bands."""
         self.seconds = np.zeros(count)
         self._simulate = Simulation(table, self.touches).run
         self._stale_values: set[int] = set()
@@ -162,7 +162,7 @@ class Schedule:
         self.commit()
 
     def adopt(self, runs: Iterable[tuple[int, int]], micro: list[int]) -> None:
-        """Become the schedule that had these `runs()` and micro-batches."""
+        """Go back to the schedule that had these `runs()` and micro-batches."""
         wanted, present = set(runs), set(self.runs())
         for index, stage in present - wanted:
             self.remove(index, stage)

@@ -26,7 +26,7 @@ _ROUNDS = 24
 _SLOWEST = 8.0
 """A schedule may take this many times as long as the one that keeps everything."""
 _RESTARTS = (12, 0.85), (9, 0.85), (10, 0.7), (9, 1.0)
-"""How many rounds each goes back, and the share of the limit that it first aims at."""
+"""Each restart goes back so many rounds, and first aims at this share of the limit."""
 _TIGHT_ROUNDS = 4
 _LONGEST_DROPPED = 12
 """`drop_values` keeps a value from which so many in a row are recomputed.
@@ -38,12 +38,12 @@ _deadline = ContextVar("deadline", default=inf)
 
 
 class OutOfTimeError(BaseException):
-    """It is no setback for the driver to recover from."""
+    """A search has passed its deadline. The driver must not take this for a recoverable error."""
 
 
 @contextmanager
 def until(deadline: float) -> Iterator[None]:
-    """For plans that are only advice: a search that is still going then is given up."""
+    """Give up any search that is still going at `deadline`. Use it for plans that are advice."""
     if time.monotonic() > deadline:
         raise OutOfTimeError
     token = _deadline.set(deadline)
@@ -56,7 +56,7 @@ def until(deadline: float) -> Iterator[None]:
 @dataclass(frozen=True)
 class SearchSpace:
     micro_batches: tuple[int, ...]
-    """In rising order. Each divides the next, unless that is the whole batch."""
+    """The sizes rise, and each divides the next, unless that is the whole batch."""
     recompute: bool
     offload: bool
 
@@ -77,7 +77,7 @@ class Search:
         self._aim(0, 0)
 
     def drop_values(self, heavy: bool) -> None:
-        """Recompute what saves memory; unless `heavy`, only without convolutions and the like."""
+        """Recompute whatever saves memory, but convolutions and the like only if `heavy`."""
         self._aim(0, 1e3 * self._first_price, offload=False)
         actions, chains = self._table.actions, Counter[int]()
         for value in reversed(range(len(self._table.size))):
@@ -187,7 +187,7 @@ class Search:
                 self.schedule.add(index, stage)
 
     def _gaps(self, value: int) -> list[tuple[int, int]]:
-        """The pairs of stages between which a value of the batch lies idle in memory."""
+        """Return the pairs of stages between which a value of the batch lies idle in memory."""
         if not (
             self.schedule.spans[value] and self._table.in_pieces[value] and self._table.size[value]
         ):
@@ -215,7 +215,7 @@ class Search:
         return promising and self._is_due(move) and self._attempt(partial(self._add, runs), move)
 
     def _load_what_is_recomputed(self) -> int:
-        """A long recomputation can itself fill a stage."""
+        """Load values instead where a long recomputation itself fills a stage."""
         schedule, actions, accepted = self.schedule, self._table.actions, 0
         for index, stage in schedule.runs()[::-1] if self._space.offload else ():
             action = actions[index]

@@ -1,4 +1,4 @@
-"""The memory and time of one stage, worked out by going through its actions."""
+"""Works out the memory and time of one stage by going through its actions."""
 
 from collections.abc import Iterable
 from math import ceil
@@ -8,7 +8,7 @@ from memfit.autoscale.schedule.actions import Action, ActionTable, Kind
 
 
 class Touch(NamedTuple):
-    """How a stage meets a value."""
+    """Says in what pieces a stage finds a value, and whether it passes the value on."""
 
     piece: int
     """The micro-batch in which it is kept, or 0 if the stage produces it."""
@@ -25,7 +25,7 @@ class Simulation:
         self._unit = [size / table.batch if in_pieces else size for size, in_pieces in sizes]
 
     def run(self, stage: int, micro: int, indices: Iterable[int]) -> tuple[float, int, float]:
-        """The bytes that a stage adds at its worst moment, those of its kernels, and its time."""
+        """Return the bytes that a stage adds at its peak, those of its kernels, and its time."""
         table, touches, unit = self._table, self._touches, self._unit
         actions = [table.actions[index] for index in sorted(indices)]
         loops = table.loops[stage]
@@ -117,7 +117,7 @@ class Simulation:
     def _left_behind(
         self, micro: int, growth: float, freed_per_piece: dict[int, float], lag: float
     ) -> float:
-        """The most by which earlier micro-batches' results exceed the inputs that they freed."""
+        """Return the most by which earlier micro-batches' results exceed the inputs they freed."""
         last_start, worst = (self._table.batch - 1) // micro * micro, 0.0
         if last_start:
             for start in {last_start, *(min(last_start, p - micro) for p in freed_per_piece)}:
@@ -130,7 +130,7 @@ class Simulation:
 
 
 def _halos(actions: list[Action]) -> dict[int, float]:
-    """By how much each value is needed beyond the band's own rows."""
+    """Return how far beyond the band's own rows each value is needed."""
     halos: dict[int, float] = {}
     for action in reversed(actions):
         halo = max([0, *(halos.get(value, 0) for value in action.outputs)])
