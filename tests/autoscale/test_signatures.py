@@ -1,4 +1,4 @@
-"""The shortcuts of shape inference give what FakeTensorMode gives, or for a view what torch does."""
+"""Shape inference by shortcut gives FakeTensorMode's result, or for a view the real one."""
 
 import random
 

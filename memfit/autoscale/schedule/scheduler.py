@@ -102,7 +102,7 @@ def _searched(planners: list["_Planner"], plain_seconds: float, limit: float | N
         if limit is not None and limit > 0:
             fitting += planner.fitting(limit)
         if fitting:
-            search = min(fitting, key=lambda found: found.schedule.total_seconds)
+            search = min(fitting, key=_time_then_peak)
             best = search.schedule
             one_by_one = min(best.micro_batches, default=0) == 1
             if not one_by_one or best.total_seconds < _FAST_ENOUGH * plain_seconds:
@@ -130,6 +130,10 @@ def _searched(planners: list["_Planner"], plain_seconds: float, limit: float | N
     widen_chunks(best, limit)
     Search(best, planner.space).relax(limit)
     return best
+
+
+def _time_then_peak(search: Search) -> tuple[float, float]:
+    return round(search.schedule.total_seconds, 9), search.schedule.peak
 
 
 class _Planner:
@@ -234,7 +238,7 @@ class _Planner:
     def fitting(self, limit: float) -> list[Search]:
         """Return the searches that fit. Long stages are best if they do, unless halos grow."""
         found, banded = [], self.partition.banding.bands > 1
-        for late in (True, False) if self._may_gather_early(limit) else (self._late,):
+        for late in (self._late, False):
             for table in self._tables(late):
                 if _floor(table, self.space.micro_batches[0]) > limit:
                     continue
@@ -244,6 +248,8 @@ class _Planner:
                     seconds = search.schedule.total_seconds
                     if not banded or seconds < _FAST_ENOUGH * self.plain.plain_seconds():
                         break
+            if not (late and self._may_gather_early(found[0].schedule.peak if found else limit)):
+                break
         return found
 
     def smallest(self) -> Schedule:
