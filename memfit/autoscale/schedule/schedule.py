@@ -18,12 +18,12 @@ class Schedule:
     """
 
     def __init__(
-        self, table: ActionTable, micro: int | list[int], runs: Iterable[Sequence[int]] = ()
+        self, table: ActionTable, micro_batch: int | list[int], runs: Iterable[Sequence[int]] = ()
     ) -> None:
         """Without `runs`, each action runs in its home stage and every value is kept."""
         self.table, count = table, len(table.loops)
-        sizes = zip([micro] * count if isinstance(micro, int) else micro, table.loops, strict=True)
-        self.micro = [size if loops else table.batch for size, loops in sizes]
+        sizes = [micro_batch] * count if isinstance(micro_batch, int) else micro_batch
+        self.micro = [sizes[i] if loops else table.batch for i, loops in enumerate(table.loops)]
         self.actions_at: list[set[int]] = [set() for _ in range(count)]
         self.births: list[dict[int, int]] = [{} for _ in table.size]
         """For each value, the action that produces it in each stage where one does."""
