@@ -323,7 +323,7 @@ def _pattern(signature: Signature) -> tuple[Hashable, list[int]]:
     if uncertain or signature.arguments.get("transposed"):
         return None, []
     fixed = {key: arg for key, arg in signature.arguments.items() if key not in _SIZE_ARGUMENTS}
-    groups = [meta.shape for meta in operands]
+    groups: list[Sequence[int]] = [meta.shape for meta in operands]
     try:
         groups.append(_derived_sizes(name, signature.bound(operands)))
     except (IndexError, ValueError, ZeroDivisionError):

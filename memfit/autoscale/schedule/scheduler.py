@@ -60,7 +60,7 @@ def find_schedule(
         schedule = planners[sketch.partition].adapted(sketch, load, limit, plain_seconds)
     if schedule is None:
         stored = StoredSketch(plain, options, limit)
-        if sketch := stored.load():
+        if (sketch := stored.load()) and sketch.partition < len(planners):
             schedule = planners[sketch.partition].restored(sketch)
         if not (sketch and schedule):
             schedule = _searched(planners, plain_seconds, limit)
