@@ -6,6 +6,7 @@ from torch import nn
 
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.schedule import scheduler
+from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.simulation import Simulation
 from memfit.autoscale.schedule.stored import schedules_kept_in
 from memfit.models import FCHarDNet70, UNet
@@ -88,6 +89,49 @@ def test_another_batch_and_other_bands_take_a_known_schedule(searches):
     auto.prepare(*data(16, 4))
     assert exact_plan(auto, model, cross_entropy, *data(16, 5)).micro_batch == 2
     assert len(searches) == 1
+
+
+def padded_to_eight(x, m):
+    """Only some heights are padded, as in a windowed transformer."""
+    if extra := -x.shape[2] % 8:
+        return m.block(nn.functional.pad(x, (0, 0, 0, extra)).tanh())[:, :, :-extra]
+    return m.block(x)
+
+
+@pytest.mark.parametrize("options", [{"bands": 1}, {"offload": False}], ids=str)
+def test_a_schedule_carries_over_to_a_size_that_makes_other_calls(searches, options):
+    torch.manual_seed(0)
+    block = nn.Sequential(nn.Conv2d(6, 6, 3, padding=1), nn.BatchNorm2d(6), nn.ReLU())
+    model, (first, second) = net(Apply(padded_to_eight, block=block)), map(data, (128, 124))
+    budget = share_of_plain(model, 0.5, *first)
+    auto = Autoscaler(model, cross_entropy, budget=budget, **options)
+    auto.prepare(*first)
+    searches.clear()
+    plan = exact_plan(auto, model, cross_entropy, *second)
+    assert not searches
+    assert plan.peak_bytes <= budget
+    assert plan.recomputed or plan.offloaded_bytes
+
+
+@pytest.mark.parametrize("bands", [1, 2])
+def test_a_sketch_of_another_network_still_gives_an_exact_step(monkeypatch, bands):
+    """Its labels match the wrong actions, which may cost memory and time but never the result."""
+
+    def sketch_of(model):
+        Autoscaler(model, cross_entropy, **options).prepare(*batch(side=16))
+        return sketches[-1]
+
+    def adapted(planner, sketch, load, limit):
+        return sketch.applied_to(planner.plain, planner.space.micro_batches)
+
+    sketches, options = [], dict(budget="min", bands=bands)
+    monkeypatch.setattr(KnownSchedules, "add", lambda _, kind, sketch: sketches.append(sketch))
+    foreign = sketch_of(residual_blocks(4))
+    monkeypatch.setattr(KnownSchedules, "nearest", lambda *_: foreign)
+    monkeypatch.setattr(scheduler._Planner, "adapted", adapted)
+    model = net(nn.ReLU(), nn.Conv2d(6, 6, 1), nn.GroupNorm(2, 6), *residual_blocks(2)[2:4])
+    plan = assert_parity(model, cross_entropy, *batch(side=16), **options).plan
+    assert plan.recomputed or plan.offloaded_bytes
 
 
 @pytest.mark.parametrize(("first", "second"), [(512, 128), (128, 512)])

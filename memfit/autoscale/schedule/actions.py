@@ -1,6 +1,7 @@
 """Turns a partition's stages into a table of actions, sizes and times for the search."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -82,20 +83,37 @@ class ActionTable:
 
     @cached_property
     def structure(self) -> str:
-        """A digest of all that a schedule's validity depends on, which includes no size."""
+        """A digest of the actions and their stages, which leaves out every size."""
         work = [a for a in self.actions if a.node]
         wiring = [(a.inputs, a.outputs, a.reduced, a.home, a.pinned, a.chunk > 0) for a in work]
         text = repr((wiring, self.loops, self.in_pieces, self.outputs))
         return hashlib.sha256(text.encode()).hexdigest()
 
-    def plain_seconds(self) -> float:
-        """Return the time of the whole batch in one piece, with every value kept."""
+    @cached_property
+    def labels(self) -> list[str]:
+        """Names for the actions, which count from the latest convolution or matrix product."""
+        labels, layer, name, seen = [], 0, "", Counter[str]()
+        for action in self.actions:
+            if action.heavy:
+                layer += 1
+                seen.clear()
+            if action.node:
+                seen[action.node.name] += 1
+                name = f"{layer} {action.node.name} {seen[action.node.name]}"
+            else:
+                name += "+"
+            labels.append(name)
+        return labels
+
+    def plain_seconds(self, pieces: int = 1) -> float:
+        """Return the time of the batch in so many pieces, with every value kept."""
         work = [a for a in self.actions if a.node]
         last_read = {v: a.home for a in sorted(work, key=lambda a: a.home or 0) for v in a.inputs}
         last_read |= dict.fromkeys(self.outputs, len(self.loops))
         copied = [v for a in work if a.slices for v in a.outputs if last_read.get(v) != a.home]
         copying = 2 * sum(self.size[v] for v in copied) / self.hardware.bytes_per_second
         calls = len(copied) * self.hardware.call_seconds
+        calls += (pieces - 1) * sum(a.call_seconds for a in work if self.loops[a.home or 0])
         return sum(a.seconds + a.call_seconds for a in work) + copying + calls
 
 

@@ -12,7 +12,7 @@ from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.partition.stages import cut_into_stages, large_outputs
 from memfit.autoscale.schedule.actions import ActionTable, list_actions, set_times
 from memfit.autoscale.schedule.chunks import chunks_of, narrow_chunks, set_chunks, widen_chunks
-from memfit.autoscale.schedule.known import KnownSchedules, Sketch
+from memfit.autoscale.schedule.known import KnownSchedules, Sketch, labelled
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.schedule.schedule import Schedule
 from memfit.autoscale.schedule.search import Search, SearchSpace
@@ -30,8 +30,6 @@ _REACH, _REACH_OF_THE_SMALLEST = 2.5, 1.5
 """A known schedule is adapted to loads up to so many times larger or smaller than its own."""
 _TOLERANCE = 1.1
 """An adapted schedule may take so many times the time that a search is expected to reach."""
-_TIME_EXPONENT = 0.25
-"""A searched schedule's relative time is expected to grow with this power of the load."""
 _REPAIR_ROUND = 6
 """The round of the search at whose price of memory a repair starts."""
 
@@ -48,22 +46,22 @@ def find_schedule(
     """Return the fastest schedule under the limit, or else the smallest, and its relative time.
 
     `partitions` are made only when needed, and the one with bands comes last. A `known` schedule
-    serves only a graph of the same structure, with the same options and `kind`.
+    serves only a graph of the same layers, with the same options and `kind`.
     """
     planners = [_Planner(make, options, hardware.weighted(), device) for make in partitions]
     plain = planners[0].plain
-    plain_seconds = plain.plain_seconds()
     load = max(1, sum(plain.size)) / (limit if limit and 0 < limit < inf else 1)
-    kind = kind, plain.structure, options, limit is None, limit == inf
-    schedule, sketch = None, known.nearest(kind, load)
+    layers = tuple(a.node.name for a in plain.actions if a.node and (a.heavy or a.chunk))
+    kind = kind, layers, options, limit is None, limit == inf
+    schedule, sketch = None, known.nearest(kind, plain.structure, load)
     if sketch and sketch.partition < len(planners):
-        schedule = planners[sketch.partition].adapted(sketch, load, limit, plain_seconds)
+        schedule = planners[sketch.partition].adapted(sketch, load, limit)
     if schedule is None:
         stored = StoredSketch(plain, options, limit)
         if (sketch := stored.load()) and sketch.partition < len(planners):
             schedule = planners[sketch.partition].restored(sketch)
         if not (sketch and schedule):
-            schedule = _searched(planners, plain_seconds, limit)
+            schedule = _searched(planners, plain.plain_seconds(), limit)
             stored.save(sketch := _sketched(schedule, planners, load, limit))
         if limit is None or schedule.peak <= limit:
             known.add(kind, sketch)
@@ -81,18 +79,19 @@ def _sketched(
     table = schedule.table
     places = ((i, key, made) for i, p in enumerate(planners) for key, made in p.tables.items())
     position, staging = next((i, key) for i, key, made in places if made is table)
+    stages, runs = labelled(schedule)
     return Sketch(
         partition=position,
         staging=staging,
-        structure=table.structure,
-        runs=schedule.runs(),
-        micro=list(schedule.micro),
+        structure=planners[0].plain.structure,
+        stages=stages,
+        runs=runs,
         bands=table.partition.banding.bands,
         chunks=chunks_of(table),
         peak=schedule.peak,
-        relative_time=schedule.total_seconds / planners[0].plain.plain_seconds(),
+        slowdown=planners[position].slowdown(schedule),
         load=load,
-        is_tight=schedule.peak > 0.8 * (limit or 0),
+        is_tight=limit is not None and schedule.peak > 0.8 * limit,
     )
 
 
@@ -191,13 +190,15 @@ class _Planner:
         outputs = sum(self.plain.size[value] for value in self.plain.outputs)
         return self._late and outputs + pieces > 0.8 * room
 
+    def slowdown(self, schedule: Schedule) -> float:
+        pieces = -(-schedule.table.batch // self.space.micro_batches[-1])
+        return schedule.total_seconds / schedule.table.plain_seconds(pieces)
+
     def restored(self, sketch: Sketch) -> Schedule | None:
         """Return a stored schedule, unless the model of memory has changed since it was stored."""
         return self._from_sketch(sketch, sketch.chunks, lambda found: found.peak == sketch.peak)
 
-    def adapted(
-        self, sketch: Sketch, load: float, limit: float | None, plain_seconds: float
-    ) -> Schedule | None:
+    def adapted(self, sketch: Sketch, load: float, limit: float | None) -> Schedule | None:
         """Return another size's schedule made to fit, unless a search would do much better."""
         growth, reach = load / sketch.load, _REACH_OF_THE_SMALLEST if limit is None else _REACH
 
@@ -209,13 +210,14 @@ class _Planner:
                 search = Search(schedule, self.space)
                 if not search.fit(limit, _REPAIR_ROUND):
                     return False
-                if schedule.total_seconds > _TOLERANCE * plain_seconds:
+                if self.slowdown(schedule) > _TOLERANCE:
                     search.relax(limit)
             widen_chunks(schedule, limit)
             if self._options.checkpointing is True and not schedule.recomputed:
                 return False
-            expected = max(1, sketch.relative_time * growth**_TIME_EXPONENT) * plain_seconds
-            return not is_limited or schedule.total_seconds <= _TOLERANCE * expected
+            # Near the smallest plan, a search's extra time falls about as the cube of the load.
+            expected = 1 + (sketch.slowdown - 1) * min(growth, growth**3)
+            return not is_limited or self.slowdown(schedule) <= _TOLERANCE * expected
 
         if not 1 / reach <= growth <= reach:
             return None
@@ -226,8 +228,6 @@ class _Planner:
         self, sketch: Sketch, chunks: list[int], accept: Callable[[Schedule], bool]
     ) -> Schedule | None:
         table = self._table(*sketch.staging)
-        if table.structure != sketch.structure:
-            return None
         before = chunks_of(table)
         set_chunks(table, chunks)
         if accept(schedule := sketch.applied_to(table, self.space.micro_batches)):
