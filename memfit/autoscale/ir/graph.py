@@ -1,11 +1,12 @@
-"""A step as a list of operators without side effects."""
+"""Represents a step as a list of operators without side effects."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from memfit.autoscale.device.torch_private import OpOverload
 aten = torch.ops.aten
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_LISTS = list, tuple
 
 
 @dataclass(eq=False, slots=True)
@@ -48,13 +50,14 @@ class Value:
         return cls(shape, dtype, device, _order(shape, strides), dense=extent == math.prod(shape))
 
     def like(self, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Value:
+        """Return a new value without a node. With another shape or dtype, it is dense."""
         order = self.order if shape is None else tuple(range(len(shape)))
         dense = self.dense or shape is not None or dtype is not None
         shape = self.shape if shape is None else tuple(shape)
-        return Value(shape, dtype or self.dtype, self.device, order, dense=dense)
+        return Value(shape, dtype or self.dtype, self.device, order, None, dense)
 
     def as_made(self, piece: Tensor, *axes: int | None) -> Value:
-        """The value as its kernel really makes it, judging by a piece that is cut along `axes`.
+        """Return the value that the kernel really makes, judging by a piece cut along `axes`.
 
         Torch's shape functions are wrong about some results that only a backward pass reads.
         """
@@ -65,12 +68,12 @@ class Value:
         return replace(self, shape=shape, dtype=piece.dtype, order=order)
 
     def empty(self, shape: Sequence[int] | None = None) -> Tensor:
-        """Uninitialised memory in the traced layout, which some kernels count on."""
+        """Return uninitialised memory in the traced layout, which some kernels count on."""
         shape = self.shape if shape is None else shape
         return torch.empty_permuted(shape, self.order, dtype=self.dtype, device=self.device)
 
     def dense_piece(self, piece: Tensor) -> Tensor:
-        """The piece, or a copy of it that lies in memory as the value does."""
+        """Return the piece, or a copy of it that lies in memory as the value does."""
         if piece.ndim != self.ndim or piece.permute(self.order).is_contiguous():
             return piece
         return torch.empty_permuted(
@@ -83,7 +86,7 @@ class Value:
 
     @property
     def layout(self) -> dict[str, Any]:
-        """As the kernels that allocate take it."""
+        """The keyword arguments with which `blank` and its like allocate this value."""
         return dict(size=list(self.shape), order=self.order, dtype=self.dtype, device=self.device)
 
     @property
@@ -104,7 +107,7 @@ class Value:
 
 
 def unambiguous(x: Tensor) -> Tensor:
-    """The same view, where a leading axis of one has the stride it would have in a larger batch.
+    """Give a leading axis of one the stride that it would have in a larger batch.
 
     Views leave that stride arbitrary. Some kernels then mistake the layout, and the CPU's
     BatchNorm backward silently returns wrong sums.
@@ -153,11 +156,11 @@ class Node:
     random: bool = False
     """It draws random numbers, and so runs on the whole batch."""
     pauses: bool = False
-    """The program stops here and hands its inputs to the user's code. Later nodes wait for that."""
+    """It is a graph break: the user's code gets its inputs, and later nodes wait for that."""
     scratch: int = 0
     """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
     place: str = ""
-    """The file and line of the user's that it stems from."""
+    """The file and line in the user's code that made the call."""
 
     @property
     def name(self) -> str:
@@ -165,7 +168,13 @@ class Node:
 
     @property
     def inputs(self) -> list[Value]:
-        return [value for arg in self.args.values() for value in values_in(arg)]
+        values = []
+        for arg in self.args.values():  # Planning spends much of its time here.
+            if type(arg) is Value:
+                values.append(arg)
+            elif type(arg) in _LISTS:
+                values += values_in(arg)
+        return values
 
     @property
     def results(self) -> list[Value]:
@@ -173,24 +182,27 @@ class Node:
 
     @property
     def output(self) -> Value:
-        return self.results[0]
+        return self.outputs[0] or self.results[0]
 
 
-def values_in(arg: Any) -> Iterator[Value]:
-    if isinstance(arg, Value):
-        yield arg
-    elif isinstance(arg, list | tuple):
-        yield from (item for item in arg if isinstance(item, Value))
+_fields_of_node = attrgetter(*(item.name for item in fields(Node)))
+
+
+def values_in(arg: Any) -> Sequence[Value]:
+    if type(arg) in _LISTS:
+        return [item for item in arg if type(item) is Value]
+    return (arg,) if type(arg) is Value else ()
 
 
 def map_values(function: Callable[[Value], Value], arg: Any) -> Any:
-    if isinstance(arg, list | tuple) and any(values_in(arg)):
-        return [function(item) if isinstance(item, Value) else item for item in arg]
-    return function(arg) if isinstance(arg, Value) else arg
+    if type(arg) in _LISTS and Value in map(type, arg):
+        return [function(item) if type(item) is Value else item for item in arg]
+    return function(arg) if type(arg) is Value else arg
 
 
+@cache
 def name_of(target: Any) -> str:
-    """For people to read."""
+    """Return an operator's name for people to read, such as `add_`."""
     if not private.is_operator(target):
         return str(target.__name__)
     return str(getattr(target, "overloadpacket", target)).removeprefix("aten.")
@@ -198,7 +210,7 @@ def name_of(target: Any) -> str:
 
 @cache
 def target_of(op: OpOverload) -> Any:
-    """`add` for `add_`. An overload with an `out` argument stands for itself alone."""
+    """Return the operator whose rules apply: `add` for `add_`. An `out` overload has its own."""
     written = private.written_arguments(op)
     if written == ["out"]:
         return op
@@ -209,7 +221,7 @@ def target_of(op: OpOverload) -> Any:
 def make_node(
     op: Callable[..., Any], args: dict[str, Any], outputs: Iterable[Value | None]
 ) -> Node:
-    """A node for `op`, with new values shaped like `outputs`."""
+    """Return a node for `op`, with new values shaped like `outputs`."""
     node = Node(op, op, args, [value and value.like() for value in outputs])
     if isinstance(op, OpOverload):
         node.target, node.view = target_of(op), op.is_view
@@ -222,7 +234,7 @@ def make_node(
 def node_of_call(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], results: Iterable[Tensor]
 ) -> Node:
-    """A call that a dispatch mode has seen, for the cost model."""
+    """Describe a call that a dispatch mode has seen as a node, for the cost model."""
     named = private.named_arguments(op, args, kwargs)
     # A node and its values are a cycle, which would keep a tensor in it until the next collection.
     values = {key: _described(arg) for key, arg in named.items()}
@@ -245,7 +257,7 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     """The batch, and whatever else holds a row for each sample."""
     model_inputs: list[Value] = field(default_factory=list)
-    """Those of them that the model is called with."""
+    """The inputs that the model is called with."""
     captured: list[Value] = field(default_factory=list)
     """The other tensors that it reads: weights, buffers and constants."""
     outputs: list[Value] = field(default_factory=list)
@@ -258,26 +270,28 @@ class Graph:
         return self.add(op, [output], **args).output
 
     def copy(self) -> Graph:
-        """With nodes and results of its own. Outputs keep their places in their list."""
-        twins: dict[Value, Value] = {}
+        """Return a graph with new nodes and results, which shares this one's inputs."""
+        copies: dict[Value, Value] = {}
 
-        def twin(arg: Any) -> Any:
-            return map_values(lambda value: twins.get(value, value), arg)
+        def copy_of(value: Value) -> Value:
+            return copies.get(value, value)
 
         nodes = []
         for old in self.nodes:
-            node = replace(old, args={key: twin(arg) for key, arg in old.args.items()})
-            for value in old.results:
-                twins[value] = replace(value, node=node)
-            node.outputs = twin(old.outputs)
+            node = Node(*_fields_of_node(old))
+            node.args = {key: map_values(copy_of, arg) for key, arg in old.args.items()}
+            node.outputs = [value and value.like() for value in old.outputs]
+            for value, copy in zip(old.results, node.results, strict=True):
+                copies[value], copy.node = copy, node
             nodes.append(node)
-        return Graph(nodes, self.inputs, self.model_inputs, self.captured, twin(self.outputs))
+        outputs = list(map(copy_of, self.outputs))
+        return Graph(nodes, self.inputs, self.model_inputs, self.captured, outputs)
 
     def drop_unused(self) -> None:
         needed = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):
-            if node.pauses or needed.intersection(node.results):
+            if node.pauses or not needed.isdisjoint(node.outputs):
                 kept.append(node)
                 needed.update(node.inputs)
         self.nodes = kept[::-1]

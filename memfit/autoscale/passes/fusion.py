@@ -1,4 +1,4 @@
-"""Rewrites round a ReLU, after which a large value need not exist or need not be kept."""
+"""Fuses a ReLU with its neighbours, so that a large value need not exist or need not be kept."""
 
 from collections import Counter
 
@@ -11,12 +11,10 @@ _UNPOOLING = {
 }
 
 
-def fuse_activations(graph: Graph) -> Graph:
-    graph = graph.copy()
+def fuse_activations(graph: Graph) -> None:
     readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     _rectify_while_normalising(graph, readers)
     _mask_before_unpooling(graph, readers)
-    return graph
 
 
 def _rectify_while_normalising(graph: Graph, readers: Counter[Value]) -> None:
@@ -53,7 +51,7 @@ def _mask_before_unpooling(graph: Graph, readers: Counter[Value]) -> None:
 
 
 def _unpooling_into(mask: Node) -> Node | None:
-    """If `mask` is a ReLU's backward pass, that of the max pool which followed the ReLU."""
+    """If `mask` is a ReLU's backward pass, return that of the max pool which followed the ReLU."""
     if mask.target is not aten.threshold_backward:
         return None
     unpool: Node | None = mask.args["grad_output"].node

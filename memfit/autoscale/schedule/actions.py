@@ -1,7 +1,10 @@
-"""States a partition's stages in the plain numbers that the search works on."""
+"""Turns a partition's stages into a table of actions, sizes and times for the search."""
 
+import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
 import torch
 
@@ -23,13 +26,13 @@ class Kind(Enum):
 
 @dataclass(slots=True)
 class Action:
-    """Something that a stage can do. Actions and values are named by their index."""
+    """A stage can compute, store or load. Actions and values are named by their index."""
 
     kind: Kind
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     seconds: float = 0.0
-    """For the whole batch."""
+    """Its time for the whole batch, without the cost of the calls."""
     call_seconds: float = 0.0
     node: Node | None = None
     home: int | None = None
@@ -37,12 +40,12 @@ class Action:
     reduced: tuple[int, ...] = ()
     """Outputs that are reduced over the batch. Only the run in the home stage yields them."""
     pinned: bool = False
-    """It must run in its home stage."""
+    """Whether it must run in its home stage."""
     heavy: bool = False
     slices: bool = False
-    """Its output is a part of its input, and is copied only if it outlives the stage."""
+    """Whether its output is a slice of its input, which is copied only if it outlives the stage."""
     workspace: int = 0
-    """Bytes for each piece, in a stage that loops."""
+    """The workspace's bytes for each piece, in a stage that loops."""
     fixed_workspace: int = 0
     chunk: int = 0
     """If set, the rows that its operator takes at a time."""
@@ -51,7 +54,7 @@ class Action:
     row: float = 0.0
     """How many pieces one of its rows spans."""
     band_workspace: int = 0
-    """Further bytes for each piece, where they are bands."""
+    """The further bytes of workspace for each piece, where the pieces are bands."""
     band_sums: int = 0
     """Bytes in which one sample's bands are reduced."""
     band_kernels: int = 0
@@ -67,16 +70,51 @@ class ActionTable:
     loops: list[bool] = field(default_factory=list)
     """For each stage, whether it loops over micro-batches. The last one only holds the outputs."""
     actions: list[Action] = field(default_factory=list)
-    """In an order in which any subset of them can run."""
+    """Any subset of them can run in this order."""
     values: list[Value | None] = field(default_factory=list)
     """None stands for the offloaded copy of a value."""
     size: list[int] = field(default_factory=list)
-    """Bytes on the training device."""
+    """Each value's bytes on the training device."""
     in_pieces: list[bool] = field(default_factory=list)
     producer: list[int] = field(default_factory=list)
     offloading: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The actions that store and load each value that can be offloaded."""
     outputs: list[int] = field(default_factory=list)
+
+    @cached_property
+    def structure(self) -> str:
+        """A digest of the actions and their stages, which leaves out every size."""
+        work = [a for a in self.actions if a.node]
+        wiring = [(a.inputs, a.outputs, a.reduced, a.home, a.pinned, a.chunk > 0) for a in work]
+        text = repr((wiring, self.loops, self.in_pieces, self.outputs))
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Names for the actions, which count from the latest convolution or matrix product."""
+        labels, layer, name, seen = [], 0, "", Counter[str]()
+        for action in self.actions:
+            if action.heavy:
+                layer += 1
+                seen.clear()
+            if action.node:
+                seen[action.node.name] += 1
+                name = f"{layer} {action.node.name} {seen[action.node.name]}"
+            else:
+                name += "+"
+            labels.append(name)
+        return labels
+
+    def plain_seconds(self, pieces: int = 1) -> float:
+        """Return the time of the batch in so many pieces, with every value kept."""
+        work = [a for a in self.actions if a.node]
+        last_read = {v: a.home for a in sorted(work, key=lambda a: a.home or 0) for v in a.inputs}
+        last_read |= dict.fromkeys(self.outputs, len(self.loops))
+        copied = [v for a in work if a.slices for v in a.outputs if last_read.get(v) != a.home]
+        copying = 2 * sum(self.size[v] for v in copied) / self.hardware.bytes_per_second
+        calls = len(copied) * self.hardware.call_seconds
+        calls += (pieces - 1) * sum(a.call_seconds for a in work if self.loops[a.home or 0])
+        return sum(a.seconds + a.call_seconds for a in work) + copying + calls
 
 
 def list_actions(
@@ -84,28 +122,30 @@ def list_actions(
 ) -> ActionTable:
     batch, banding = partition.batch, partition.banding
     local_batch = _local_batch(partition)
-    share = banding.samples / banding.bands / batch  # Of the whole batch, in one piece.
+    share = banding.samples / banding.bands / batch  # One piece's share of the whole batch.
     table = ActionTable(
         partition, partition.pieces, hardware, [stage.loops for stage in stages] + [False]
     )
     homes = {node: number for number, stage in enumerate(stages) for node in stage.nodes}
     outputs = [partition.root_of(value) for value in partition.graph.outputs]
-    read = {*outputs, *(partition.root_of(value) for node in homes for value in node.inputs)}
+    read = set(outputs).union(*partition.sources.values())
     index: dict[Value, int] = {}
 
     def new_value(value: Value | None) -> int:
-        size = value.nbytes if value and value.device == device else 0
+        size, is_cut = (
+            value.nbytes if value and value.device == device else 0,
+            value in partition.axes,
+        )
         table.values.append(value)
-        table.size.append(size // batch * local_batch if value in partition.axes else size)
-        table.in_pieces.append(value is None or value in partition.axes)
+        table.size.append(size // batch * local_batch if is_cut else size)
+        table.in_pieces.append(is_cut or value is None)
         table.producer.append(len(table.actions))
         return len(table.values) - 1
 
-    for node in (node for node in partition.graph.nodes if node in homes):
-        is_split = node in partition.splits
-        reduced = list(filter(partition.is_reduced, node.results))
-        index.update({v: new_value(v) for v in node.results if v in read or v not in reduced})
-        inputs = dict.fromkeys(partition.root_of(value) for value in node.inputs)
+    for node, inputs in partition.sources.items():
+        is_split, results = node in partition.splits, node.results
+        reduced = list(filter(partition.is_reduced, results))
+        index.update({v: new_value(v) for v in results if v in read or v not in reduced})
         workspace, fixed_workspace = cost.workspace(node, hardware)
         workspace += sum(node.args[key].nbytes for key in partition.compacted_for(node))
         if node.target is not gather:
@@ -113,7 +153,7 @@ def list_actions(
         action = Action(
             Kind.COMPUTE,
             inputs=tuple(index[value] for value in inputs if value.node is not None),
-            outputs=tuple(index[value] for value in node.results if value not in reduced),
+            outputs=tuple(index[value] for value in results if value not in reduced),
             node=node,
             home=homes[node],
             reduced=tuple(index[value] for value in reduced if value in read),
@@ -161,7 +201,7 @@ def set_times(table: ActionTable, hardware: Hardware) -> None:
 
 
 def _local_batch(partition: Partition) -> int:
-    """The samples of one process, with its last piece counted as full."""
+    """Return the samples of one process, with its last piece counted as full."""
     return partition.pieces // partition.banding.bands * partition.banding.samples
 
 

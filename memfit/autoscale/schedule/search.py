@@ -6,6 +6,7 @@ any choice can be taken back once others have made it needless. The search is de
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,19 +26,24 @@ _ROUNDS = 24
 _SLOWEST = 8.0
 """A schedule may take this many times as long as the one that keeps everything."""
 _RESTARTS = (12, 0.85), (9, 0.85), (10, 0.7), (9, 1.0)
-"""How many rounds each goes back, and the share of the limit that it first aims at."""
+"""Each restart goes back so many rounds, and first aims at this share of the limit."""
 _TIGHT_ROUNDS = 4
+_LONGEST_DROPPED = 12
+"""`drop_values` keeps a value from which so many in a row are recomputed.
+
+Else each residual block would recompute the sums of all those before it, in quadratic time.
+"""
 
 _deadline = ContextVar("deadline", default=inf)
 
 
 class OutOfTimeError(BaseException):
-    """It is no setback for the driver to recover from."""
+    """A search has passed its deadline. The driver must not take this for a recoverable error."""
 
 
 @contextmanager
 def until(deadline: float) -> Iterator[None]:
-    """For plans that are only advice: a search that is still going then is given up."""
+    """Give up any search that is still going at `deadline`. Use it for plans that are advice."""
     if time.monotonic() > deadline:
         raise OutOfTimeError
     token = _deadline.set(deadline)
@@ -50,7 +56,7 @@ def until(deadline: float) -> Iterator[None]:
 @dataclass(frozen=True)
 class SearchSpace:
     micro_batches: tuple[int, ...]
-    """In rising order. Each divides the next, unless that is the whole batch."""
+    """The sizes rise, and each divides the next, unless that is the whole batch."""
     recompute: bool
     offload: bool
 
@@ -71,14 +77,21 @@ class Search:
         self._aim(0, 0)
 
     def drop_values(self, heavy: bool) -> None:
-        """Recompute what saves memory; unless `heavy`, only without convolutions and the like."""
+        """Recompute whatever saves memory, but convolutions and the like only if `heavy`."""
         self._aim(0, 1e3 * self._first_price, offload=False)
+        actions, chains = self._table.actions, Counter[int]()
         for value in reversed(range(len(self._table.size))):
-            for before, stage in self._gaps(value):
-                if stage > before + 1 and (before, stage) in self._gaps(value):
-                    _, runs = self._costs.eviction(value, before, stage)
-                    if runs and (heavy or not any(self._table.actions[i].heavy for i, _ in runs)):
-                        self._attempt(partial(self._add, runs))
+            for before, stage in self._gaps(value) if chains[value] < _LONGEST_DROPPED else ():
+                if stage == before + 1 or (before, stage) not in self._gaps(value):
+                    continue
+                _, runs = self._costs.eviction(value, before, stage)
+                dropped = [actions[index] for index, _ in runs]
+                allowed = runs and (heavy or not any(action.heavy for action in dropped))
+                if allowed and self._attempt(partial(self._add, runs)):
+                    for action in dropped:
+                        length = 1 + max(chains[output] for output in action.outputs)
+                        for source in action.inputs:
+                            chains[source] = max(chains[source], length)
 
     def fit(self, limit: float, first_round: int = 0) -> bool:
         """Raise the price of memory until the schedule fits, if it can."""
@@ -174,7 +187,7 @@ class Search:
                 self.schedule.add(index, stage)
 
     def _gaps(self, value: int) -> list[tuple[int, int]]:
-        """The pairs of stages between which a value of the batch lies idle in memory."""
+        """Return the pairs of stages between which a value of the batch lies idle in memory."""
         if not (
             self.schedule.spans[value] and self._table.in_pieces[value] and self._table.size[value]
         ):
@@ -202,7 +215,7 @@ class Search:
         return promising and self._is_due(move) and self._attempt(partial(self._add, runs), move)
 
     def _load_what_is_recomputed(self) -> int:
-        """A long recomputation can itself fill a stage."""
+        """Load values instead where a long recomputation itself fills a stage."""
         schedule, actions, accepted = self.schedule, self._table.actions, 0
         for index, stage in schedule.runs()[::-1] if self._space.offload else ():
             action = actions[index]
