@@ -1,6 +1,6 @@
 """Tracks which value each slot of a tape holds, as views share memory and writes change it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from memfit.autoscale.errors import UntraceableError
 from memfit.autoscale.ir.graph import (
     Graph,
     Node,
+    Number,
     Value,
     aten,
     make_node,
@@ -49,7 +50,11 @@ class Aliases:
     def define(self, slot: int, value: Value) -> None:
         self._aliases[slot] = _Alias(_Memory(value), (), value, value)
 
-    def define_view(self, slot: int, source: int, steps: list[Node]) -> None:
+    def define_view(
+        self, slot: int, source: int, steps: list[Node], numbers: dict[str, Number]
+    ) -> None:
+        """`numbers` replace the bounds of a slice that moves from step to step."""
+        steps = [replace(step, args=step.args | numbers) for step in steps] if numbers else steps
         value = self._replay(self.read(source), steps)[-1]
         parent = self._aliases[source]
         self._aliases[slot] = _Alias(parent.memory, (*parent.path, *steps), parent.base, value)

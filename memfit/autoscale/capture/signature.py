@@ -27,7 +27,7 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.device.torch_private import OpOverload
 from memfit.autoscale.errors import UntraceableError
-from memfit.autoscale.ir.graph import Node, Value, aten, make_node, name_of, target_of
+from memfit.autoscale.ir.graph import Node, Number, Value, aten, make_node, name_of, target_of
 from memfit.autoscale.ops import cost
 from memfit.autoscale.ops.spec import hidden_writes, is_defined, spec_of
 
@@ -56,6 +56,11 @@ class Form:
 
     def __init__(self, op: Any) -> None:
         self.op = op
+        self.is_fixed = False
+        """Whether a program depends on the offset of one of its slices, as one in bands does."""
+
+    def fix(self) -> None:
+        self.is_fixed = True
 
 
 @dataclass(eq=False, slots=True)
@@ -70,7 +75,9 @@ class Signature:
     refusal: str | None = None
     """Why it cannot be recorded, and must run eagerly on its operands' values."""
     sizes_vary: bool = False
-    form: Form | None = None
+    exact_form: Form | None = None
+    sliding_form: Form | None = None
+    """The form that a slice shares with those at other offsets, once it has been seen to move."""
     results: list[Any] = field(default_factory=list)
     """Metas, and whatever else it returns."""
     container: type | None = None
@@ -90,6 +97,16 @@ class Signature:
     convolution: Any = None
     digest: int = 0
     """A checksum of the call, by which processes compare their steps."""
+
+    @property
+    def form(self) -> Form | None:
+        sliding = self.sliding_form
+        return sliding if sliding and not sliding.is_fixed else self.exact_form
+
+    def new_numbers(self) -> dict[str, Number]:
+        """Return a graph's stand-ins for the arguments that are given anew at each step."""
+        on_fixing = self.sliding_form.fix if self.sliding_form else None
+        return {name: Number(self.arguments[name], on_fixing) for name in self.numbers}
 
     def bound(self, operands: Sequence[Any]) -> dict[str, Any]:
         return {key: _bound(arg, operands) for key, arg in self.arguments.items()}
@@ -162,6 +179,8 @@ class Signatures:
         self._hardware = hardware
         self._forms: weakref.WeakValueDictionary[Any, Form] = weakref.WeakValueDictionary()
         self._fake_mode = _InferenceMode(allow_fallback_kernels=False)
+        self._slices: dict[Hashable, Signature] = {}
+        """The first slice that each line of the user's code took from a tensor of each layout."""
         self._patterns: dict[Hashable, tuple[type | None, list[Any]]] = {}
         """For each pattern, the container of the results and their templates."""
 
@@ -204,6 +223,7 @@ class Signatures:
         if len(self.known) > _MOST_SIGNATURES:
             self.known.clear()
             self._patterns.clear()
+            self._slices.clear()
         self.known[key] = signature
         return signature
 
@@ -279,11 +299,24 @@ class Signatures:
                 )
         fixed = [type(arg) if name in signature.numbers else arg for name, arg in arguments.items()]
         layouts = tuple(map(_without_offset, (*signature.operands, *signature.results)))
-        signature.form = self._forms.setdefault((op, repr(fixed), layouts), Form(op))
+        signature.exact_form = self._forms.setdefault((op, repr(fixed), layouts), Form(op))
+        if _may_slide(signature):
+            key = op, arguments["dim"], arguments["step"], layouts, signature.place
+            first = self._slices.setdefault(key, signature)
+            if first.sliding_form or first.arguments["start"] != arguments["start"]:
+                first.sliding_form = signature.sliding_form = first.sliding_form or Form(op)
+                first.numbers = signature.numbers = "start", "end"
         leaves = chain(*(arg if isinstance(arg, list) else [arg] for arg in arguments.values()))
         numbers = [leaf for leaf in leaves if isinstance(leaf, int | float)]
         sizes = [meta.shape for meta in signature.operands]
         signature.digest = zlib.crc32(repr((name_of(op), numbers, sizes)).encode())
+
+
+def _may_slide(signature: Signature) -> bool:
+    """Say whether a call is a crop or its gradient. A backward pass's own slices undo a `cat`."""
+    op, bounds = signature.op, map(signature.arguments.get, ("start", "end"))
+    is_crop = op is aten.slice.Tensor and not private.running_autograd_node()
+    return (is_crop or op is aten.slice_backward.default) and all(type(n) is int for n in bounds)
 
 
 def _without_offset(item: Any) -> Hashable:

@@ -89,16 +89,15 @@ class _Tracer:
         graph.add(handed_over, [_NOTHING], values=copies, workspace=workspace).pauses = True
 
     def _call(self, signature: Signature, call: Call) -> None:
-        aliases = self._aliases
+        aliases, numbers = self._aliases, signature.new_numbers()
+        self._trace.numbers += [(number, call.position, name) for name, number in numbers.items()]
         if signature.views is not None:
             for slot, steps in zip(call.results, signature.views, strict=True):
-                aliases.define_view(slot, call.operands[0], steps)
+                aliases.define_view(slot, call.operands[0], steps, numbers)
             return
         values = [aliases.read(slot) for slot in call.operands]
         node = signature.node(values)
-        for name in signature.numbers:
-            node.args[name] = Number(node.args[name])
-            self._trace.numbers.append((node.args[name], call.position, name))
+        node.args |= numbers
         spec = spec_of(node)
         if signature.random:  # Its generator's state is its last operand.
             first = signature.operands[0] if signature.operands else None

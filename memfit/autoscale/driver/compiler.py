@@ -17,7 +17,7 @@ from memfit.autoscale.partition.rows import banding_for
 from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
-from memfit.autoscale.passes.lowering import lower_for_bands
+from memfit.autoscale.passes.lowering import lower_for_bands, sliding_bounds
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
@@ -86,4 +86,8 @@ def compile_graph(
     schedule, relative_time = find(hardware, device, limit, known, kind)
     if (slower := hardware.storing(schedule.stored_bytes)) != hardware:
         schedule, relative_time = find(slower, device, limit, known, (kind, "pageable"))
+    for node in graph.nodes if schedule.table.partition.banding.bands > 1 else ():
+        for bound in sliding_bounds(node).values():
+            assert bound.on_fixing is not None
+            bound.on_fixing()
     return Compiled(Program(schedule), schedule, relative_time)

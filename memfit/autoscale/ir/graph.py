@@ -136,6 +136,8 @@ class Number:
     """A scalar argument that is given anew at each step."""
 
     value: float
+    on_fixing: Callable[[], None] | None = None
+    """A slice's bound has this. It is called if a program comes to depend on the present value."""
 
     def __repr__(self) -> str:
         return repr(self.value)

@@ -1,7 +1,12 @@
 """Decomposes the operators that could not otherwise be cut into bands."""
 
-from memfit.autoscale.ir.graph import Graph, Value, map_values
+from memfit.autoscale.ir.graph import Graph, Node, Number, Value, map_values
 from memfit.autoscale.ops.spec import spec_of
+
+
+def sliding_bounds(node: Node) -> dict[str, Number]:
+    """Return the bounds of a slice that moves from step to step."""
+    return {key: arg for key, arg in node.args.items() if type(arg) is Number and arg.on_fixing}
 
 
 def lower_for_bands(graph: Graph) -> None:
@@ -13,6 +18,8 @@ def lower_for_bands(graph: Graph) -> None:
 
     for node in nodes:
         node.args = {key: map_values(latest, arg) for key, arg in node.args.items()}
+        # Which rows a band reads depends on them.
+        node.args |= {key: bound.value for key, bound in sliding_bounds(node).items()}
         first = len(graph.nodes)
         lowered = spec_of(node).lower_for_bands(graph, node)
         replaced.update(
