@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -61,7 +62,11 @@ def trainer(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_its_steps_and_validation_are_the_stock_trainers(trainer, monkeypatch, capsys):
+    from nnunetv2.training.loss import dice
+
     monkeypatch.setenv("MEMFIT_BUDGET", "min")
+    # Its Dice adds up in float32, whose rounding would depend on the plan.
+    monkeypatch.setattr(dice, "torch", SimpleNamespace(**vars(torch) | {"float32": torch.float64}))
     masks = labels(2, (1, 32, 16, 16), 3) % 3
     batch = {"data": images(2, 1, 32, 16, 16), "target": [masks, masks[..., ::2, ::2, ::2]]}
     states = []

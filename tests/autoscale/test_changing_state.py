@@ -289,9 +289,9 @@ def test_a_step_that_fitted_keeps_to_the_budget_when_a_branch_is_switched_on(wra
     given = inputs.to(sim), masks.to(sim)
     budget = int(1.5 * Autoscaler(model, cross_entropy).prepare(*given).peak_bytes)
     auto = Autoscaler(model, cross_entropy, budget=budget)
-    step = (
-        partial(plain_step, wrap(model, budget=budget), cross_entropy) if wraps else auto.backward
-    )
+    step = auto.backward
+    if wraps:
+        step = partial(plain_step, wrap(model, budget=budget), cross_entropy)
     simulated.reset_peak()
     for is_on in (False, False, True, True):
         plain[2].is_on = model[2].is_on = is_on

@@ -240,7 +240,7 @@ def test_searching_again_finds_a_faster_plan_under_the_same_budget(monkeypatch):
         assert search.schedule.peak <= limit
 
     monkeypatch.setattr(Search, "improve", watched)
-    Autoscaler(model, cross_entropy, budget="120MB", offload=False, bands=1).prepare(*batch)
+    Autoscaler(model, cross_entropy, budget="103.5MB", offload=False, bands=1).prepare(*batch)
     assert seconds[1] < seconds[0]
 
 

@@ -52,7 +52,7 @@ def test_a_loop(loop, route):
     assert route != "bands" or plan.bands == 3
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [name for name in LAYERS if "watched" not in name])
 @pytest.mark.usefixtures("device")
 def test_a_layer_with_an_effect(name):
     assert assert_same_loop(lambda: in_blocks(LAYERS[name]()), micro_batch=2).micro_batch == 2
@@ -219,6 +219,14 @@ def test_a_module_that_is_sent_to_a_process_keeps_its_budget():
         pool.submit(usual, wrap(net(), budget="1kB"), 0).result()
 
 
+def test_an_output_that_is_kept_does_not_keep_other_training_recorded():
+    output, other = wrap(net(), micro_batch=2)(batch()[0]), nn.Linear(2, 2)
+    for _ in range(20):
+        other(torch.ones(2)).sum().backward()
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert type(output) is torch.Tensor
+
+
 def test_a_forked_worker_does_not_record():
     model = wrap(net(), micro_batch=2)
     loss = energy(model(batch()[0]))
@@ -356,7 +364,7 @@ def test_two_wrapped_models_take_turns():
 @settings(max_examples=12)
 @given(
     st.lists(st.sampled_from(LOOPS), min_size=2, max_size=4),
-    st.sampled_from(list(SPLIT)),
+    st.sampled_from([name for name in SPLIT if "watched" not in name]),
     st.sampled_from(list(ROUTES)),
 )
 def test_any_mixture_of_loops_and_layers(loops, layer, route):

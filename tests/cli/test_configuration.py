@@ -42,7 +42,7 @@ optim:
         ("loss.gamma=3", "no effect"),
         ("validation.overlap=0.5", "no effect"),
         ("input=images", "no effect on train"),
-        ("device=gpu", "cuda:N"),
+        ("device=gpu", "a device that torch knows"),
         ("conf=seg_foldr", "seg_folder"),
         ("conf=gone.yaml", "gone.yaml"),
         ("model._target_=no.Such", "no.Such"),

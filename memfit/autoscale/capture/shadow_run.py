@@ -214,7 +214,7 @@ class ShadowRun:
         for shadow in shadows:
             shadow.ref = None
         release(shadows, keep_graph=False)
-        self.tensors.forget_shadows()
+        self.tensors.forget_shadows(shadows)
 
     def _joined(self, part: Any, role: Role) -> Any:
         """Each process records the step of the joint batch, of which it has only its own part."""

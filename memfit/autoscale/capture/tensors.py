@@ -175,8 +175,9 @@ class Tensors:
         key = private.storage_key(tensor) if tensor.layout == torch.strided else None
         return key in self._meter.allocations and key not in self._slots
 
-    def forget_shadows(self) -> None:
-        self._shadows.clear()
+    def forget_shadows(self, shadows: list[Shadow]) -> None:
+        released = set(map(id, shadows))
+        self._shadows = [each for each in self._shadows if id(each()) not in released]
 
     def forget(self) -> None:
         """Let go of all tensors."""

@@ -20,6 +20,8 @@ from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.gradients import deliver, is_reentrant, leaves_behind, nodes_behind
 
 _MOST_DEAD_CALLS = 16
+_PATIENCE, _COST_OF_A_BACKWARD_PASS = 100_000, 6_000
+"""A step closes once the program has made so many calls that have nothing to do with it."""
 
 
 class _Thread(threading.local):
@@ -50,6 +52,7 @@ class OpenStep:
         self._runners, self._attempt, self._opener = [runner], attempt, weakref.ref(opener)
         self._calls: list[weakref.ref[_Token]] = []
         self._has_computed = self.is_closed = False
+        self._patience = _PATIENCE
 
     def begin(self) -> Any:
         """Make the first call, which alone can be repeated, and return its output."""
@@ -100,9 +103,11 @@ class OpenStep:
         # collected here, and autograd gets them once they have values.
         collects = options["accumulate_grad"] and not (creates_graph or inputs)
         leaves = leaves_behind(nodes) if collects and not any(map(is_reentrant, nodes)) else []
-        for node in nodes if collects and not keeps_graph else ():
-            node.metadata.get(_Token, _Token()).is_spent = True
-        del nodes
+        reached = [node.metadata[_Token] for node in nodes if _Token in node.metadata]
+        for token in reached:
+            token.is_spent |= collects and not keeps_graph
+        self._patience = _PATIENCE if reached else self._patience - _COST_OF_A_BACKWARD_PASS
+        del nodes, reached
         if leaves:
             args = roots, seeds, keeps_graph, False, tuple(leaves), *rest
             options["accumulate_grad"] = False
@@ -122,8 +127,7 @@ class OpenStep:
         gradients, results = ([*results], ()) if leaves else ([], results)
         with inside():
             deliver(leaves, gradients, engine)
-        if self.is_closed:
-            self._let_go()
+        self._let_go()
         return results
 
     def close(self) -> None:
@@ -143,6 +147,7 @@ class OpenStep:
         recording, token = self._recording, _Token()
         run = recording.run
         self._calls.append(weakref.ref(token))
+        self._patience = _PATIENCE
         run.saved.token = self._calls[-1]
         try:
             with recording.capped(), inside(), run.calling(inputs):
@@ -166,8 +171,10 @@ class OpenStep:
         return output
 
     def _close_if_dead(self) -> None:
-        if not (thread.is_inside or any(call() for call in self._calls)):
-            self.close()
+        if not thread.is_inside:
+            self._patience -= 1
+            if self._patience < 0 or not any(call() for call in self._calls):
+                self.close()
 
     @contextmanager
     def _engine_recorded(self, leaves: Sequence[Tensor]) -> Iterator[None]:
@@ -222,14 +229,17 @@ class OpenStep:
                 thread.step = None
 
     def _let_go(self) -> None:
+        """Turn the shadows into ordinary tensors, and once the step is closed, free its inputs."""
         run = self._recording.run
-        with private.no_torch_function():
-            shadows = run.tensors.alive()
+        with private.without_modes():
+            shadows = [shadow for shadow in run.tensors.alive() if not shadow.ref]
             for tensor in run.tensors.entered:
                 if tensor.is_leaf and isinstance(tensor.grad, Shadow):
                     tensor.grad = private.data_of(tensor.grad)
             release(shadows, keep_graph=True)
-            run.tensors.forget_shadows()
+            run.tensors.forget_shadows(shadows)
+            if not self.is_closed:
+                return
             # A graph that the loop has kept can still be computed, from copies of its inputs.
             lease, pending = _Token(), run.saved.pending()
             run.tensors.keep_copies_for([saved.ref.memory for saved in pending if saved.ref])

@@ -65,6 +65,11 @@ def estimate(
 class _ResidentOnGpu(Resident):
     """The step is recorded on copies of the weights, which the optimiser does not know."""
 
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        """On a GPU, torch updates all the weights at once unless it is told otherwise."""
+        is_unset = group.get("foreach", False) is None and not group.get("fused")
+        return group | {"foreach": True} if is_unset else group
+
     def _is_on(self, weight: Tensor, device: torch.device) -> bool:
         return True
 

@@ -67,7 +67,7 @@ class Resident:
             assert optimizer is not None
             trained = [p for p in group["params"] if p.requires_grad and self._is_on(p, device)]
             if trained and index not in self._appetites:
-                self._appetites[index] = _appetite(optimizer, group)
+                self._appetites[index] = _appetite(optimizer, self._options(group))
             state, together, largest = self._appetites.get(index, _LIKE_ADAM)
             sizes = [weight.nbytes for weight in trained]
             total += state * sum(p.nbytes for p in trained if self._lacks_state(p))
@@ -81,6 +81,9 @@ class Resident:
             if optimizer is not None and not own.isdisjoint(optimizer.state):
                 states += tensors_in(list(optimizer.state.values()))
         return states
+
+    def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        return group
 
     def _is_on(self, weight: Tensor, device: torch.device) -> bool:
         return weight.device == device
