@@ -192,6 +192,16 @@ def test_no_map_exists_whole(name, size):
     assert (plan.bands, plan.notes) == (3, ())
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [(9, 7), (31, 20), (3, 5), (9, 1)], ids=str)
+def test_an_antialiased_resize(size, layout):
+    """Torch's own result is wrong at a width of one, where only its own kernel can repeat it."""
+    resize = Lambda(F.interpolate, size, mode="bilinear", antialias=True)
+    model = nn.Sequential(nn.Conv2d(2, CHANNELS, 1), resize).double().to(memory_format=layout)
+    plan = assert_parity(model, weighted_squares, images(2, 2, 24, 12), None, bands=3).plan
+    assert (plan.bands, bool(plan.notes)) == (3, size[1] == 1)
+
+
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.usefixtures("device")
 def test_any_layer_is_exact(name):

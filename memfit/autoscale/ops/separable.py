@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.ir.graph import Node, memory_order
+from memfit.autoscale.ir.graph import Node, aten, memory_order
 from memfit.autoscale.ops.reductions import Sum, statistics_dtype
 from memfit.autoscale.ops.rules import Rows, Split, Window, alike
 from memfit.autoscale.ops.windows import FEW_ROWS, blank_with_rows, for_each_axis, with_item
@@ -37,7 +37,11 @@ def separable(node: Node) -> Iterator[Split]:
         # Some of torch's kernels ignore the scale at these sizes, and others do not.
         if after in (before, 2 * before) and node.args[key] not in (None, after / before):
             return
-    for axis in range(2, x.ndim):
+    axes = range(2, x.ndim)
+    if node.target is aten._upsample_bilinear2d_aa:
+        # Torch's kernel mixes up the rows of a result one column wide, which a band could be.
+        axes = axes[: int(y.shape[-1] > 1)]
+    for axis in axes:
         blend, cut = _Blend(node, axis), alike(node, axis).inputs
         source, between = next(iter(cut)), min(x.shape[axis], y.shape[axis])
         workspace = max(value.nbytes // value.shape[axis] for value in (x, y)) * between
@@ -135,18 +139,16 @@ class _Blend:
         tooth that is. The teeth are set further apart until no result meets two.
         """
         height, gap = self._heights[0], 4
-        rows, trial = np.arange(height), np.random.default_rng(0).random(height)
-        expected = self._applied(trial[None])[0]
+        rows, trial = np.arange(height), np.random.default_rng(0).random((2, height))
+        expected = self._applied(trial)
         while True:
             combs = rows % gap == np.arange(gap)[:, None]
             weights, numbered = self._applied(combs).T, self._applied(combs * (rows // gap)).T
             teeth = np.divide(numbered, weights, np.zeros_like(weights), where=weights != 0)
             places = (teeth.round().astype(np.int64) * gap + np.arange(gap)).clip(0, height - 1)
             rounding = 100 * np.finfo(weights.dtype).eps * np.abs(weights).sum(1)
-            if (
-                gap >= height
-                or (np.abs((trial[places] * weights).sum(1) - expected) <= rounding).all()
-            ):
+            error = np.abs((trial[:, places] * weights).sum(2) - expected)
+            if gap >= height or (error <= rounding).all():
                 break
             gap *= 2
         used = np.argsort(weights == 0, 1, kind="stable")[:, : max(1, (weights != 0).sum(1).max())]
@@ -156,17 +158,24 @@ class _Blend:
         return np.where(weights != 0, places, spare), weights
 
     def _applied(self, columns: np.ndarray) -> np.ndarray:
-        """The operator along the rows alone, with each column as a channel."""
+        """Apply the operator along the rows alone, to each of the given columns.
+
+        They lie side by side, as in an image, since kernels treat a width of one differently.
+        """
         axis, rank, args = self._axis, self._rank, self._node.args
-        before, after = (with_item([1, len(columns), *[1] * rank], axis, n) for n in self._heights)
+        across = 1 if axis == rank + 1 else rank + 1
+        shape = with_item([1] * (rank + 2), across, len(columns))
+        before, after = (with_item(shape, axis, height) for height in self._heights)
         for other in range(2, rank + 2):
-            args = args if other == axis else _leaving_alone(args, other, 1, rank)
+            args = args if other == axis else _leaving_alone(args, other, shape[other], rank)
         with private.without_modes():
+            source = torch.empty(before, dtype=self._dtype, device="cpu")
+            source.movedim(across, 0).view(columns.shape).numpy()[:] = columns
             given = {
                 "input_size": after,
                 "self": torch.empty(after, dtype=self._dtype, device="cpu"),
                 "divisor_override": args.get("divisor_override") and 1,
-                self._source: torch.tensor(columns, dtype=self._dtype, device="cpu").view(before),
+                self._source: source,
             }
             result = self._node.op(**{key: given.get(key, arg) for key, arg in args.items()})
-            return np.asarray(result.reshape(len(columns), -1))
+            return np.asarray(result.movedim(across, 0).reshape(len(columns), -1))
