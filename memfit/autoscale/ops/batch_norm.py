@@ -14,10 +14,13 @@ from torch import Tensor
 from memfit.autoscale.device.torch_private import for_each, has_kernel
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.affine import affine, affine_on_cpu, affine_on_gpu
 from memfit.autoscale.ops.allocation import blank_like
 from memfit.autoscale.ops.reductions import Moments, SumOfVectors, merged_moments, statistics_dtype
 from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
+
+_RUNNING = "running_mean", "running_var"
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -32,17 +35,24 @@ def bn_moments(x: Tensor) -> Tensor:
         return torch.stack([mean, variance])
     if not x.is_cpu:
         return torch.stack(torch.batch_norm_update_stats(x, None, None, 0.0))
-    if x.ndim == 4 and x.stride(1) == 1 and x.dtype.itemsize >= 4:
+    if x.ndim == 4 and x.stride(1) == 1:
         # Column by column, so that no single sum grows long enough to lose digits.
         rows = x.permute(0, 2, 3, 1).reshape(-1, x.shape[3] * x.shape[1])
-        columns = torch.batch_norm_update_stats(rows, None, None, 0.0)
-        return merged_moments(*(moment.view(-1, x.shape[1]) for moment in columns))
+        return merged_moments(*(moment.view(-1, x.shape[1]) for moment in _statistics(rows)))
+    if x.dtype.itemsize < 4:  # The passes below would make two copies in float32.
+        return torch.stack(_statistics(x.contiguous()))
     # Vectorised passes beat the CPU's scalar statistics kernel about fourfold.
-    mean = x.mean(axes, dtype=statistics_dtype(x.dtype))
+    mean = x.mean(axes)
     centred = x - _per_channel(mean, x)
     if x.ndim > 2 and x.stride(-1) == 1:  # Row by row, for the same reason.
         centred = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
     return torch.stack([mean, centred.square_().sum(axes) / (x.numel() // x.shape[1])])
+
+
+def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Call the CPU's kernel, which takes its results' dtype from the running mean."""
+    running = x.new_zeros(x.shape[1], dtype=torch.float32) if x.dtype.itemsize < 4 else None
+    return torch.batch_norm_update_stats(x, running, running, 0.0)
 
 
 def bn_running(
@@ -102,12 +112,15 @@ def bn_input_gradient(
     grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
 ) -> Tensor:
     """`gain * grad + slope * (x - mean) + shift`, in two passes."""
+    if x.is_cpu and x.dtype != gain.dtype:
+        slope, shift, gain = (_per_channel(v, x) for v in (slope, shift - slope * mean, gain))
+        return affine(x, slope, shift, grad, gain)
     correction = torch.native_batch_norm(x, slope, shift, mean, ones, False, 0.0, 0.0)[0]
     return correction.addcmul_(grad, _per_channel(gain, x))
 
 
 def bn_frozen_input_gradient(grad: Tensor, gain: Tensor) -> Tensor:
-    return (grad * _per_channel(gain, grad)).to(grad.dtype)
+    return affine(grad, _per_channel(gain, grad))
 
 
 def cast(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
@@ -138,16 +151,19 @@ def _lower(graph: Graph, node: Node) -> Outputs:
     else:
         mean, var = cast(graph, old_mean, vector.dtype), cast(graph, old_var, vector.dtype)
         running = []
-    affine = {key: cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
-    y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **affine, eps=eps)
+    learnt = {key: cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
+    y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **learnt, eps=eps)
     return [y, mean, graph.call(bn_invstd, vector, var=[var], eps=[eps]), *running]
 
 
 def _lower_backward(graph: Graph, node: Node) -> Outputs:
     args = node.args
-    grad, x, invstd = args["grad_out"], args["input"], args["save_invstd"]
+    grad, x, mean, invstd = (args[key] for key in ("grad_out", "input", "save_mean", "save_invstd"))
     vector, template = _channel_vector(x), node.outputs[0] or x
-    operands = dict(grad=grad, x=x, mean=args["save_mean"])
+    if not args["train"]:  # Torch saves no statistics then.
+        mean, var = (cast(graph, args[key], vector.dtype) for key in _RUNNING)
+        invstd = graph.call(bn_invstd, vector, var=[var], eps=[args["eps"]])
+    operands = dict(grad=grad, x=x, mean=mean)
     sums = graph.add(bn_gradient_sums, [vector] * 2, **operands, invstd=invstd).results
     layer = dict(invstd=[invstd], weight=[cast(graph, args["weight"], vector.dtype)])
     gain, *factors, ones = graph.add(
@@ -178,9 +194,9 @@ def _lower_cudnn_backward(graph: Graph, node: Node) -> Outputs:
 
 def moments_on_cpu(node: Node) -> workspace.Bytes:
     x = node.args["x"]
-    if x.order == CHANNELS_LAST and x.dense and x.dtype.itemsize >= 4:
-        return 0, 8 * x.nbytes // (x.shape[0] * x.shape[2])
-    return x.numel * max(4, x.dtype.itemsize), 0
+    if x.order == CHANNELS_LAST and x.dense:
+        return 0, 8 * max(4, x.dtype.itemsize) * x.shape[1] * x.shape[3]
+    return workspace.reordered(x) if x.dtype.itemsize < 4 else x.nbytes, 0
 
 
 def moments_on_gpu(node: Node) -> workspace.Bytes:
@@ -194,10 +210,7 @@ _whole("native_batch_norm", lower=_lower, gpu_workspace=workspace.nothing)
 _whole("native_batch_norm_backward", lower=_lower_backward)
 _whole("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
 _whole("cudnn_batch_norm_backward miopen_batch_norm_backward", lower=_lower_cudnn_backward)
-define(
-    "native_batch_norm cudnn_batch_norm miopen_batch_norm",
-    hidden_writes=("running_mean", "running_var"),
-)
+define("native_batch_norm cudnn_batch_norm miopen_batch_norm", hidden_writes=_RUNNING)
 define("native_batch_norm", takes_any_numbers=True)
 
 _SUMS = SumOfVectors, SumOfVectors
@@ -216,4 +229,5 @@ define(bn_gradient_sums, bands=by_row("grad x", *_SUMS))
 define(bn_input_gradient, bands=by_row("grad x", None))
 define(bn_frozen_input_gradient, bands=by_row("grad", None))
 define(bn_gradient_sums, gpu_workspace=workspace.dense_copies)
-define(bn_frozen_input_gradient, gpu_workspace=lambda node: (4 * node.output.numel, 0))
+define(bn_frozen_input_gradient, gpu_workspace=affine_on_gpu)
+define(bn_input_gradient, bn_frozen_input_gradient, cpu_workspace=affine_on_cpu)

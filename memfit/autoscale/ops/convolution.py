@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -152,15 +153,17 @@ def _has_a_good_kernel(node: Node) -> bool:
 def _on_cpu(node: Node) -> workspace.Bytes:
     args, backward = node.args, "grad_output" in node.args
     (x, y), weight = _maps(node), node.args["weight"]
-    if x.dtype == torch.float64 or _unfolds(x, weight, args["transposed"]):
+    if not _has_onednn_kernels(x.dtype) or _unfolds(x, weight, args["transposed"]):
         positions = x if args["transposed"] else y
         columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
-        return columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
+        copies = 2 if backward and args["output_mask"][0] and x.dtype.itemsize < 4 else 1
+        return copies * columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
+    if x.dtype.itemsize < 4:
+        return _in_16_bits(node)
     if x.is_channels_last or weight.is_channels_last:
-        copied = (value for value in (x, y) if not (value.is_channels_last and value.dense))
         weights = 1 + 2 * backward + (not weight.is_channels_last)
         scaling, fixed = _columns_on_one_thread(node)
-        return scaling + sum(value.nbytes for value in copied), fixed + weights * weight.nbytes
+        return scaling + _not_channels_last(x, y), fixed + weights * weight.nbytes
     # Otherwise oneDNN works on copies in a layout of its own.
     copies = [_blocked(x), _blocked(y)]
     if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
@@ -168,6 +171,44 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     if backward:
         return sum(copies), 3 * weight.nbytes
     return max(copies[0] + copies[1] - y.nbytes, copies[1]), weight.nbytes
+
+
+@cache
+def _has_onednn_kernels(dtype: torch.dtype) -> bool:
+    """Without them, torch unfolds the input. In 16 bits they depend on the processor."""
+    if dtype.itemsize >= 4:
+        return dtype != torch.float64
+    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+
+
+def _in_16_bits(node: Node) -> workspace.Bytes:
+    """Count oneDNN's copies, and the buffers in which each of its threads holds a sample."""
+    args, (x, y), weight = node.args, _maps(node), node.args["weight"]
+    of_input, of_weight, _ = args.get("output_mask", [False] * 3)
+    pointwise, both = max(weight.shape[2:]) == 1, _blocked(x) + _blocked(y)
+    is_channels_last = x.is_channels_last or weight.is_channels_last
+    if is_channels_last:
+        copies = for_map = _not_channels_last(x, y)
+    else:
+        source, result = (y, x) if of_input else (x, y)
+        # A 1 x 1 kernel keeps its partial sums over many channels in float32.
+        sums = 2 * _blocked(result) if pointwise and source.shape[1] > 64 else 0
+        spreads = of_input != args["transposed"] and max(args["stride"]) > 1
+        copies = both
+        for_map = max(both - result.nbytes + sums, (1 + spreads) * _blocked(result))
+    if not of_weight:
+        return for_map, (1 + is_channels_last) * weight.nbytes
+    # The weight's gradient is taken from transposed copies, and summed in float32.
+    transposed = 0 if pointwise or x.shape[1] < 4 or args["groups"] > 1 else both
+    threads, fixed = torch.get_num_threads(), 3 * weight.nbytes
+    if not of_input or threads > 2:  # See `_columns_on_one_thread`.
+        return max(for_map * of_input, copies + transposed), fixed
+    return max(for_map, copies), fixed + threads * transposed // x.shape[0]
+
+
+def _not_channels_last(*values: Value) -> int:
+    return sum(value.nbytes for value in values if not (value.is_channels_last and value.dense))
 
 
 def _columns_on_one_thread(node: Node) -> workspace.Bytes:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.affine import affine, affine_on_cpu, affine_on_gpu
 from memfit.autoscale.ops.batch_norm import (
     bn_gradient_sums,
     bn_moments,
@@ -42,14 +43,8 @@ def gn_coefficients(
     return mean, invstd, gain, -mean * gain if bias is None else bias - mean * gain
 
 
-def _affine(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    """In float32 or wider, and laid out as `x` is."""
-    y = torch.empty_like(x, dtype=gain.dtype)
-    return torch.mul(x, _per_pixel(gain, x), out=y).add_(_per_pixel(shift, x))
-
-
 def gn_normalise(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-    return _affine(x, gain, shift).to(x.dtype)
+    return affine(x, _per_pixel(gain, x), _per_pixel(shift, x))
 
 
 def gn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> list[Tensor]:
@@ -79,7 +74,7 @@ def gn_corrections(
 def gn_input_gradient(
     grad: Tensor, x: Tensor, gain: Tensor, slope: Tensor, shift: Tensor
 ) -> Tensor:
-    return _affine(x, slope, shift).addcmul_(grad, _per_pixel(gain, x)).to(x.dtype)
+    return affine(x, _per_pixel(slope, x), _per_pixel(shift, x), grad, _per_pixel(gain, x))
 
 
 def _coefficients(graph: Graph, node: Node, mean: Value, invstd: Value) -> list[Value]:
@@ -123,10 +118,6 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
     return [wanted and cast(graph, value, wanted.dtype) for value, wanted in pairs]
 
 
-def _widened(node: Node) -> workspace.Bytes:
-    return 8 * node.output.numel if node.output.dtype.itemsize < 4 else 0, 0
-
-
 define("native_group_norm", lower_for_bands=_lower)
 define("native_group_norm_backward", lower_for_bands=_lower_backward)
 _part = partial(define, launches=4, gpu_workspace=workspace.nothing)
@@ -146,6 +137,6 @@ define(
     gn_input_gradient,
     layout=Layout.KEEPS,
     cpu_slowness=2,
-    cpu_workspace=_widened,
-    gpu_workspace=_widened,
+    cpu_workspace=affine_on_cpu,
+    gpu_workspace=affine_on_gpu,
 )

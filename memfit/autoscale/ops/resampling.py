@@ -14,6 +14,8 @@ from memfit.autoscale.ops.separable import separable
 from memfit.autoscale.ops.spec import Layout, define
 from memfit.autoscale.ops.windows import Sliding, blank_with_rows, for_each_axis, rows_of, with_item
 
+_SMALL_TO_TORCH = 128
+
 
 def _spatial(node: Node) -> Iterator[Split]:
     yield alike(node, 0, ("input_size", 0) if "input_size" in node.args else None)
@@ -56,6 +58,17 @@ def _max_pool_bands(node: Node) -> Iterator[Split]:
     yield replace(alike(node, axis), window=window)
 
 
+def _resize_on_cpu(node: Node) -> workspace.Bytes:
+    """In 16 bits, count float32 sums, and the channels-last copies that small maps go through."""
+    (copies, _), x, y = workspace.dense_copies(node), node.inputs[0], node.output
+    if y.dtype.itemsize >= 4:
+        return copies, 0
+    if "grad_output" in node.args:
+        return copies + 4 * y.numel * x.is_channels_last, 0
+    is_small = sum(y.shape[2:]) <= _SMALL_TO_TORCH and not x.is_channels_last
+    return x.nbytes + y.nbytes if is_small else copies, 0
+
+
 _resampling = partial(define, splits=_spatial, cpu_workspace=workspace.dense_copies)
 _resampling(
     "avg_pool2d* _adaptive_avg_pool2d* max_pool2d_with_indices* max_pool3d_with_indices*",
@@ -96,7 +109,11 @@ define(
 )
 define("upsample_bicubic2d", cpu_slowness=8)
 define("avg_pool2d* max_pool2d_with_indices*", layout=Layout.KEEPS)
-define("upsample_nearest2d* upsample_bilinear2d*", layout=Layout.KEEPS_IF_DENSE)
+define(
+    "upsample_nearest2d* upsample_bilinear2d*",
+    layout=Layout.KEEPS_IF_DENSE,
+    cpu_workspace=_resize_on_cpu,
+)
 define("avg_pool2d upsample_bilinear2d", cpu_slowness=4)
 define("upsample_trilinear3d", cpu_slowness=6)
 define("upsample_bilinear2d_backward", cpu_slowness=8)

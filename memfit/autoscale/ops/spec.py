@@ -75,6 +75,7 @@ _POINTWISE = OpSpec(
     takes_any_strides=True,
     splits=rules.elementwise,
     layout=Layout.ELEMENTWISE,
+    cpu_workspace=workspace.promoted,
     gpu_workspace=workspace.nothing,
 )
 _SPECS: dict[Any, dict[str, Any]] = {}

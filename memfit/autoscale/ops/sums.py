@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 
 import torch
 
@@ -47,6 +48,17 @@ def _cast_on_gpu(node: Node) -> workspace.Bytes:
     return 0 if x.dtype == y.dtype or widens else x.numel * y.dtype.itemsize, 0
 
 
+def _cast_on_cpu(node: Node) -> workspace.Bytes:
+    """Count the float32 copy of a 16-bit input. Only a sum over adjacent axes does without."""
+    x = node.inputs[0]
+    if not (x.dtype.is_floating_point and x.dtype.itemsize < 4):
+        return 0, 0
+    reduced = named_axes(node.args.get("dim"), x.ndim)
+    runs = sum(key for key, _ in groupby(axis in reduced for axis in x.order if x.shape[axis] > 1))
+    is_direct = node.target is aten.sum and node.output.dtype == x.dtype and x.dense and runs < 2
+    return 0 if is_direct else 4 * x.numel, 0
+
+
 def _define(names: str, reduction: ReductionFactory | None, on_gpu: workspace.Rule) -> None:
     define(names, splits=partial(_reducing, reduction), gpu_workspace=on_gpu)
 
@@ -60,7 +72,7 @@ _define("amax max any", reduced_by(torch.amax), workspace.nothing)
 _define("amin min all", reduced_by(torch.amin), workspace.nothing)
 _define("argmax argmin var std var_mean std_mean", None, workspace.nothing)
 define("linalg_vector_norm", splits=_norm, gpu_workspace=workspace.nothing)
-define("sum mean", layout=Layout.REDUCES)
+define("sum mean", layout=Layout.REDUCES, cpu_workspace=_cast_on_cpu)
 define(
     "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
     splits=along_other_axes,

@@ -33,5 +33,12 @@ def contiguous_copies(node: Node) -> Bytes:
     return reordered(*node.inputs), 0
 
 
+def promoted(node: Node) -> Bytes:
+    """Count the copies that a CPU makes of 16-bit operands that meet wider ones."""
+    values = [v for v in (*node.inputs, *node.results) if v.ndim and v.dtype.is_floating_point]
+    widest = max((value.dtype.itemsize for value in values), default=0)
+    return sum(value.numel * widest for value in values if value.dtype.itemsize == 2 < widest), 0
+
+
 def reordered(*values: Value) -> int:
     return sum(v.nbytes for v in values if not v.dense or v.order != tuple(range(v.ndim)))
