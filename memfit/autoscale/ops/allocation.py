@@ -15,7 +15,7 @@ from memfit.autoscale.ops.spec import Outputs, define, unchanged
 def blank(
     size: Sequence[int], order: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Stands in for a tensor of which only the shape and layout are read."""
+    """Return an empty stand-in for a tensor of which only the shape and layout are read."""
     return torch.empty_permuted(size, tuple(order), dtype=dtype, device=device)
 
 
@@ -32,22 +32,22 @@ def overwritten(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tensor:
-    """The result of `copy_`, which depends on the source alone."""
+    """Return a copy in that layout. This is the out-of-place variant of `copy_`."""
     return blank(size, order, dtype, device).copy_(self)
 
 
 def cut(self: Tensor) -> Tensor:
-    """The current micro-batch of a whole value. The program knows which one that is."""
+    """Mark where the program takes the current micro-batch of a whole value."""
     raise NotImplementedError
 
 
 def gather(self: Tensor) -> Tensor:
-    """Its reduction puts the pieces together."""
+    """Mark where the pieces of a value are joined, which the `Gather` reduction does."""
     return self
 
 
 def handed_over(values: list[Tensor], workspace: int) -> None:
-    """The user's code runs here, on these values. The program knows how to let it."""
+    """Mark a graph break, where the program pauses and the user's code gets these values."""
     raise NotImplementedError
 
 
@@ -60,7 +60,7 @@ def blank_like(graph: Graph, like: Value) -> Value:
 
 
 def keeping(graph: Graph, node: Node, count: int) -> Outputs:
-    """For outputs past `count` that hold nothing, and so could be neither cut nor reduced."""
+    """Keep the first `count` outputs. The rest hold no values to cut or reduce, and get blanks."""
     blanks = [value and blank_like(graph, value) for value in node.outputs[count:]]
     node.outputs = node.outputs[:count]
     return unchanged(graph, node) + blanks
@@ -82,10 +82,9 @@ def _copy(graph: Graph, node: Node) -> Outputs:
 
 
 def _sized(node: Node) -> Iterator[Split]:
-    for axis in range(node.output.ndim):
-        yield Split(
-            broadcast(tensor_arguments(node), node.output.shape, axis), (axis,), ("size", axis)
-        )
+    tensors, shape = tensor_arguments(node), node.output.shape
+    for axis in range(len(shape)):
+        yield Split(broadcast(tensors, shape, axis), (axis,), ("size", axis))
 
 
 define(blank, filled, overwritten, "expand", splits=_sized)

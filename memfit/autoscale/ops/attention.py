@@ -14,11 +14,11 @@ from memfit.autoscale.ops.rules import Split, broadcast, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 MASK_ALIGNMENT = 8
-"""In elements, for the rows of the memory-efficient attention kernel's mask."""
+"""The memory-efficient kernel needs its mask's rows aligned to so many elements."""
 
 
 def _on_attention_layouts(op: Callable[..., Any], efficient: bool) -> Callable[..., Any]:
-    """CUDA's attention counts on strides that are lost when pieces are joined or offloaded."""
+    """Restore the strides that CUDA's kernels assume, which joining or offloading loses."""
 
     def call(**args: Any) -> Any:
         if "logsumexp" in args:
@@ -44,7 +44,7 @@ def _with_aligned_rows(mask: Tensor) -> Tensor:
 
 
 def _lower(graph: Graph, node: Node, efficient: bool = False) -> Outputs:
-    """Without dropout, the kernels neither write nor read their seeds."""
+    """Drop the outputs that hold nothing, such as the seeds of a call without dropout."""
     node.op = _on_attention_layouts(node.op, efficient)
     if not node.args.get("grad_input_mask", [True])[-1]:  # No kernel makes the mask's gradient.
         return keeping(graph, node, 3)
@@ -54,7 +54,7 @@ def _lower(graph: Graph, node: Node, efficient: bool = False) -> Outputs:
 
 
 def _splits(node: Node) -> Iterator[Split]:
-    """Dropout's mask would depend on the cut. Without it, the seeds are not read."""
+    """Cut the batch axis, unless there is dropout, whose mask would depend on the cut."""
     tensors, query = tensor_arguments(node), node.args["query"]
     masks = {key: value for key, value in tensors.items() if key.startswith("attn_")}
     samples = {k: v for k, v in tensors.items() if not k.startswith(("attn_", "philox_"))}
@@ -73,7 +73,7 @@ def _flops(node: Node) -> int:
 
 
 def _on_gpu(node: Node) -> workspace.Bytes:
-    """A mask with its rows aligned again, and in the backward pass float32 sums and copies."""
+    """Count the aligned copy of the mask, and the backward pass's float32 sums and copies."""
     args, total = node.args, 0
     mask = args.get("attn_bias")
     while mask and mask.node and mask.node.view:
@@ -87,7 +87,7 @@ def _on_gpu(node: Node) -> workspace.Bytes:
 
 
 def _scores(node: Node) -> workspace.Bytes:
-    """It may write out the scores and their softmax."""
+    """Count the scores and their softmax, which Apple's kernel may materialise."""
     query, key = node.args["query"], node.args["key"]
     return 2 * query.nbytes // query.shape[-1] * key.shape[-2], 0
 

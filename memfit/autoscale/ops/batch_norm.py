@@ -28,7 +28,7 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def bn_moments(x: Tensor) -> Tensor:
-    """Each channel's mean and biased variance, as two rows."""
+    """Return each channel's mean and biased variance, stacked."""
     axes = [0, *range(2, x.ndim)]
     if not has_kernel("batch_norm_update_stats", x.device):
         variance, mean = torch.var_mean(x.to(statistics_dtype(x.dtype)), axes, correction=0)
@@ -47,6 +47,11 @@ def bn_moments(x: Tensor) -> Tensor:
     if x.ndim > 2 and x.stride(-1) == 1:  # Row by row, for the same reason.
         centred = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
     return torch.stack([mean, centred.square_().sum(axes) / (x.numel() // x.shape[1])])
+
+
+def gn_moments(x: Tensor) -> Tensor:
+    """Return the same for each sample, which is where GroupNorm starts."""
+    return torch.stack([bn_moments(unambiguous(sample)) for sample in x.split(1)])
 
 
 def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,7 +87,7 @@ def bn_normalise(
 
 
 def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, ...]:
-    """Each channel's sums of `grad * normalised x` and of `grad`: the affine gradients."""
+    """Return each channel's sums of `grad * normalised x` and of `grad`: the affine gradients."""
     # The weight does not enter these sums. It only sets their dtype.
     grad, x, wanted = unambiguous(grad), unambiguous(x), [False, True, True]
     sums = aten.native_batch_norm_backward(
@@ -94,7 +99,7 @@ def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> t
 def bn_coefficients(
     invstd: list[Tensor], weight: list[Tensor | None], count: list[int]
 ) -> list[Tensor]:
-    """For each layer: the gain, what `bn_corrections` multiplies the two sums by, and ones."""
+    """Return each layer's gain, the two factors for `bn_corrections`, and a vector of ones."""
     ones = for_each("pow", invstd, 0)
     weights = [one if own is None else own for own, one in zip(weight, ones, strict=True)]
     gain = for_each("mul", invstd, weights)
@@ -104,14 +109,14 @@ def bn_coefficients(
 
 
 def bn_corrections(sums: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
-    """The slope and shift by which the batch's statistics act back on each input."""
+    """Return the slope and shift that the batch's statistics add to the input's gradient."""
     return for_each("mul", sums, factors)
 
 
 def bn_input_gradient(
     grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
 ) -> Tensor:
-    """`gain * grad + slope * (x - mean) + shift`, in two passes."""
+    """Return `gain * grad + slope * (x - mean) + shift`."""
     if x.is_cpu and x.dtype != gain.dtype:
         slope, shift, gain = (_per_channel(v, x) for v in (slope, shift - slope * mean, gain))
         return affine(x, slope, shift, grad, gain)
@@ -180,7 +185,7 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
 
 
 def _lower_cudnn(graph: Graph, node: Node) -> Outputs:
-    """It differs in two names, as MIOpen's does, and in a reserve for its own backward pass."""
+    """Lower cuDNN's or MIOpen's operator, which has other argument names and a reserve buffer."""
     node.args |= {"momentum": node.args["exponential_average_factor"], "eps": node.args["epsilon"]}
     y, mean, invstd, *running = _lower(graph, node)
     return [y, mean, invstd, *(blank_like(graph, each) for each in node.results[3:]), *running]
@@ -192,42 +197,39 @@ def _lower_cudnn_backward(graph: Graph, node: Node) -> Outputs:
     return _lower_backward(graph, node)
 
 
-def moments_on_cpu(node: Node) -> workspace.Bytes:
+def _moments_on_cpu(node: Node) -> workspace.Bytes:
     x = node.args["x"]
     if x.order == CHANNELS_LAST and x.dense:
         return 0, 8 * max(4, x.dtype.itemsize) * x.shape[1] * x.shape[3]
     return workspace.reordered(x) if x.dtype.itemsize < 4 else x.nbytes, 0
 
 
-def moments_on_gpu(node: Node) -> workspace.Bytes:
+def _moments_on_gpu(node: Node) -> workspace.Bytes:
     x = node.args["x"]
     is_widened = x.dtype.itemsize < 4 and not has_kernel("batch_norm_update_stats", x.device)
     return 4 * x.numel if is_widened else 0, 0
 
 
 _whole = partial(define, gpu_workspace=workspace.dense_copies)
-_whole("native_batch_norm", lower=_lower, gpu_workspace=workspace.nothing)
+_forward = partial(_whole, hidden_writes=_RUNNING)
+_forward("native_batch_norm", lower=_lower, takes_any_numbers=True, gpu_workspace=workspace.nothing)
+_forward("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
 _whole("native_batch_norm_backward", lower=_lower_backward)
-_whole("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
 _whole("cudnn_batch_norm_backward miopen_batch_norm_backward", lower=_lower_cudnn_backward)
-define("native_batch_norm cudnn_batch_norm miopen_batch_norm", hidden_writes=_RUNNING)
-define("native_batch_norm", takes_any_numbers=True)
 
 _SUMS = SumOfVectors, SumOfVectors
 _part = partial(define, launches=4, gpu_workspace=workspace.nothing)
 _part(bn_running, bn_invstd, bn_coefficients, joins=True)
 _part(bn_corrections, launches=1)
-_part(bn_moments, splits=by_sample("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
-_part(bn_normalise, splits=by_sample("x", 0), layout=Layout.KEEPS)
-_part(bn_gradient_sums, splits=by_sample("grad x", *_SUMS), layout=Layout.REDUCES)
-_part(bn_input_gradient, splits=by_sample("grad x", 0), layout=Layout.KEEPS, cpu_slowness=2)
-_part(bn_frozen_input_gradient, splits=by_sample("grad", 0), layout=Layout.KEEPS)
-define(bn_moments, bands=by_row("x", Moments), cpu_workspace=moments_on_cpu)
-define(bn_moments, gpu_workspace=moments_on_gpu)
-define(bn_normalise, bands=by_row("x", None))
-define(bn_gradient_sums, bands=by_row("grad x", *_SUMS))
-define(bn_input_gradient, bands=by_row("grad x", None))
-define(bn_frozen_input_gradient, bands=by_row("grad", None))
-define(bn_gradient_sums, gpu_workspace=workspace.dense_copies)
-define(bn_frozen_input_gradient, gpu_workspace=affine_on_gpu)
-define(bn_input_gradient, bn_frozen_input_gradient, cpu_workspace=affine_on_cpu)
+_part(bn_moments, gn_moments, bands=by_row("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
+define(bn_moments, gn_moments, cpu_workspace=_moments_on_cpu, gpu_workspace=_moments_on_gpu)
+define(bn_moments, splits=by_sample("x", Moments))
+define(gn_moments, splits=by_sample("x", 0))
+_part(bn_gradient_sums, splits=by_sample("grad x", *_SUMS), bands=by_row("grad x", *_SUMS))
+define(bn_gradient_sums, layout=Layout.REDUCES, gpu_workspace=workspace.dense_copies)
+_map = partial(_part, layout=Layout.KEEPS)
+_map(bn_normalise, splits=by_sample("x", 0), bands=by_row("x", None))
+_map(bn_input_gradient, splits=by_sample("grad x", 0), bands=by_row("grad x", None))
+define(bn_input_gradient, cpu_slowness=2, cpu_workspace=affine_on_cpu)
+_map(bn_frozen_input_gradient, splits=by_sample("grad", 0), bands=by_row("grad", None))
+define(bn_frozen_input_gradient, cpu_workspace=affine_on_cpu, gpu_workspace=affine_on_gpu)

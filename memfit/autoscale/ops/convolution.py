@@ -30,7 +30,7 @@ def _convolution_backward(graph: Graph, node: Node) -> Outputs:
 
 
 def _gradients_apart(graph: Graph, node: Node) -> Outputs:
-    """The input's gradient is cut by the input's rows, and the weight's by the output's."""
+    """Make a call for each gradient, as the input's and the weight's are cut by different rows."""
     args, (of_input, of_weight, of_bias) = node.args, node.outputs
     grad, x = args["grad_output"], args["input"]
     if of_bias and (args["transposed"] or not of_weight):
@@ -55,7 +55,7 @@ def _bands(node: Node) -> Iterator[Split]:
 
 
 def _band(node: Node, axis: int) -> Split:
-    """The band comes with its zeros, so the call has no padding along its rows."""
+    """Return the split along `axis`. A band arrives padded, so the call does not pad that axis."""
     args, rank = node.args, node.args["input"].ndim - 2
     sliding = Sliding.of(args, args["weight"].shape[2:], rank, axis - 2)
     backward = "grad_output" in args
@@ -96,7 +96,7 @@ def _band(node: Node, axis: int) -> Split:
 
 
 def _unfolds(x: Any, weight: Any, transposed: bool) -> bool:
-    """Whether torch would copy one such volume once for each cell of the kernel.
+    """Say whether torch would copy such a volume once for each cell of the kernel.
 
     On a CPU it takes oneDNN by the size of the first four axes alone, and a band's is small.
     """
@@ -118,12 +118,12 @@ def _call(op: Callable[..., Any], given: dict[str, Any]) -> Any:
 
 
 def _maps(node: Node) -> tuple[Value, Value]:
-    """A convolution's input and output, in either pass."""
+    """Return a convolution's input and output, in either pass."""
     return node.args["input"], node.args.get("grad_output") or node.output
 
 
 def _flops(node: Node) -> int:
-    """Torch's own count for the backward pass ignores groups."""
+    """Count from the forward pass, since torch's count for the backward pass ignores groups."""
     (x, y), args = _maps(node), node.args
     forward = conv_flop_count([*x.shape], [*args["weight"].shape], [*y.shape], args["transposed"])
     return int(forward * sum(args.get("output_mask", [1])[:2]))
@@ -141,7 +141,7 @@ def _slowness_on_cpu(node: Node) -> int:
 
 
 def _has_a_good_kernel(node: Node) -> bool:
-    """Fast, and found to agree with the usual layout's over thousands of shapes."""
+    """Say whether the channels-last kernel is fast, and known to agree with the usual one."""
     args = node.args
     if args["input"].dtype.itemsize < 4 or _is_dilated_in_groups(node):
         return False
@@ -175,7 +175,7 @@ def _on_cpu(node: Node) -> workspace.Bytes:
 
 @cache
 def _has_onednn_kernels(dtype: torch.dtype) -> bool:
-    """Without them, torch unfolds the input. In 16 bits they depend on the processor."""
+    """Say whether oneDNN serves that dtype on this processor. If not, torch unfolds the input."""
     if dtype.itemsize >= 4:
         return dtype != torch.float64
     name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
@@ -212,7 +212,7 @@ def _not_channels_last(*values: Value) -> int:
 
 
 def _columns_on_one_thread(node: Node) -> workspace.Bytes:
-    """There torch runs a 1 x 1 kernel itself, with a buffer for one sample's input gradient."""
+    """Count the sample-sized buffer of torch's own 1 x 1 kernel, which it uses on one thread."""
     args, x = node.args, node.args["input"]
     of_input, of_weight, _ = args.get("output_mask", [False] * 3)
     pointwise = max(*args["weight"].shape[-2:], *args["stride"], *args["dilation"]) == 1
@@ -224,7 +224,7 @@ def _columns_on_one_thread(node: Node) -> workspace.Bytes:
 
 
 def _blocked(value: Value) -> int:
-    """Its size with the channels padded to whole vector registers."""
+    """Return a map's bytes with its channels padded to whole vector registers."""
     channels = value.shape[1]
     block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
     return (

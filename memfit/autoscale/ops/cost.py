@@ -14,7 +14,7 @@ def flops(node: Node) -> int:
 
 
 def seconds(node: Node, hardware: Hardware) -> float:
-    """For the whole batch, without the cost of the call itself."""
+    """Return the time for the whole batch, without the overhead of the call itself."""
     spec = spec_of(node)
     if node.view or not spec.moves_bytes:
         return 0.0
@@ -44,7 +44,7 @@ def workspace(node: Node, hardware: Hardware) -> Bytes:
 
 
 def convolution_kernel(node: Node) -> Hashable:
-    """Equal for the convolutions that share a generated kernel. None for other operators."""
+    """Return a key that is equal for convolutions that share a kernel, and None for the rest."""
     if not spec_of(node).is_convolution:
         return None
     return node.target, node.args["input"].shape, node.args["weight"].shape

@@ -8,7 +8,7 @@ from memfit.autoscale.ops.spec import Layout, Outputs, define
 
 
 def _log_sigmoid(graph: Graph, node: Node) -> Outputs:
-    """Only the CPU's kernel fills its buffer."""
+    """Drop the second output on a GPU, whose kernel leaves it empty."""
     return keeping(graph, node, 2 if node.results[1].numel else 1)
 
 

@@ -5,27 +5,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from memfit.autoscale.ir.graph import Graph, Node, Value, aten, unambiguous
+from memfit.autoscale.ir.graph import Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.affine import affine, affine_on_cpu, affine_on_gpu
-from memfit.autoscale.ops.batch_norm import (
-    bn_gradient_sums,
-    bn_moments,
-    cast,
-    moments_on_cpu,
-    moments_on_gpu,
-)
-from memfit.autoscale.ops.reductions import Moments, Sum, merged_moments, statistics_dtype
+from memfit.autoscale.ops.batch_norm import bn_gradient_sums, cast, gn_moments
+from memfit.autoscale.ops.reductions import Sum, merged_moments, statistics_dtype
 from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
 
 
 def _per_pixel(coefficients: Tensor, x: Tensor) -> Tensor:
     return coefficients.view(*coefficients.shape, *[1] * (x.ndim - 2))
-
-
-def gn_moments(x: Tensor) -> Tensor:
-    return torch.stack([bn_moments(unambiguous(sample)) for sample in x.split(1)])
 
 
 def gn_statistics(moments: Tensor, groups: int, eps: float) -> tuple[Tensor, Tensor]:
@@ -37,7 +27,7 @@ def gn_statistics(moments: Tensor, groups: int, eps: float) -> tuple[Tensor, Ten
 def gn_coefficients(
     mean: Tensor, invstd: Tensor, weight: Tensor | None, bias: Tensor | None, channels: int
 ) -> tuple[Tensor, ...]:
-    """For each sample and channel: the mean, the inverse deviation, the gain and the shift."""
+    """Return the mean, inverse deviation, gain and shift of each sample and channel."""
     mean, invstd = (t.repeat_interleave(channels // t.shape[1], 1) for t in (mean, invstd))
     gain = invstd.clone() if weight is None else invstd * weight
     return mean, invstd, gain, -mean * gain if bias is None else bias - mean * gain
@@ -61,7 +51,7 @@ def gn_corrections(
     groups: int,
     pixels: int,
 ) -> tuple[Tensor, Tensor]:
-    """The slope and shift by which a group's statistics act back on each of its inputs."""
+    """Return the slope and shift that a group's statistics add to the input's gradient."""
 
     def spread(sums: Tensor) -> Tensor:
         members = (sums * gain / -pixels).unflatten(1, (groups, -1))
@@ -122,21 +112,10 @@ define("native_group_norm", lower_for_bands=_lower)
 define("native_group_norm_backward", lower_for_bands=_lower_backward)
 _part = partial(define, launches=4, gpu_workspace=workspace.nothing)
 _part(gn_statistics, gn_coefficients, gn_corrections)
-_part(gn_moments, splits=by_sample("x", 0), bands=by_row("x", Moments), cpu_slowness=3)
-_part(gn_normalise, splits=by_sample("x gain shift", 0), bands=by_row("x", None))
 _part(gn_gradient_sums, splits=by_sample("grad x mean invstd", 0, 0))
-_part(
-    gn_input_gradient, splits=by_sample("grad x gain slope shift", 0), bands=by_row("grad x", None)
-)
-define(
-    gn_moments, layout=Layout.REDUCES, cpu_workspace=moments_on_cpu, gpu_workspace=moments_on_gpu
-)
 define(gn_gradient_sums, bands=by_row("grad x", Sum, Sum), layout=Layout.REDUCES)
-define(
-    gn_normalise,
-    gn_input_gradient,
-    layout=Layout.KEEPS,
-    cpu_slowness=2,
-    cpu_workspace=affine_on_cpu,
-    gpu_workspace=affine_on_gpu,
-)
+_map = partial(_part, layout=Layout.KEEPS, cpu_slowness=2)
+_map(gn_normalise, splits=by_sample("x gain shift", 0), bands=by_row("x", None))
+_map(gn_input_gradient, splits=by_sample("grad x gain slope shift", 0))
+define(gn_input_gradient, bands=by_row("grad x", None))
+define(gn_normalise, gn_input_gradient, cpu_workspace=affine_on_cpu, gpu_workspace=affine_on_gpu)

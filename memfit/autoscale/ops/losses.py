@@ -1,4 +1,4 @@
-"""Losses. Lowering turns the means that could not be reduced as they are into sums."""
+"""Losses. A mean whose divisor depends on the whole batch is lowered to a sum and a division."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,12 +14,13 @@ from memfit.autoscale.ops.rules import Split, broadcast, by_sample, tensor_argum
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction.
+_REDUCTIONS: dict[int, ReductionFactory] = {MEAN: Mean, SUM: Sum}
 
 
 def target_weight(
     target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
 ) -> Tensor:
-    """What `nll_loss` divides by, from the labels alone."""
+    """Return what `nll_loss` divides by, which depends on the labels alone."""
     counted = target != ignore_index
     if weight is None:
         return counted.sum().to(dtype)
@@ -27,7 +28,7 @@ def target_weight(
 
 
 def _lower_nll_loss(graph: Graph, node: Node) -> Outputs:
-    """A mean is a sum over a weight that needs no logits, so the backward pass need not wait."""
+    """Divide by a weight that needs no logits, so the backward pass need not wait for them all."""
     if node.args["reduction"] != MEAN:
         loss, weight = unchanged(graph, node)
         return [loss, weight and graph.call(filled, weight, **weight.layout, fill=1)]
@@ -77,13 +78,9 @@ def _target_bands(node: Node) -> Iterator[Split]:
 def _elementwise_loss(node: Node) -> Iterator[Split]:
     tensors = tensor_arguments(node)
     shape = tuple(torch.broadcast_shapes(*(value.shape for value in tensors.values())))
-    reductions: dict[int, ReductionFactory] = (
-        {} if "grad_output" in tensors else {MEAN: Mean, SUM: Sum}
-    )
+    reduction = None if "grad_output" in tensors else _REDUCTIONS.get(node.args["reduction"])
     for axis in range(len(shape)):
-        yield Split(
-            broadcast(tensors, shape, axis), (reductions.get(node.args["reduction"], axis),)
-        )
+        yield Split(broadcast(tensors, shape, axis), (reduction or axis,))
 
 
 def _counting(node: Node) -> workspace.Bytes:
@@ -96,15 +93,10 @@ _nll = partial(define, gpu_workspace=workspace.contiguous_copies)
 _nll("nll_loss_forward nll_loss2d_forward", lower=_lower_nll_loss, splits=_nll_loss)
 _nll("nll_loss_backward nll_loss2d_backward", lower=reads_only_the_shape, splits=_nll_loss_backward)
 define("nll_loss2d_forward nll_loss2d_backward", bands=_nll_loss_bands)
-for _name in [
-    "mse_loss",
-    "smooth_l1_loss",
-    "huber_loss",
-    "soft_margin_loss",
-    "binary_cross_entropy",
-]:
-    define(f"{_name}*", splits=_elementwise_loss, gpu_workspace=workspace.first_input)
-    define(f"{_name}_backward", lower=_lower_elementwise_backward, gpu_workspace=workspace.nothing)
+_LOSSES = "mse_loss* smooth_l1_loss* huber_loss* soft_margin_loss* binary_cross_entropy*"
+_BACKWARD = _LOSSES.replace("*", "_backward")
+define(_LOSSES, splits=_elementwise_loss, gpu_workspace=workspace.first_input)
+define(_BACKWARD, lower=_lower_elementwise_backward, gpu_workspace=workspace.nothing)
 define(
     "binary_cross_entropy_with_logits",
     splits=_elementwise_loss,

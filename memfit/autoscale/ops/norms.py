@@ -13,7 +13,7 @@ from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 
 def _lower_group_norm(graph: Graph, node: Node) -> Outputs:
-    """Its kernels assume, without checking, that their inputs share one dense layout."""
+    """Make the inputs contiguous, since the kernels assume one dense layout without checking."""
     op = node.op
 
     def on_contiguous(**args: Any) -> Any:
@@ -24,7 +24,7 @@ def _lower_group_norm(graph: Graph, node: Node) -> Outputs:
 
 
 def _layer_norm(node: Node) -> Iterator[Split]:
-    """It serves RMSNorm too, which lacks the mean and the bias."""
+    """Cut any axis that is not normalised. RMSNorm differs only in having no mean and no bias."""
     for axis in range(node.args["input"].ndim - len(node.args["normalized_shape"])):
         if "grad_out" in node.args:
             cut = dict.fromkeys(node.args.keys() & {"grad_out", "input", "mean", "rstd"}, axis)

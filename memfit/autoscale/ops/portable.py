@@ -34,17 +34,17 @@ def portable_form(op: private.OpOverload) -> Callable[..., Any] | None:
 
 
 def _form(function: Callable[..., Any]) -> None:
-    """Register it for the operator of the same name."""
+    """Register the function as the portable form of the operator of the same name."""
     _FORMS[getattr(aten, function.__name__).default] = function
 
 
 @_form
 def linear_backward(x: Tensor, grad: Tensor, weight: Tensor, wanted: Sequence[bool]) -> Any:
     matrix = weight.reshape(-1, x.shape[-1])
-    rows, grads = x.reshape(-1, x.shape[-1]), grad.reshape(-1, len(matrix))
+    inputs, grads = x.reshape(-1, x.shape[-1]), grad.reshape(-1, len(matrix))
     return (
         grads.mm(matrix).view(x.shape) if wanted[0] else None,
-        grads.t().mm(rows).view(weight.shape) if wanted[1] else None,
+        grads.t().mm(inputs).view(weight.shape) if wanted[1] else None,
         grads.sum(0) if wanted[2] else None,
     )
 

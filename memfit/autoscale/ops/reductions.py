@@ -18,14 +18,14 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def merged_moments(means: Tensor, variances: Tensor) -> Tensor:
-    """Of groups of equal size, by the law of total variance, which cancels no digits."""
+    """Merge the moments of equal groups by the law of total variance, which cancels no digits."""
     between, mean = torch.var_mean(means, dim=0, correction=0)
     return torch.stack([mean, variances.mean(dim=0) + between], -2)
 
 
 class Reduction(ABC):
     def __init__(self, value: Value, batch: int, start: int) -> None:
-        """`start` is the first sample that this process adds. In bands, rows stand for samples."""
+        """`start` is the first sample that this process adds. Over bands, read rows for samples."""
         self._value, self._batch, self._start = value, batch, start
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Reduction(ABC):
 
     @abstractmethod
     def summand(self, rank: int, processes: int) -> Tensor:
-        """Contiguous. Summing it over the processes in place makes `result` that of them all."""
+        """Return a contiguous tensor. Once it is all-reduced, `result` covers all processes."""
 
     @abstractmethod
     def result(self) -> Tensor: ...
@@ -61,13 +61,13 @@ class Sum(Reduction):
 
 
 class SumInPlace(Sum):
-    """Into the first part, for a kernel whose results are known to share no memory."""
+    """Adds into the first part, which suits a kernel whose results alias nothing."""
 
     _copies = False
 
 
 class SumOfVectors(SumInPlace):
-    """The parts are so small that many can wait, and be added in two calls."""
+    """Collects small parts and adds many at once, which saves calls."""
 
     def add(self, part: Tensor, start: int, stop: int) -> None:
         if start == self._start:
@@ -98,25 +98,25 @@ class Mean(Sum):
 
 
 class Repeated(Reduction):
-    """For a reduction that can be applied to its own partial results, like a maximum or a norm."""
+    """Applies a reduction, such as a maximum or a norm, to its own partial results."""
 
     def __init__(self, reduce: Callable[..., Tensor], value: Value, batch: int, start: int) -> None:
         super().__init__(value, batch, start)
         self._reduce = reduce
 
     def add(self, part: Tensor, start: int, stop: int) -> None:
-        rows = part.to(statistics_dtype(part.dtype))[None]
+        parts = part.to(statistics_dtype(part.dtype))[None]
         if start != self._start:
-            rows = self._reduce(torch.cat([self._rows, rows]), dim=0, keepdim=True)
-        self._rows: Tensor = rows
+            parts = self._reduce(torch.cat([self._parts, parts]), dim=0, keepdim=True)
+        self._parts: Tensor = parts
 
     def summand(self, rank: int, processes: int) -> Tensor:
-        own, self._rows = self._rows[0], self._rows.new_zeros(processes, *self._rows.shape[1:])
-        self._rows[rank] = own
-        return self._rows.view(-1).view(torch.uint8)
+        own, self._parts = self._parts[0], self._parts.new_zeros(processes, *self._parts.shape[1:])
+        self._parts[rank] = own
+        return self._parts.view(-1).view(torch.uint8)
 
     def result(self) -> Tensor:
-        return self._reduce(self._rows, dim=0).to(self._value.dtype)
+        return self._reduce(self._parts, dim=0).to(self._value.dtype)
 
 
 def reduced_by(reduce: Callable[..., Tensor]) -> ReductionFactory:
@@ -124,7 +124,7 @@ def reduced_by(reduce: Callable[..., Tensor]) -> ReductionFactory:
 
 
 class Moments(Reduction):
-    """A mean and a biased variance, along the last axis but one."""
+    """Merges means and biased variances, which are stacked along the last axis but one."""
 
     def __init__(self, value: Value, batch: int, start: int) -> None:
         super().__init__(value, batch, start)
@@ -157,14 +157,14 @@ class Moments(Reduction):
 
 
 def _mixed_moments(first: Tensor, second: Tensor, share: float) -> Tensor:
-    """Of two groups, of which the second is that share of both."""
+    """Merge the moments of two groups, of which the second is `share` of the whole."""
     mixed, gap = first.lerp(second, share), (second - first).select(-2, 0)
     mixed.select(-2, 1).addcmul_(gap, gap, value=share * (1 - share))
     return mixed
 
 
 class Gather(Reduction):
-    """The whole value, for an operator that cannot be split or for the caller."""
+    """Joins the pieces into the whole value, for the caller or an operator that is not split."""
 
     def __init__(self, axis: int, value: Value, batch: int, start: int) -> None:
         super().__init__(value, batch, start)
@@ -197,6 +197,6 @@ class Gather(Reduction):
 
 
 def narrow(tensor: Tensor, axis: int, count: int, start: int, stop: int) -> Tensor:
-    """Samples `start` to `stop` of the `count` that lie along `axis`."""
-    rows = tensor.shape[axis] // count
-    return tensor.narrow(axis, start * rows, (stop - start) * rows)
+    """Return samples `start` to `stop` of the `count` that lie along `axis`."""
+    length = tensor.shape[axis] // count
+    return tensor.narrow(axis, start * length, (stop - start) * length)

@@ -22,7 +22,7 @@ def _spatial(node: Node) -> Iterator[Split]:
 
 
 def _max_pool_bands(node: Node) -> Iterator[Split]:
-    """Only along the first axis that counts, where an index is a row's offset from the band's."""
+    """Cut the outermost spatial axis, along which a band's indices differ by an offset alone."""
     x, rank = node.args["self"], 3 if "3d" in node.name else 2
     if x.ndim != rank + 2:
         return
@@ -31,7 +31,7 @@ def _max_pool_bands(node: Node) -> Iterator[Split]:
     row, height = math.prod(x.shape[axis + 1 :]), x.shape[axis]
 
     def under(rows: Rows) -> Rows:
-        """From a multiple of the stride on. What the false border spoils is then cut off."""
+        """Start at a multiple of the stride. Rows that meet the band's padding are dropped."""
         start, stop = sliding.under(rows)
         return max(0, start // sliding.stride * sliding.stride), min(stop, height)
 
@@ -69,53 +69,36 @@ def _resize_on_cpu(node: Node) -> workspace.Bytes:
     return x.nbytes + y.nbytes if is_small else copies, 0
 
 
-_resampling = partial(define, splits=_spatial, cpu_workspace=workspace.dense_copies)
-_resampling(
-    "avg_pool2d* _adaptive_avg_pool2d* max_pool2d_with_indices* max_pool3d_with_indices*",
-    "upsample_nearest2d* upsample_bilinear2d* _upsample_nearest_exact2d*",
+_POOLS = "avg_pool2d* _adaptive_avg_pool2d* avg_pool3d* _adaptive_avg_pool3d*"
+_MAX_POOLS = "max_pool2d_with_indices* max_pool3d_with_indices*"
+_ADAPTIVE_MAX_POOLS = "adaptive_max_pool2d* adaptive_max_pool3d*"
+_PADS = " ".join(f"reflection_pad{n}d* replication_pad{n}d*" for n in (1, 2, 3))
+_RESIZES = (
+    *(f"upsample_nearest{n}d* _upsample_nearest_exact{n}d*" for n in (1, 2, 3)),
+    "upsample_linear1d* upsample_bilinear2d* upsample_trilinear3d*",
+    "upsample_bicubic2d* _upsample_bilinear2d_aa*",
+)
+
+_resampling = partial(define, splits=_spatial, gpu_workspace=workspace.contiguous_copies)
+_resampling(_PADS, bands=separable)
+_resampling(_POOLS, *_RESIZES, bands=separable, cpu_workspace=workspace.dense_copies)
+_resampling(_MAX_POOLS, bands=_max_pool_bands, cpu_workspace=workspace.dense_copies)
+_resampling(_ADAPTIVE_MAX_POOLS, "max_unpool2d max_unpool3d", cpu_workspace=workspace.dense_copies)
+_resampling("grid_sampler_2d* grid_sampler_3d*", gpu_workspace=workspace.nothing)
+for _names in (_POOLS, _MAX_POOLS, _ADAPTIVE_MAX_POOLS, _PADS):
+    define(_names.replace("*", "_backward"), lower=reads_only_the_shape)
+
+_RESIZES_2D = "upsample_nearest2d* upsample_bilinear2d*"
+define(  # A GPU has channels-last kernels for these.
+    _RESIZES_2D,
+    _MAX_POOLS,
+    "avg_pool2d* _adaptive_avg_pool2d* _upsample_nearest_exact2d*",
     gpu_workspace=workspace.dense_copies,
 )
-_resampling(
-    "avg_pool3d* _adaptive_avg_pool3d* adaptive_max_pool2d* adaptive_max_pool3d*",
-    "max_unpool2d max_unpool3d upsample_nearest1d* upsample_nearest3d* upsample_linear1d*",
-    "upsample_bicubic2d* upsample_trilinear3d* _upsample_bilinear2d_aa*",
-    "_upsample_nearest_exact1d* _upsample_nearest_exact3d*",
-    gpu_workspace=workspace.contiguous_copies,
-)
-define(
-    "reflection_pad1d* reflection_pad2d* reflection_pad3d*",
-    "replication_pad1d* replication_pad2d* replication_pad3d*",
-    splits=_spatial,
-    gpu_workspace=workspace.contiguous_copies,
-)
-define("grid_sampler_2d* grid_sampler_3d*", splits=_spatial, gpu_workspace=workspace.nothing)
-define(
-    "avg_pool2d_backward avg_pool3d_backward adaptive_max_pool2d_backward",
-    "adaptive_max_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward",
-    "max_pool2d_with_indices_backward max_pool3d_with_indices_backward",
-    "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward",
-    "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
-    lower=reads_only_the_shape,
-)
-define("max_pool2d_with_indices* max_pool3d_with_indices*", bands=_max_pool_bands)
-define(
-    "avg_pool2d* avg_pool3d* _adaptive_avg_pool2d* _adaptive_avg_pool3d*",
-    "upsample_nearest1d* upsample_nearest2d* upsample_nearest3d* _upsample_nearest_exact1d*",
-    "_upsample_nearest_exact2d* _upsample_nearest_exact3d* upsample_linear1d* upsample_bilinear2d*",
-    "upsample_bicubic2d* upsample_trilinear3d* _upsample_bilinear2d_aa*",
-    "reflection_pad1d* reflection_pad2d* reflection_pad3d*",
-    "replication_pad1d* replication_pad2d* replication_pad3d*",
-    bands=separable,
-)
-define("upsample_bicubic2d", cpu_slowness=8)
+define(_RESIZES_2D, layout=Layout.KEEPS_IF_DENSE, cpu_workspace=_resize_on_cpu)
 define("avg_pool2d* max_pool2d_with_indices*", layout=Layout.KEEPS)
-define(
-    "upsample_nearest2d* upsample_bilinear2d*",
-    layout=Layout.KEEPS_IF_DENSE,
-    cpu_workspace=_resize_on_cpu,
-)
 define("avg_pool2d upsample_bilinear2d", cpu_slowness=4)
 define("upsample_trilinear3d", cpu_slowness=6)
-define("upsample_bilinear2d_backward", cpu_slowness=8)
+define("upsample_bicubic2d upsample_bilinear2d_backward", cpu_slowness=8)
 define("max_pool2d_with_indices", cpu_slowness=10)
 define("upsample_trilinear3d_backward", cpu_slowness=12)

@@ -13,7 +13,7 @@ from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops.reductions import ReductionFactory
 
 Rows = tuple[int, int]
-"""The first of a range, and the one after its last."""
+"""A range of rows is given by its first row and the one after its last."""
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,23 @@ class Window:
     """How an operator computes some rows of its result from other rows of its inputs."""
 
     reads: Mapping[str, Callable[[Rows], Rows]]
-    """By argument. Rows beyond the border are zeros. The other cut arguments are aligned."""
+    """For an argument, this maps the result's rows to those it reads. Outside rows are zeros."""
     run: Callable[[Callable[..., Any], dict[str, Any], Rows], Any]
-    """From the operator, its arguments with those rows, and the rows that are wanted."""
+    """`run(op, args, rows)` computes those rows of the result from the rows that were read."""
     workspace: int = 0
-    """Bytes, for all the rows."""
+    """`run` needs so many further bytes for a whole sample, and a band needs its share."""
 
 
 @dataclass(frozen=True)
 class Split:
+    """One way to compute an operator in pieces."""
+
     inputs: dict[str, int]
-    """The axis along which each argument is cut. The other arguments are passed whole."""
+    """Each of these arguments is cut along its axis. The others are passed whole."""
     outputs: tuple[int | ReductionFactory, ...]
-    """For each output, the axis along which it comes out cut, or how it is reduced."""
+    """Each output comes out cut along an axis, or is reduced over the pieces."""
     extent: tuple[str, int | None] | None = None
-    """The argument, and the item of it, that spells out the length of the cut axis."""
+    """This argument, or this item of it, states the cut axis's length and is set per piece."""
     window: Window | None = None
 
 
@@ -47,19 +49,19 @@ def tensor_arguments(node: Node) -> dict[str, Value]:
 
 
 def named_axes(dims: Any, ndim: int) -> set[int]:
-    """The axes that a `dim` argument names. None or nothing means all of them."""
+    """Return the axes that a `dim` argument names. None or an empty list names them all."""
     dims = [dims] if isinstance(dims, int) else dims
     return {dim % max(ndim, 1) for dim in dims} if dims else set(range(ndim))
 
 
 def alike(node: Node, axis: int, extent: tuple[str, int | None] | None = None) -> Split:
-    """Every tensor argument and every output is cut along the same axis."""
+    """Return the split that cuts every tensor argument and every output along `axis`."""
     tensors = [k for k, v in node.args.items() if isinstance(v, Value) or k == "tensors"]
     return Split(dict.fromkeys(tensors, axis), (axis,) * len(node.outputs), extent)
 
 
 def broadcast(tensors: dict[str, Value], shape: tuple[int, ...], axis: int) -> dict[str, int]:
-    """Of the operands of an elementwise operator, those that run along `axis` of the result."""
+    """Return the operands that are not broadcast along the result's `axis`, each with its own."""
     cut = {}
     for key, value in tensors.items():
         own = axis - (len(shape) - value.ndim)
@@ -90,13 +92,13 @@ def along_other_axes(node: Node) -> Iterator[Split]:
 
 
 def by_sample(cut: str, *outputs: int | ReductionFactory, count: str | None = None) -> SplitRule:
-    """For a layer, whose arguments named in `cut` have the batch first."""
+    """Return the rule for a layer whose arguments named in `cut` have the batch axis first."""
     split = Split(dict.fromkeys(cut.split(), 0), outputs, (count, None) if count else None)
     return lambda node: [split]
 
 
 def by_row(cut: str, *outputs: ReductionFactory | None) -> SplitRule:
-    """For a layer that treats all pixels alike. None stands for an output that is a map too."""
+    """Return the bands of a layer that treats all pixels alike. None marks an output map."""
 
     def rule(node: Node) -> Iterator[Split]:
         for axis in range(2, node.inputs[0].ndim):

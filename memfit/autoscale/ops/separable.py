@@ -58,7 +58,7 @@ def _scales(args: dict[str, Any]) -> list[str]:
 
 
 def _leaving_alone(args: dict[str, Any], axis: int, size: int, rank: int) -> dict[str, Any]:
-    """The arguments for a call that does nothing along an axis of that size."""
+    """Return the arguments for a call that leaves `axis`, of that size, unchanged."""
     args, index = dict(args), axis - 2
     if "output_size" in args:
         args["output_size"] = with_item(args["output_size"], index, size)
@@ -76,6 +76,8 @@ def _leaving_alone(args: dict[str, Any], axis: int, size: int, rank: int) -> dic
 
 
 class _Blend:
+    """Computes rows of an operator's result as weighted sums of its input's rows."""
+
     def __init__(self, node: Node, axis: int) -> None:
         self._node, self._axis, self._rank = node, axis, node.output.ndim - 2
         self._source = "grad_output" if "grad_output" in node.args else "self"
@@ -87,14 +89,14 @@ class _Blend:
         return int(taken.min()), int(taken.max()) + 1
 
     def run(self, op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Tensor:
-        """The operator gets whichever side has fewer rows."""
+        """Blend the rows, and let the operator do the other axes where there are fewer rows."""
         x = args[self._source]
         if self._heights[0] < self._heights[1]:
             return self._blended(self._across(op, args, x), rows)
         return self._across(op, args, self._blended(x, rows))
 
     def share(self, op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Tensor:
-        """What those rows of the input add to each row of the result."""
+        """Return what those rows of the input add to each row of the result."""
         places, weights = self._on_device
         x, inside = args[self._source], (places >= rows[0]) & (places < rows[1])
         matrix = weights.new_zeros(len(places), rows[1] - rows[0])
@@ -133,10 +135,10 @@ class _Blend:
 
     @cached_property
     def _taps(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each row of the result, the rows that it reads and their weights.
+        """Find the input rows that each row of the result reads, and their weights.
 
-        A comb of ones shows a weight for each tooth, and a comb of its teeth's numbers shows which
-        tooth that is. The teeth are set further apart until no result meets two.
+        An input with a one in every `gap`-th row yields a weight, and the same with the rows'
+        indices tells whose weight it is. The gap doubles until no result reads two such rows.
         """
         height, gap = self._heights[0], 4
         rows, trial = np.arange(height), np.random.default_rng(0).random((2, height))

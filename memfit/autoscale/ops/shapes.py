@@ -12,13 +12,13 @@ from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import overwritten
 from memfit.autoscale.ops.reductions import Sum
-from memfit.autoscale.ops.rules import Rows, Split, Window, alike, along_other_axes, named_axes
+from memfit.autoscale.ops.rules import Rows, Split, Window, alike, along_other_axes
 from memfit.autoscale.ops.spec import Layout, Outputs, define, unchanged
 from memfit.autoscale.ops.windows import FEW_ROWS, regrouping, rows_of, shifted, with_item
 
 
 def _reshape(node: Node) -> Iterator[Split]:
-    """An axis survives where the same number of elements lies outside it."""
+    """Pair an axis of the input with one of the result if as many elements lie outside both."""
     before, after = node.inputs[0].shape, node.output.shape
     for i in range(len(before)):
         for j in range(len(after)):
@@ -67,7 +67,7 @@ def _pad_band(node: Node, at: int) -> Split:
 
 
 def _slice_bands(node: Node) -> Iterator[Split]:
-    """Along the axis that is sliced. A few rows may come from afar, as in circular padding."""
+    """Cut the sliced axis. A slice of a few rows, as in circular padding, exists whole."""
     args = node.args
     wide = args["self"] if node.target is aten.slice else node.output
     axis = args["dim"] % wide.ndim
@@ -104,8 +104,8 @@ def _permute(node: Node) -> Iterator[Split]:
 
 
 def _skipping(dim: int, ndim: int) -> Iterator[tuple[int, int]]:
-    """Each axis of a tensor but `dim`, and where it lies once `dim` is gone."""
-    dim %= ndim
+    """Yield each axis but `dim`, with its position once `dim` is removed."""
+    dim %= max(ndim, 1)
     return ((axis, axis - (axis > dim)) for axis in range(ndim) if axis != dim)
 
 
@@ -130,14 +130,12 @@ def _stack(node: Node) -> Iterator[Split]:
 
 
 def _index_select(node: Node) -> Iterator[Split]:
-    for axis in sorted(
-        set(range(node.output.ndim)) - named_axes(node.args["dim"], node.output.ndim)
-    ):
+    for axis, _ in _skipping(node.args["dim"], node.output.ndim):
         yield Split({"self": axis, "source": axis}, (axis,))
 
 
 def _look_up(node: Node) -> Iterator[Split]:
-    """`table[labels]`, as class weights are often applied."""
+    """Split `table[labels]`, which is how class weights are often applied."""
     indices = node.args["indices"]
     if len(indices) == 1 and indices[0].dtype in (torch.int64, torch.int32):
         for axis in range(indices[0].ndim):
@@ -173,7 +171,7 @@ def _optionally_batched(node: Node) -> Iterator[Split]:
 
 
 def _slice_backward(graph: Graph, node: Node) -> Outputs:
-    """Older releases of torch slice the batch axis for the colon in `x[:, 1]`."""
+    """Turn a full slice into a copy. Older torch slices the batch for the colon in `x[:, 1]`."""
     grad = node.args["grad_output"]
     if grad.shape != node.output.shape:
         return unchanged(graph, node)
@@ -181,7 +179,7 @@ def _slice_backward(graph: Graph, node: Node) -> Outputs:
 
 
 def _sort_on_gpu(node: Node) -> workspace.Bytes:
-    """A second buffer of keys, and two of indices."""
+    """Count the sort's spare buffers of keys and indices."""
     return 2 * node.inputs[0].nbytes + 16 * node.inputs[0].numel, 0
 
 

@@ -1,4 +1,4 @@
-"""One record for each operator, of all that the compiler knows about it."""
+"""The record of what the compiler knows about an operator, and the registry of those records."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Layout(Enum):
     """It runs faster on them."""
     KEEPS = auto()
     KEEPS_IF_DENSE = auto()
-    """A slice would send it down a slow path."""
+    """It keeps the layout, but is slow on a slice of channels."""
     ELEMENTWISE = auto()
     REDUCES = auto()
 
@@ -34,17 +34,17 @@ class OpSpec:
     """The defaults are safe for any operator: it runs whole, in the layout it was traced with."""
 
     lower: Callable[[Graph, Node], Outputs] = unchanged
-    """Appends the node, or operators that split better, and returns the values of its outputs."""
+    """This appends the node, or operators that split better, and returns its outputs' values."""
     hidden_writes: tuple[str, ...] = ()
-    """Arguments that it writes to, unknown to its schema. `lower` appends their new contents."""
+    """It writes to these arguments, unknown to its schema. `lower` returns their new values too."""
     takes_any_numbers: bool = False
-    """Nothing here depends on its scalar arguments, which may thus change from step to step."""
+    """No rule depends on its scalar arguments, so they may change without a new plan."""
     makes_blank: bool = False
     """Its result is a constant, which code often goes on to fill."""
 
     splits: rules.SplitRule = rules.whole
     bands: rules.SplitRule = rules.whole
-    """Further ways to cut one sample into rows. `splits` are tried for that too."""
+    """These are further ways to cut one sample into bands of rows. `splits` are tried too."""
     lower_for_bands: Callable[[Graph, Node], Outputs] = unchanged
     takes_any_strides: bool = False
     """A piece with gaps need not be made dense for it."""
@@ -52,17 +52,17 @@ class OpSpec:
     has_channels_last_kernel: Callable[[Node], bool] = lambda node: True
 
     joins: bool = False
-    """Every argument is a list, and each item of those has outputs of its own, in turn."""
+    """Its arguments are lists with an item for each layer, so several calls can become one."""
 
     flops: Callable[[Node], int] = lambda node: 0
     launches: int = 1
     cpu_slowness: float | Callable[[Node], float] = 1
-    """How many times slower than a plain copy it moves its bytes."""
+    """It moves its bytes so many times slower than a plain copy does."""
     moves_bytes: bool = True
     is_convolution: bool = False
-    """Then its workspace is the device's own, and a CPU caches a kernel for each shape."""
+    """A convolution's workspace is measured on each GPU, and a CPU caches a kernel per shape."""
     chunked_rows: Callable[[Node], int] | None = None
-    """The rows that it works through, as many at a time as its argument `chunk` says."""
+    """This counts its sequences, of which it takes as many at a time as its `chunk` says."""
 
     cpu_workspace: workspace.Rule = workspace.nothing
     gpu_workspace: workspace.Rule = workspace.unknown
@@ -82,9 +82,9 @@ _SPECS: dict[Any, dict[str, Any]] = {}
 
 
 def define(*operators: str | Callable[..., Any], **facts: Any) -> None:
-    """Add facts about functions of ours, or about torch's operators.
+    """Set fields of the `OpSpec` of memfit's functions, or of torch's operators.
 
-    Those are listed in a string, where a star stands for an operator and its backward.
+    Torch's are named in a string, where `gelu*` stands for `gelu` and `gelu_backward`.
     """
     for target in (t for listed in operators for t in _targets(listed)):
         _SPECS[target] = _SPECS.get(target, {}) | facts
@@ -107,7 +107,7 @@ def hidden_writes(target: Any) -> tuple[str, ...]:
 
 
 def spec_of(node: Node) -> OpSpec:
-    """What torch's tags say of it, with what has been defined on top."""
+    """Return the defaults that the operator's tags imply, with what `define` has set on top."""
     return _spec(node.target, node.pointwise, node.view)
 
 

@@ -9,17 +9,12 @@ import torch
 from memfit.autoscale.ir.graph import Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum, reduced_by
-from memfit.autoscale.ops.rules import (
-    Split,
-    along_other_axes,
-    elementwise,
-    named_axes,
-)
+from memfit.autoscale.ops.rules import Split, along_other_axes, elementwise, named_axes
 from memfit.autoscale.ops.spec import Layout, define
 
 
 def _reducing(reduction: ReductionFactory | None, node: Node) -> Iterator[Split]:
-    """`reduction` combines the results of pieces that were cut along a reduced axis."""
+    """Cut any axis that is kept, and a reduced one too if `reduction` can combine the pieces."""
     if "other" in node.args:
         yield from elementwise(node)
         return
@@ -42,7 +37,7 @@ def _norm(node: Node) -> Iterator[Split]:
 
 
 def _cast_on_gpu(node: Node) -> workspace.Bytes:
-    """A sum of flags first makes them 8-byte integers. Only 16-bit floats widen on the way."""
+    """Count the input's copy in the result's dtype. Only 16-bit floats are widened without one."""
     x, y = node.inputs[0], node.output
     widens = x.dtype.is_floating_point and y.dtype == torch.float32
     return 0 if x.dtype == y.dtype or widens else x.numel * y.dtype.itemsize, 0

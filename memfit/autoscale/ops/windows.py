@@ -12,11 +12,11 @@ from memfit.autoscale.ir.graph import unambiguous
 from memfit.autoscale.ops.rules import Rows, Window
 
 FEW_ROWS = 7
-"""A result that is no higher is reduced from the bands, and then exists whole."""
+"""A result with at most so many rows is summed over the bands, and then exists whole."""
 
 
 def rows_of(tensor: Tensor, axis: int, first: int, wanted: Rows) -> Tensor:
-    """Of a tensor that begins with row `first`. Those that it lacks are zeros."""
+    """Return the wanted rows of a band that begins at row `first`, with zeros for any it lacks."""
     start, stop, count = wanted[0] - first, wanted[1] - first, tensor.shape[axis]
     if (start, stop) == (0, count):
         return tensor
@@ -30,7 +30,7 @@ def rows_of(tensor: Tensor, axis: int, first: int, wanted: Rows) -> Tensor:
 
 
 def blank_with_rows(like: Tensor, axis: int, count: int) -> Tensor:
-    """For an argument of which only the shape and the layout are read."""
+    """Return a stand-in with `count` rows, for an argument whose values are not read."""
     shape = with_item(like.shape, axis, count)
     if like.stride(1) != 1 or like.shape[1] == 1:
         return like.new_empty(shape)
@@ -51,7 +51,7 @@ def shifted(offset: int) -> Callable[[Rows], Rows]:
 
 @dataclass(frozen=True)
 class Sliding:
-    """From the rows of a convolution's or a pool's input to those of its output, and back."""
+    """Maps the rows of a convolution's or a pool's input to those of its output, and back."""
 
     span: int
     stride: int
@@ -64,23 +64,21 @@ class Sliding:
         return cls(dilation * (size - 1) + 1, stride, padding)
 
     def under(self, rows: Rows) -> Rows:
-        """What the windows of those output rows cover."""
+        """Return the input rows that the windows of those output rows cover."""
         start, last = (row * self.stride - self.padding for row in (rows[0], rows[1] - 1))
         return start, last + self.span
 
     def over(self, rows: Rows) -> Rows:
-        """The output rows whose windows meet those input rows, or else lie round them."""
+        """Return the output rows whose windows meet those input rows, or else lie round them."""
         start, last = rows[0] + self.padding, rows[1] - 1 + self.padding
-        reaching = (-((self.span - 1 - row) // self.stride) for row in (start, last))
-        return min(next(reaching), start // self.stride), max(
-            next(reaching), last // self.stride
-        ) + 1
+        top, bottom = (-((self.span - 1 - row) // self.stride) for row in (start, last))
+        return min(top, start // self.stride), max(bottom, last // self.stride) + 1
 
 
 def regrouping(
     axis: int, before: int, after: int, resize: Callable[[dict[str, Any], int], dict[str, Any]]
 ) -> Window:
-    """For an operator that turns each block of rows into another number of them, as reshape does.
+    """Return the window of an operator that regroups blocks of rows, as reshape does.
 
     `resize` gives the arguments for a result with so many rows.
     """

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from memfit.autoscale.ir.graph import Node, Value
 
 Bytes = tuple[int, int]
-"""Those that scale with the batch, and the rest."""
+"""The first number of bytes scales with the size of a piece, and the second is fixed."""
 Rule = Callable[[Node], Bytes]
 
 
@@ -17,7 +17,7 @@ def nothing(node: Node) -> Bytes:
 
 
 def unknown(node: Node) -> Bytes:
-    """A copy of every operand."""
+    """Allow for a copy of every input and result."""
     return sum(value.nbytes for value in (*node.inputs, *node.results)), 0
 
 

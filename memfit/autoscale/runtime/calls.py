@@ -14,7 +14,7 @@ from memfit.autoscale.runtime.instructions import Band, Frame, Instruction
 
 
 class Call(Instruction):
-    """`reduced` are those of its reduced outputs that are wanted in this stage."""
+    """Runs an operator on a micro-batch. Of its reduced outputs, this stage wants `reduced`."""
 
     def __init__(
         self, node: Node, partition: Partition, reduced: Sequence[Value] = (), chunk: int = 0
@@ -73,7 +73,7 @@ class Call(Instruction):
 
 
 class BandCall(Call):
-    """It yields the rows that its readers need, and reduces those that the band owns."""
+    """Computes the rows that later calls need, and reduces the rows that the band owns."""
 
     def __init__(
         self, node: Node, partition: Partition, reduced: Sequence[Value] = (), chunk: int = 0
@@ -84,7 +84,7 @@ class BandCall(Call):
         self._heights = {
             v: partition.height(v, partition.rows[v]) for v in node.inputs if v in partition.rows
         }
-        """Of the inputs that come in bands. The others come with all their rows."""
+        """These inputs come in bands. The others come with all their rows."""
 
     def ask(self, band: Band) -> None:
         wanted = [band.rows[value] for value in self.writes if value in band.rows]

@@ -22,7 +22,7 @@ class Band:
     count: int
     following: "Band | None" = None
     rows: dict[Value, Rows] = field(default_factory=dict)
-    """Those of each value that it needs, halo included."""
+    """The band needs these rows of each value, halo included."""
     later: dict[Value, int] = field(default_factory=dict)
     """The first row of each value that a later band needs."""
 
@@ -69,7 +69,7 @@ class Instruction(ABC):
 
 
 class HandOver(Instruction):
-    """It is the last of its stage."""
+    """Hands values to the user's code at a graph break, which ends the stage."""
 
     def run(self, frame: Frame) -> None:
         frame.handed.append([frame.tensors[value] for value in self.reads])

@@ -44,7 +44,7 @@ class Shape(NamedTuple):
         return piece.bottom - piece.top == self.height
 
     def part(self, tensor: Tensor, piece: Piece, wanted: Piece) -> Tensor:
-        """A view of what the piece has of the wanted one."""
+        """Return a view of the part of `piece` that lies inside `wanted`."""
         start, stop = max(piece.start, wanted.start), min(piece.stop, wanted.stop)
         if (start, stop) != piece[:2]:
             count = piece.stop - piece.start
@@ -59,7 +59,7 @@ class Shape(NamedTuple):
 
 
 class Kept:
-    """In memory, as the pieces that produced it, so each can be freed on its own."""
+    """Holds a value in memory as the pieces that were made, so that each can be freed alone."""
 
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
@@ -86,7 +86,7 @@ class Kept:
         return joined
 
     def release(self, start: int, stop: int, row: int) -> None:
-        """All that lies before that row of those samples."""
+        """Free the pieces that lie before that row of those samples."""
         last = stop if row == self._shape.height else start
 
         def is_done(piece: Piece) -> bool:
@@ -106,7 +106,7 @@ class Kept:
 
 
 class Offloaded:
-    """In a store, sample after sample and row after row. This process has `count` samples."""
+    """Holds this process's `count` samples of a value in a store, one row after another."""
 
     def __init__(self, shape: Shape, count: int, store: Store) -> None:
         self._shape, self._store = shape, store

@@ -33,14 +33,14 @@ class _Stage:
     samples: int
     band_count: int
     before: list[Instruction] = field(default_factory=list)
-    """Views of whole values, which all pieces share."""
+    """These take the views of whole values, which all pieces share."""
     body: list[Instruction] = field(default_factory=list)
     frees: list[Value] = field(default_factory=list)
     last_loads: list[Value] = field(default_factory=list)
 
     @cached_property
     def bands(self) -> Sequence[Band | None]:
-        """Each with the rows that it needs, found by going backwards from those that it owns."""
+        """Return the bands, with the rows that each needs, found backwards from those it owns."""
         if self.band_count == 1:
             return [None]
         bands = [Band(index, self.band_count) for index in range(self.band_count)]
