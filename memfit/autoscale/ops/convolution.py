@@ -156,7 +156,8 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     if not _has_onednn_kernels(x.dtype) or _unfolds(x, weight, args["transposed"]):
         positions = x if args["transposed"] else y
         columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
-        copies = 2 if backward and args["output_mask"][0] and x.dtype.itemsize < 4 else 1
+        folds = args["output_mask"][0] if backward else args["transposed"]
+        copies = 3 if folds and x.dtype.itemsize < 4 else 1  # It then sums them in float32.
         return copies * columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
     if x.dtype.itemsize < 4:
         return _in_16_bits(node)
@@ -165,7 +166,7 @@ def _on_cpu(node: Node) -> workspace.Bytes:
         scaling, fixed = _columns_on_one_thread(node)
         return scaling + _not_channels_last(x, y), fixed + weights * weight.nbytes
     # Otherwise oneDNN works on copies in a layout of its own.
-    copies = [_blocked(x), _blocked(y)]
+    copies = [value.nbytes if value.shape[1] < 4 else _blocked(value) for value in (x, y)]
     if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
         return copies[0] + max(copies), 3 * weight.nbytes
     if backward:
@@ -186,7 +187,9 @@ def _in_16_bits(node: Node) -> workspace.Bytes:
     """Count oneDNN's copies, and the buffers in which each of its threads holds a sample."""
     args, (x, y), weight = node.args, _maps(node), node.args["weight"]
     of_input, of_weight, _ = args.get("output_mask", [False] * 3)
-    pointwise, both = max(weight.shape[2:]) == 1, _blocked(x) + _blocked(y)
+    pointwise = max(weight.shape[2:]) == 1
+    reads_image = x.shape[1] < 4 and not (pointwise or of_input)  # That kernel needs no padding.
+    both = (x.nbytes if reads_image else _blocked(x)) + _blocked(y)
     is_channels_last = x.is_channels_last or weight.is_channels_last
     if is_channels_last:
         copies = for_map = _not_channels_last(x, y)
@@ -200,7 +203,7 @@ def _in_16_bits(node: Node) -> workspace.Bytes:
     if not of_weight:
         return for_map, (1 + is_channels_last) * weight.nbytes
     # The weight's gradient is taken from transposed copies, and summed in float32.
-    transposed = 0 if pointwise or x.shape[1] < 4 or args["groups"] > 1 else both
+    transposed = 0 if pointwise or reads_image or args["groups"] > 1 else both
     threads, fixed = torch.get_num_threads(), 3 * weight.nbytes
     if not of_input or threads > 2:  # See `_columns_on_one_thread`.
         return max(for_map * of_input, copies + transposed), fixed
@@ -227,9 +230,7 @@ def _blocked(value: Value) -> int:
     """Return a map's bytes with its channels padded to whole vector registers."""
     channels = value.shape[1]
     block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-    return (
-        value.nbytes if channels < 4 else value.nbytes // channels * -(-channels // block) * block
-    )
+    return value.nbytes // channels * -(-channels // block) * block
 
 
 def _on_gpu(node: Node) -> workspace.Bytes:

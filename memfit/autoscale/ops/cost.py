@@ -47,4 +47,6 @@ def convolution_kernel(node: Node) -> Hashable:
     """Return a key that is equal for convolutions that share a kernel, and None for the rest."""
     if not spec_of(node).is_convolution:
         return None
-    return node.target, node.args["input"].shape, node.args["weight"].shape
+    x, weight = node.args["input"], node.args["weight"]
+    # In 16 bits, the kernels of both passes together take what `Hardware` allows for one.
+    return node.target if x.dtype.itemsize > 2 else None, x.shape, weight.shape

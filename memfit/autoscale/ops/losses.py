@@ -10,7 +10,7 @@ from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import filled, reads_only_the_shape
 from memfit.autoscale.ops.reductions import Mean, ReductionFactory, Sum, SumOfVectors
-from memfit.autoscale.ops.rules import Split, broadcast, by_sample, tensor_arguments
+from memfit.autoscale.ops.rules import Split, broadcast, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction.
@@ -70,8 +70,8 @@ def _nll_loss_bands(node: Node) -> Iterator[Split]:
             yield Split(cut, (axis if unreduced else Sum, Sum))
 
 
-def _target_bands(node: Node) -> Iterator[Split]:
-    for axis in range(1, node.args["target"].ndim):
+def _target_weight(node: Node) -> Iterator[Split]:
+    for axis in range(node.args["target"].ndim):
         yield Split({"target": axis}, (Sum,))
 
 
@@ -87,8 +87,7 @@ def _counting(node: Node) -> workspace.Bytes:
     return node.args["target"].numel * (17 if node.args["weight"] else 9), 0
 
 
-define(target_weight, splits=by_sample("target", Sum), bands=_target_bands)
-define(target_weight, cpu_workspace=_counting, gpu_workspace=_counting)
+define(target_weight, splits=_target_weight, cpu_workspace=_counting, gpu_workspace=_counting)
 _nll = partial(define, gpu_workspace=workspace.contiguous_copies)
 _nll("nll_loss_forward nll_loss2d_forward", lower=_lower_nll_loss, splits=_nll_loss)
 _nll("nll_loss_backward nll_loss2d_backward", lower=reads_only_the_shape, splits=_nll_loss_backward)
