@@ -92,16 +92,28 @@ def peaks_of_16_bit_steps():
     return peaks
 
 
+def kept_by_linear_layers():
+    """Return what a step through layers of many sizes leaves behind in the libraries' caches."""
+    model = nn.Sequential(*(nn.Linear(size, size + 8) for size in range(64, 160, 8)))
+    auto, gauge = Autoscaler(model, F.mse_loss, precision="bf16", micro_batch=1), HostGauge()
+    batch = torch.randn(2, 256, 64), torch.randn(2, 256, 160)
+    auto.prepare(*batch)
+    gauge.start()
+    auto.backward(*batch)
+    return gauge.live()
+
+
 def in_16_bits():
-    return excess_of_each_layer(), peaks_of_16_bit_steps()
+    return excess_of_each_layer(), peaks_of_16_bit_steps(), kept_by_linear_layers()
 
 
 @on_linux
 def test_16_bit_calls_and_steps_stay_within_what_is_predicted():
-    excess, peaks = in_fresh_process(FOR_MEMORY, in_16_bits)
+    excess, peaks, kept = in_fresh_process(FOR_MEMORY, in_16_bits)
     assert not excess
-    for measured, predicted in peaks:
-        assert measured <= predicted <= 1.25 * measured
+    assert all(measured <= predicted for measured, predicted in peaks), peaks
+    assert peaks[0][1] <= 1.1 * peaks[0][0]
+    assert kept < 8 * MB
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

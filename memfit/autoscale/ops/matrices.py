@@ -1,14 +1,18 @@
 """Matrix products."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from memfit.autoscale.ir.graph import Node, aten
+from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.reductions import Sum
 from memfit.autoscale.ops.rules import Split, alike, broadcast
-from memfit.autoscale.ops.spec import define
+from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 
 def _matrix_product(node: Node) -> Iterator[Split]:
@@ -25,6 +29,27 @@ def _batched_product_and_sum(node: Node) -> Iterator[Split]:
     yield Split({"batch1": 0, "batch2": 0, **bias}, (0,))
 
 
+def _in_float32(op: Callable[..., Tensor], **args: Any) -> Tensor:
+    wide = {key: arg.float() if isinstance(arg, Tensor) else arg for key, arg in args.items()}
+    return op(**wide).to(args["self"].dtype)
+
+
+def _lower(graph: Graph, node: Node) -> Outputs:
+    """On a CPU, widen 16-bit operands, as oneDNN would keep half a megabyte for each shape."""
+    if node.output.device.type == "cpu" and node.output.dtype in (torch.bfloat16, torch.float16):
+        node.op = partial(_in_float32, node.op)
+    return unchanged(graph, node)
+
+
+def _widened(node: Node) -> workspace.Bytes:
+    """Count the float32 copies. That of a linear layer's weight, or of its gradient, is not cut."""
+    if not isinstance(node.op, partial):
+        return 0, 0
+    (*_, left, right), total = node.inputs, sum(v.numel for v in (*node.inputs, node.output))
+    whole = 0 if left.ndim > 2 else (node.output if left.order[0] else right).numel
+    return 4 * (total - whole), 4 * whole
+
+
 def _flops(node: Node) -> int:
     return int(flop_registry[node.target](*(value.shape for value in node.inputs)))
 
@@ -32,4 +57,5 @@ def _flops(node: Node) -> int:
 define("mm addmm", splits=_matrix_product, flops=_flops)
 define("bmm", splits=lambda node: [alike(node, 0)], flops=_flops)
 define("baddbmm", splits=_batched_product_and_sum, flops=_flops)
+define("mm addmm bmm baddbmm", lower=_lower, cpu_workspace=_widened)
 define("mm addmm bmm baddbmm mv dot vdot", gpu_workspace=workspace.dense_copies)
