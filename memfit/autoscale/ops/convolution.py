@@ -157,8 +157,8 @@ def _on_cpu(node: Node) -> workspace.Bytes:
         positions = x if args["transposed"] else y
         columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
         folds = args["output_mask"][0] if backward else args["transposed"]
-        copies = 3 if folds and x.dtype.itemsize < 4 else 1  # It then sums them in float32.
-        return copies * columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
+        times = 3 if folds and x.dtype.itemsize < 4 else 1  # It then sums them in float32.
+        return times * columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
     if x.dtype.itemsize < 4:
         return _in_16_bits(node)
     if x.is_channels_last or weight.is_channels_last:
@@ -180,7 +180,7 @@ def _has_onednn_kernels(dtype: torch.dtype) -> bool:
     if dtype.itemsize >= 4:
         return dtype != torch.float64
     name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
-    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
 
 
 def _in_16_bits(node: Node) -> workspace.Bytes:
