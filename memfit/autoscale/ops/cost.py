@@ -8,6 +8,8 @@ from memfit.autoscale.ops.spec import spec_of
 from memfit.autoscale.ops.transfers import fetched
 from memfit.autoscale.ops.workspace import Bytes
 
+_THIN_WEIGHTS = 1 << 18
+
 
 def flops(node: Node) -> int:
     return spec_of(node).flops(node)
@@ -48,5 +50,6 @@ def convolution_kernel(node: Node) -> Hashable:
     if not spec_of(node).is_convolution:
         return None
     x, weight = node.args["input"], node.args["weight"]
-    # In 16 bits, the kernels of both passes together take what `Hardware` allows for one.
-    return node.target if x.dtype.itemsize > 2 else None, x.shape, weight.shape
+    # Fitted to measured peaks: in 16 bits, one allowance covers both passes of a thin convolution.
+    is_thin = max(weight.shape[2:]) > 1 and weight.numel < _THIN_WEIGHTS
+    return None if is_thin and x.dtype.itemsize < 4 else node.target, x.shape, weight.shape
