@@ -14,10 +14,13 @@ from torch import Tensor
 from memfit.autoscale.device.torch_private import for_each, has_kernel
 from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, Value, aten, unambiguous
 from memfit.autoscale.ops import workspace
+from memfit.autoscale.ops.affine import affine, affine_on_cpu, affine_on_gpu
 from memfit.autoscale.ops.allocation import blank_like
 from memfit.autoscale.ops.reductions import Moments, SumOfVectors, merged_moments, statistics_dtype
 from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
+
+_RUNNING = "running_mean", "running_var"
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -25,24 +28,36 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
 
 
 def bn_moments(x: Tensor) -> Tensor:
-    """Each channel's mean and biased variance, as two rows."""
+    """Return each channel's mean and biased variance, stacked."""
     axes = [0, *range(2, x.ndim)]
     if not has_kernel("batch_norm_update_stats", x.device):
         variance, mean = torch.var_mean(x.to(statistics_dtype(x.dtype)), axes, correction=0)
         return torch.stack([mean, variance])
     if not x.is_cpu:
         return torch.stack(torch.batch_norm_update_stats(x, None, None, 0.0))
-    if x.ndim == 4 and x.stride(1) == 1 and x.dtype.itemsize >= 4:
+    if x.ndim == 4 and x.stride(1) == 1:
         # Column by column, so that no single sum grows long enough to lose digits.
         rows = x.permute(0, 2, 3, 1).reshape(-1, x.shape[3] * x.shape[1])
-        columns = torch.batch_norm_update_stats(rows, None, None, 0.0)
-        return merged_moments(*(moment.view(-1, x.shape[1]) for moment in columns))
+        return merged_moments(*(moment.view(-1, x.shape[1]) for moment in _statistics(rows)))
+    if x.dtype.itemsize < 4:  # The passes below would make two copies in float32.
+        return torch.stack(_statistics(x.contiguous()))
     # Vectorised passes beat the CPU's scalar statistics kernel about fourfold.
-    mean = x.mean(axes, dtype=statistics_dtype(x.dtype))
+    mean = x.mean(axes)
     centred = x - _per_channel(mean, x)
     if x.ndim > 2 and x.stride(-1) == 1:  # Row by row, for the same reason.
         centred = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
     return torch.stack([mean, centred.square_().sum(axes) / (x.numel() // x.shape[1])])
+
+
+def gn_moments(x: Tensor) -> Tensor:
+    """Return the same for each sample, which is where GroupNorm starts."""
+    return torch.stack([bn_moments(unambiguous(sample)) for sample in x.split(1)])
+
+
+def _statistics(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Call the CPU's kernel, which takes its results' dtype from the running mean."""
+    running = x.new_zeros(x.shape[1], dtype=torch.float32) if x.dtype.itemsize < 4 else None
+    return torch.batch_norm_update_stats(x, running, running, 0.0)
 
 
 def bn_running(
@@ -72,7 +87,7 @@ def bn_normalise(
 
 
 def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, ...]:
-    """Each channel's sums of `grad * normalised x` and of `grad`: the affine gradients."""
+    """Return each channel's sums of `grad * normalised x` and of `grad`: the affine gradients."""
     # The weight does not enter these sums. It only sets their dtype.
     grad, x, wanted = unambiguous(grad), unambiguous(x), [False, True, True]
     sums = aten.native_batch_norm_backward(
@@ -84,7 +99,7 @@ def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> t
 def bn_coefficients(
     invstd: list[Tensor], weight: list[Tensor | None], count: list[int]
 ) -> list[Tensor]:
-    """For each layer: the gain, what `bn_corrections` multiplies the two sums by, and ones."""
+    """Return each layer's gain, the two factors for `bn_corrections`, and a vector of ones."""
     ones = for_each("pow", invstd, 0)
     weights = [one if own is None else own for own, one in zip(weight, ones, strict=True)]
     gain = for_each("mul", invstd, weights)
@@ -94,20 +109,23 @@ def bn_coefficients(
 
 
 def bn_corrections(sums: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
-    """The slope and shift by which the batch's statistics act back on each input."""
+    """Return the slope and shift that the batch's statistics add to the input's gradient."""
     return for_each("mul", sums, factors)
 
 
 def bn_input_gradient(
     grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
 ) -> Tensor:
-    """`gain * grad + slope * (x - mean) + shift`, in two passes."""
+    """Return `gain * grad + slope * (x - mean) + shift`."""
+    if x.is_cpu and x.dtype != gain.dtype:
+        slope, shift, gain = (_per_channel(v, x) for v in (slope, shift - slope * mean, gain))
+        return affine(x, slope, shift, grad, gain)
     correction = torch.native_batch_norm(x, slope, shift, mean, ones, False, 0.0, 0.0)[0]
     return correction.addcmul_(grad, _per_channel(gain, x))
 
 
 def bn_frozen_input_gradient(grad: Tensor, gain: Tensor) -> Tensor:
-    return (grad * _per_channel(gain, grad)).to(grad.dtype)
+    return affine(grad, _per_channel(gain, grad))
 
 
 def cast(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
@@ -138,16 +156,19 @@ def _lower(graph: Graph, node: Node) -> Outputs:
     else:
         mean, var = cast(graph, old_mean, vector.dtype), cast(graph, old_var, vector.dtype)
         running = []
-    affine = {key: cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
-    y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **affine, eps=eps)
+    learnt = {key: cast(graph, args[key], vector.dtype) for key in ("weight", "bias")}
+    y = graph.call(bn_normalise, node.output, x=x, mean=mean, var=var, **learnt, eps=eps)
     return [y, mean, graph.call(bn_invstd, vector, var=[var], eps=[eps]), *running]
 
 
 def _lower_backward(graph: Graph, node: Node) -> Outputs:
     args = node.args
-    grad, x, invstd = args["grad_out"], args["input"], args["save_invstd"]
+    grad, x, mean, invstd = (args[key] for key in ("grad_out", "input", "save_mean", "save_invstd"))
     vector, template = _channel_vector(x), node.outputs[0] or x
-    operands = dict(grad=grad, x=x, mean=args["save_mean"])
+    if not args["train"]:  # Torch saves no statistics then.
+        mean, var = (cast(graph, args[key], vector.dtype) for key in _RUNNING)
+        invstd = graph.call(bn_invstd, vector, var=[var], eps=[args["eps"]])
+    operands = dict(grad=grad, x=x, mean=mean)
     sums = graph.add(bn_gradient_sums, [vector] * 2, **operands, invstd=invstd).results
     layer = dict(invstd=[invstd], weight=[cast(graph, args["weight"], vector.dtype)])
     gain, *factors, ones = graph.add(
@@ -164,7 +185,7 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
 
 
 def _lower_cudnn(graph: Graph, node: Node) -> Outputs:
-    """It differs in two names, as MIOpen's does, and in a reserve for its own backward pass."""
+    """Lower cuDNN's or MIOpen's operator, which has other argument names and a reserve buffer."""
     node.args |= {"momentum": node.args["exponential_average_factor"], "eps": node.args["epsilon"]}
     y, mean, invstd, *running = _lower(graph, node)
     return [y, mean, invstd, *(blank_like(graph, each) for each in node.results[3:]), *running]
@@ -176,44 +197,39 @@ def _lower_cudnn_backward(graph: Graph, node: Node) -> Outputs:
     return _lower_backward(graph, node)
 
 
-def moments_on_cpu(node: Node) -> workspace.Bytes:
+def _moments_on_cpu(node: Node) -> workspace.Bytes:
     x = node.args["x"]
-    if x.order == CHANNELS_LAST and x.dense and x.dtype.itemsize >= 4:
-        return 0, 8 * x.nbytes // (x.shape[0] * x.shape[2])
-    return x.numel * max(4, x.dtype.itemsize), 0
+    if x.order == CHANNELS_LAST and x.dense:
+        return 0, 8 * max(4, x.dtype.itemsize) * x.shape[1] * x.shape[3]
+    return workspace.reordered(x) if x.dtype.itemsize < 4 else x.nbytes, 0
 
 
-def moments_on_gpu(node: Node) -> workspace.Bytes:
+def _moments_on_gpu(node: Node) -> workspace.Bytes:
     x = node.args["x"]
     is_widened = x.dtype.itemsize < 4 and not has_kernel("batch_norm_update_stats", x.device)
     return 4 * x.numel if is_widened else 0, 0
 
 
 _whole = partial(define, gpu_workspace=workspace.dense_copies)
-_whole("native_batch_norm", lower=_lower, gpu_workspace=workspace.nothing)
+_forward = partial(_whole, hidden_writes=_RUNNING)
+_forward("native_batch_norm", lower=_lower, takes_any_numbers=True, gpu_workspace=workspace.nothing)
+_forward("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
 _whole("native_batch_norm_backward", lower=_lower_backward)
-_whole("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
 _whole("cudnn_batch_norm_backward miopen_batch_norm_backward", lower=_lower_cudnn_backward)
-define(
-    "native_batch_norm cudnn_batch_norm miopen_batch_norm",
-    hidden_writes=("running_mean", "running_var"),
-)
-define("native_batch_norm", takes_any_numbers=True)
 
 _SUMS = SumOfVectors, SumOfVectors
 _part = partial(define, launches=4, gpu_workspace=workspace.nothing)
 _part(bn_running, bn_invstd, bn_coefficients, joins=True)
 _part(bn_corrections, launches=1)
-_part(bn_moments, splits=by_sample("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
-_part(bn_normalise, splits=by_sample("x", 0), layout=Layout.KEEPS)
-_part(bn_gradient_sums, splits=by_sample("grad x", *_SUMS), layout=Layout.REDUCES)
-_part(bn_input_gradient, splits=by_sample("grad x", 0), layout=Layout.KEEPS, cpu_slowness=2)
-_part(bn_frozen_input_gradient, splits=by_sample("grad", 0), layout=Layout.KEEPS)
-define(bn_moments, bands=by_row("x", Moments), cpu_workspace=moments_on_cpu)
-define(bn_moments, gpu_workspace=moments_on_gpu)
-define(bn_normalise, bands=by_row("x", None))
-define(bn_gradient_sums, bands=by_row("grad x", *_SUMS))
-define(bn_input_gradient, bands=by_row("grad x", None))
-define(bn_frozen_input_gradient, bands=by_row("grad", None))
-define(bn_gradient_sums, gpu_workspace=workspace.dense_copies)
-define(bn_frozen_input_gradient, gpu_workspace=lambda node: (4 * node.output.numel, 0))
+_part(bn_moments, gn_moments, bands=by_row("x", Moments), layout=Layout.REDUCES, cpu_slowness=3)
+define(bn_moments, gn_moments, cpu_workspace=_moments_on_cpu, gpu_workspace=_moments_on_gpu)
+define(bn_moments, splits=by_sample("x", Moments))
+define(gn_moments, splits=by_sample("x", 0))
+_part(bn_gradient_sums, splits=by_sample("grad x", *_SUMS), bands=by_row("grad x", *_SUMS))
+define(bn_gradient_sums, layout=Layout.REDUCES, gpu_workspace=workspace.dense_copies)
+_map = partial(_part, layout=Layout.KEEPS)
+_map(bn_normalise, splits=by_sample("x", 0), bands=by_row("x", None))
+_map(bn_input_gradient, splits=by_sample("grad x", 0), bands=by_row("grad x", None))
+define(bn_input_gradient, cpu_slowness=2, cpu_workspace=affine_on_cpu)
+_map(bn_frozen_input_gradient, splits=by_sample("grad", 0), bands=by_row("grad", None))
+define(bn_frozen_input_gradient, cpu_workspace=affine_on_cpu, gpu_workspace=affine_on_gpu)

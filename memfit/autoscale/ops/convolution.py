@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def _convolution_backward(graph: Graph, node: Node) -> Outputs:
 
 
 def _gradients_apart(graph: Graph, node: Node) -> Outputs:
-    """The input's gradient is cut by the input's rows, and the weight's by the output's."""
+    """Make a call for each gradient, as the input's and the weight's are cut by different rows."""
     args, (of_input, of_weight, of_bias) = node.args, node.outputs
     grad, x = args["grad_output"], args["input"]
     if of_bias and (args["transposed"] or not of_weight):
@@ -54,7 +55,7 @@ def _bands(node: Node) -> Iterator[Split]:
 
 
 def _band(node: Node, axis: int) -> Split:
-    """The band comes with its zeros, so the call has no padding along its rows."""
+    """Return the split along `axis`. A band arrives padded, so the call does not pad that axis."""
     args, rank = node.args, node.args["input"].ndim - 2
     sliding = Sliding.of(args, args["weight"].shape[2:], rank, axis - 2)
     backward = "grad_output" in args
@@ -95,7 +96,7 @@ def _band(node: Node, axis: int) -> Split:
 
 
 def _unfolds(x: Any, weight: Any, transposed: bool) -> bool:
-    """Whether torch would copy one such volume once for each cell of the kernel.
+    """Say whether torch would copy such a volume once for each cell of the kernel.
 
     On a CPU it takes oneDNN by the size of the first four axes alone, and a band's is small.
     """
@@ -117,12 +118,12 @@ def _call(op: Callable[..., Any], given: dict[str, Any]) -> Any:
 
 
 def _maps(node: Node) -> tuple[Value, Value]:
-    """A convolution's input and output, in either pass."""
+    """Return a convolution's input and output, in either pass."""
     return node.args["input"], node.args.get("grad_output") or node.output
 
 
 def _flops(node: Node) -> int:
-    """Torch's own count for the backward pass ignores groups."""
+    """Count from the forward pass, since torch's count for the backward pass ignores groups."""
     (x, y), args = _maps(node), node.args
     forward = conv_flop_count([*x.shape], [*args["weight"].shape], [*y.shape], args["transposed"])
     return int(forward * sum(args.get("output_mask", [1])[:2]))
@@ -140,7 +141,7 @@ def _slowness_on_cpu(node: Node) -> int:
 
 
 def _has_a_good_kernel(node: Node) -> bool:
-    """Fast, and found to agree with the usual layout's over thousands of shapes."""
+    """Say whether the channels-last kernel is fast, and known to agree with the usual one."""
     args = node.args
     if args["input"].dtype.itemsize < 4 or _is_dilated_in_groups(node):
         return False
@@ -152,17 +153,20 @@ def _has_a_good_kernel(node: Node) -> bool:
 def _on_cpu(node: Node) -> workspace.Bytes:
     args, backward = node.args, "grad_output" in node.args
     (x, y), weight = _maps(node), node.args["weight"]
-    if x.dtype == torch.float64 or _unfolds(x, weight, args["transposed"]):
+    if not _has_onednn_kernels(x.dtype) or _unfolds(x, weight, args["transposed"]):
         positions = x if args["transposed"] else y
         columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
-        return columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
+        folds = args["output_mask"][0] if backward else args["transposed"]
+        times = 3 if folds and x.dtype.itemsize < 4 else 1  # It then sums them in float32.
+        return times * columns * x.dtype.itemsize + y.nbytes * backward, weight.nbytes
+    if x.dtype.itemsize < 4:
+        return _in_16_bits(node)
     if x.is_channels_last or weight.is_channels_last:
-        copied = (value for value in (x, y) if not (value.is_channels_last and value.dense))
         weights = 1 + 2 * backward + (not weight.is_channels_last)
         scaling, fixed = _columns_on_one_thread(node)
-        return scaling + sum(value.nbytes for value in copied), fixed + weights * weight.nbytes
+        return scaling + _not_channels_last(x, y), fixed + weights * weight.nbytes
     # Otherwise oneDNN works on copies in a layout of its own.
-    copies = [_blocked(x), _blocked(y)]
+    copies = [value.nbytes if value.shape[1] < 4 else _blocked(value) for value in (x, y)]
     if backward and max(args["stride"]) > 1 and args["output_mask"][0]:
         return copies[0] + max(copies), 3 * weight.nbytes
     if backward:
@@ -170,8 +174,48 @@ def _on_cpu(node: Node) -> workspace.Bytes:
     return max(copies[0] + copies[1] - y.nbytes, copies[1]), weight.nbytes
 
 
+@cache
+def _has_onednn_kernels(dtype: torch.dtype) -> bool:
+    """Say whether oneDNN serves that dtype on this processor. If not, torch unfolds the input."""
+    if dtype.itemsize >= 4:
+        return dtype != torch.float64
+    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+
+
+def _in_16_bits(node: Node) -> workspace.Bytes:
+    """Count oneDNN's copies, and the buffers in which each of its threads holds a sample."""
+    args, (x, y), weight = node.args, _maps(node), node.args["weight"]
+    of_input, of_weight, _ = args.get("output_mask", [False] * 3)
+    pointwise = max(weight.shape[2:]) == 1
+    reads_image = x.shape[1] < 4 and not (pointwise or of_input)  # That kernel needs no padding.
+    both = (x.nbytes if reads_image else _blocked(x)) + _blocked(y)
+    is_channels_last = x.is_channels_last or weight.is_channels_last
+    if is_channels_last:
+        copies = for_map = _not_channels_last(x, y)
+    else:
+        source, result = (y, x) if of_input else (x, y)
+        # A 1 x 1 kernel keeps its partial sums over many channels in float32.
+        sums = 2 * _blocked(result) if pointwise and source.shape[1] > 64 else 0
+        spreads = of_input != args["transposed"] and max(args["stride"]) > 1
+        copies = both
+        for_map = max(both - result.nbytes + sums, (1 + spreads) * _blocked(result))
+    if not of_weight:
+        return for_map, (1 + is_channels_last) * weight.nbytes
+    # The weight's gradient is taken from transposed copies, and summed in float32.
+    transposed = 0 if pointwise or reads_image or args["groups"] > 1 else both
+    threads, fixed = torch.get_num_threads(), 3 * weight.nbytes
+    if not of_input or threads > 2:  # See `_columns_on_one_thread`.
+        return max(for_map * of_input, copies + transposed), fixed
+    return max(for_map, copies), fixed + threads * transposed // x.shape[0]
+
+
+def _not_channels_last(*values: Value) -> int:
+    return sum(value.nbytes for value in values if not (value.is_channels_last and value.dense))
+
+
 def _columns_on_one_thread(node: Node) -> workspace.Bytes:
-    """There torch runs a 1 x 1 kernel itself, with a buffer for one sample's input gradient."""
+    """Count the sample-sized buffer of torch's own 1 x 1 kernel, which it uses on one thread."""
     args, x = node.args, node.args["input"]
     of_input, of_weight, _ = args.get("output_mask", [False] * 3)
     pointwise = max(*args["weight"].shape[-2:], *args["stride"], *args["dilation"]) == 1
@@ -183,12 +227,10 @@ def _columns_on_one_thread(node: Node) -> workspace.Bytes:
 
 
 def _blocked(value: Value) -> int:
-    """Its size with the channels padded to whole vector registers."""
+    """Return a map's bytes with its channels padded to whole vector registers."""
     channels = value.shape[1]
     block = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-    return (
-        value.nbytes if channels < 4 else value.nbytes // channels * -(-channels // block) * block
-    )
+    return value.nbytes // channels * -(-channels // block) * block
 
 
 def _on_gpu(node: Node) -> workspace.Bytes:

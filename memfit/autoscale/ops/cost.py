@@ -8,13 +8,15 @@ from memfit.autoscale.ops.spec import spec_of
 from memfit.autoscale.ops.transfers import fetched
 from memfit.autoscale.ops.workspace import Bytes
 
+_THIN_WEIGHTS = 1 << 18
+
 
 def flops(node: Node) -> int:
     return spec_of(node).flops(node)
 
 
 def seconds(node: Node, hardware: Hardware) -> float:
-    """For the whole batch, without the cost of the call itself."""
+    """Return the time for the whole batch, without the overhead of the call itself."""
     spec = spec_of(node)
     if node.view or not spec.moves_bytes:
         return 0.0
@@ -44,7 +46,10 @@ def workspace(node: Node, hardware: Hardware) -> Bytes:
 
 
 def convolution_kernel(node: Node) -> Hashable:
-    """Equal for the convolutions that share a generated kernel. None for other operators."""
+    """Return a key that is equal for convolutions that share a kernel, and None for the rest."""
     if not spec_of(node).is_convolution:
         return None
-    return node.target, node.args["input"].shape, node.args["weight"].shape
+    x, weight = node.args["input"], node.args["weight"]
+    # Fitted to measured peaks: in 16 bits, one allowance covers both passes of a thin convolution.
+    is_thin = max(weight.shape[2:]) > 1 and weight.numel < _THIN_WEIGHTS
+    return None if is_thin and x.dtype.itemsize < 4 else node.target, x.shape, weight.shape

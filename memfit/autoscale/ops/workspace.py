@@ -8,7 +8,7 @@ from collections.abc import Callable
 from memfit.autoscale.ir.graph import Node, Value
 
 Bytes = tuple[int, int]
-"""Those that scale with the batch, and the rest."""
+"""The first number of bytes scales with the size of a piece, and the second is fixed."""
 Rule = Callable[[Node], Bytes]
 
 
@@ -17,7 +17,7 @@ def nothing(node: Node) -> Bytes:
 
 
 def unknown(node: Node) -> Bytes:
-    """A copy of every operand."""
+    """Allow for a copy of every input and result."""
     return sum(value.nbytes for value in (*node.inputs, *node.results)), 0
 
 
@@ -31,6 +31,13 @@ def dense_copies(node: Node) -> Bytes:
 
 def contiguous_copies(node: Node) -> Bytes:
     return reordered(*node.inputs), 0
+
+
+def promoted(node: Node) -> Bytes:
+    """Count the copies that a CPU makes of 16-bit operands that meet wider ones."""
+    values = [v for v in (*node.inputs, *node.results) if v.ndim and v.dtype.is_floating_point]
+    widest = max((value.dtype.itemsize for value in values), default=0)
+    return sum(value.numel * widest for value in values if value.dtype.itemsize == 2 < widest), 0
 
 
 def reordered(*values: Value) -> int:
