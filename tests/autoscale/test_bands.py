@@ -135,6 +135,7 @@ def weighted_squares(output, targets):
     return (output.square() * weights.view(output.shape[1:]).cos()).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("device")
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), rank=st.sampled_from([1, 2, 2, 3]), bands=st.integers(2, 13))
@@ -242,6 +243,7 @@ def test_monais_volumes_with_deep_supervision():
     assert (plan.bands, plan.notes) == (4, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("norm", ["batch", "group"])
 def test_a_budget_below_one_sample_gets_bands_and_holds(norm, offload):
@@ -288,6 +290,7 @@ def test_a_search_that_narrowly_misses_is_restarted_before_the_smallest_plan_is_
     assert auto.plan.peak_bytes <= 0.9 * budget
 
 
+@pytest.mark.slow
 def test_with_offload_the_peak_does_not_follow_the_height():
     def plan(height):
         data = torch.empty(1, 3, height, 256), torch.zeros(1, height, 256, dtype=torch.int64)
@@ -297,6 +300,7 @@ def test_with_offload_the_peak_does_not_follow_the_height():
     assert plan(8192).bands > 4 * plan(512).bands
 
 
+@pytest.mark.slow
 def test_a_deep_network_in_float32_and_under_autocast():
     def gradient(dtype=torch.float32, **options):
         torch.manual_seed(0)

@@ -125,7 +125,7 @@ MASKS = {
 def skip_if_it_has_no_shapes(plan):
     notes = "".join(plan.notes)
     is_new = any(name in notes for name in OTHERS.values()) and torch.__version__ < "2.11"
-    if is_new and "needs real numbers" in notes:
+    if is_new and "needs real values" in notes:
         pytest.skip(f"it is exact, but torch {torch.__version__} cannot trace it")
 
 

@@ -200,7 +200,7 @@ def skip_without_shapes(name):
     if name in ("weight norm", "_fft_r2c") and torch.__version__ < "2.11":
         layers = LAYERS[name]() if name in LAYERS else [Apply(ACROSS_SAMPLES[name])]
         plan = assert_parity(net(*layers), cross_entropy, *batch(), steps=2, micro_batch=2).plan
-        if "needs real numbers" in "".join(plan.notes):
+        if "needs real values" in "".join(plan.notes):
             pytest.skip(f"it is exact, but torch {torch.__version__} cannot trace it")
 
 
@@ -319,6 +319,7 @@ def test_a_piece_that_is_cut_along_an_inner_axis_is_laid_out_as_the_kernel_assum
     assert_parity(model, cross_entropy, *batch(), **options)
 
 
+@pytest.mark.slow
 def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
     def rows_at_once(budget):
         auto = Autoscaler(model, F.mse_loss, budget=budget, checkpointing=True)

@@ -262,7 +262,7 @@ class Signatures:
         except (
             Exception
         ):  # If the call is at fault, it fails in torch's own words when run eagerly.
-            raise UntraceableError(f"{name} is called, which needs real numbers") from None
+            raise UntraceableError(f"{name} is called, which needs real values") from None
 
         signature.container = type(returned) if isinstance(returned, list | tuple) else None
         results = list(returned) if signature.container else [returned]

@@ -22,13 +22,14 @@ class Call(Instruction):
         self._node, self._split = node, partition.splits.get(node)
         self._given: dict[str, Any] = node.args | {"chunk": chunk} if chunk else node.args
         items = self._given.items()
-        self._singles = [(key, arg) for key, arg in items if isinstance(arg, Value)]
-        self._lists = [(k, a) for k, a in items if isinstance(a, list | tuple) and _varies(a)]
-        self._numbers = [(key, arg) for key, arg in items if isinstance(arg, Number)]
+        # Python's collector need not walk tuples of names, and a program has thousands of calls.
+        self._singles = tuple(key for key, arg in items if isinstance(arg, Value))
+        self._lists = tuple(k for k, arg in items if isinstance(arg, list | tuple) and _varies(arg))
+        self._numbers = tuple(key for key, arg in items if isinstance(arg, Number))
         outputs = [(position, value) for position, value in enumerate(node.outputs) if value]
-        self._results = [(i, value) for i, value in outputs if not partition.is_reduced(value)]
-        self._reduced = [(i, value) for i, value in outputs if value in reduced]
-        self._compacted = partition.compacted_for(node)
+        self._results = tuple(pair for pair in outputs if not partition.is_reduced(pair[1]))
+        self._reduced = tuple(pair for pair in outputs if pair[1] in reduced)
+        self._compacted = tuple(partition.compacted_for(node))
         super().__init__(node.inputs, [value for _, value in self._results])
 
     def run(self, frame: Frame) -> None:
@@ -40,15 +41,15 @@ class Call(Instruction):
 
     def _arguments(self, frame: Frame) -> dict[str, Any]:
         tensors, args = frame.tensors, self._given.copy()
-        for key, value in self._singles:
-            args[key] = tensors[value]
-        for key, items in self._lists:
+        for key in self._singles:
+            args[key] = tensors[args[key]]
+        for key in self._lists:
             args[key] = [
                 tensors[x] if isinstance(x, Value) else x.value if isinstance(x, Number) else x
-                for x in items
+                for x in args[key]
             ]
-        for key, number in self._numbers:
-            args[key] = number.value
+        for key in self._numbers:
+            args[key] = args[key].value
         if self._split and self._split.extent:
             key, item = self._split.extent
             size = args[key] if item is None else args[key][item]
