@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
@@ -51,7 +50,7 @@ def _widened(node: Node) -> workspace.Bytes:
 
 
 def _flops(node: Node) -> int:
-    return int(flop_registry[node.target](*(value.shape for value in node.inputs)))
+    return 2 * node.output.numel * node.inputs[-1].shape[-2]
 
 
 define("mm addmm", splits=_matrix_product, flops=_flops)

@@ -27,14 +27,14 @@ class Call(Instruction):
         self._lists = tuple(k for k, arg in items if isinstance(arg, list | tuple) and _varies(arg))
         self._numbers = tuple(key for key, arg in items if isinstance(arg, Number))
         outputs = [(position, value) for position, value in enumerate(node.outputs) if value]
-        self._results = tuple(pair for pair in outputs if not partition.is_reduced(pair[1]))
+        self._results = tuple(i for i, value in outputs if not partition.is_reduced(value))
         self._reduced = tuple(pair for pair in outputs if pair[1] in reduced)
         self._compacted = tuple(partition.compacted_for(node))
-        super().__init__(node.inputs, [value for _, value in self._results])
+        super().__init__(node.inputs, [value for i, value in outputs if i in self._results])
 
     def run(self, frame: Frame) -> None:
         returned = self._listed(self._node.op(**self._compact(self._arguments(frame))))
-        for position, value in self._results:
+        for position, value in zip(self._results, self.writes, strict=True):
             frame.tensors[value] = returned[position]
         for position, value in self._reduced:
             self._reduction(frame, position, value).add(returned[position], *_samples(frame))
@@ -106,7 +106,7 @@ class BandCall(Call):
         needed, own = self._ranges(frame.band)
         if needed:
             returned = self._on_rows(frame, frame.band, needed)
-            for position, value in self._results:
+            for position, value in zip(self._results, self.writes, strict=True):
                 frame.tensors[value] = returned[position]
         if own:
             returned = returned if own == needed else self._on_rows(frame, frame.band, own)

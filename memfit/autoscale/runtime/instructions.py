@@ -58,7 +58,7 @@ class Frame:
 class Instruction(ABC):
     def __init__(self, reads: list[Value], writes: list[Value]) -> None:
         self.reads, self.writes = reads, writes
-        self.frees: list[Value] = []
+        self.frees: tuple[Value, ...] = ()
 
     @abstractmethod
     def run(self, frame: Frame) -> None: ...

@@ -35,7 +35,7 @@ class _Stage:
     before: list[Instruction] = field(default_factory=list)
     """These take the views of whole values, which all pieces share."""
     body: list[Instruction] = field(default_factory=list)
-    frees: list[Value] = field(default_factory=list)
+    frees: tuple[Value, ...] = ()
     last_loads: list[Value] = field(default_factory=list)
 
     @cached_property
@@ -185,6 +185,6 @@ class _Builder:
         }
         for value, instruction in last.items():
             if value in self._axes:
-                instruction.frees.append(value)
+                instruction.frees += (value,)
             elif value.node is not None and not self._leaves.get(value, False):
-                (stage.frees if self._looping else instruction.frees).append(value)
+                (stage if self._looping else instruction).frees += (value,)
