@@ -114,6 +114,14 @@ def has_kernel(name: str, device: torch.device) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
 
 
+def has_onednn_kernels(dtype: torch.dtype) -> bool:
+    """Say whether oneDNN convolves in that dtype on this processor. If not, torch unfolds."""
+    if dtype.itemsize >= 4:
+        return dtype != torch.float64
+    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+
+
 def is_composite(op: OpOverload) -> bool:
     """Say whether torch writes the operator in terms of others, on the CPU and on CUDA."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())

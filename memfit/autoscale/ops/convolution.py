@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import conv_flop_count
 
+from memfit.autoscale.device.torch_private import has_onednn_kernels
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
@@ -153,7 +154,7 @@ def _has_a_good_kernel(node: Node) -> bool:
 def _on_cpu(node: Node) -> workspace.Bytes:
     args, backward = node.args, "grad_output" in node.args
     (x, y), weight = _maps(node), node.args["weight"]
-    if not _has_onednn_kernels(x.dtype) or _unfolds(x, weight, args["transposed"]):
+    if not has_onednn_kernels(x.dtype) or _unfolds(x, weight, args["transposed"]):
         positions = x if args["transposed"] else y
         columns = math.prod(weight.shape[1:]) * (positions.numel // positions.shape[1])
         folds = args["output_mask"][0] if backward else args["transposed"]
@@ -175,14 +176,6 @@ def _on_cpu(node: Node) -> workspace.Bytes:
 
 
 @cache
-def _has_onednn_kernels(dtype: torch.dtype) -> bool:
-    """Say whether oneDNN serves that dtype on this processor. If not, torch unfolds the input."""
-    if dtype.itemsize >= 4:
-        return dtype != torch.float64
-    name = f"_is_mkldnn_{'bf16' if dtype == torch.bfloat16 else 'fp16'}_supported"
-    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
-
-
 def _in_16_bits(node: Node) -> workspace.Bytes:
     """Count oneDNN's copies, and the buffers in which each of its threads holds a sample."""
     args, (x, y), weight = node.args, _maps(node), node.args["weight"]

@@ -81,7 +81,7 @@ class BandCall(Call):
     ) -> None:
         super().__init__(node, partition, reduced, chunk)
         self._rows, self._height = partition.row_splits[node], partition.height_of(node)
-        self._compacted = partition.compacted_for(node, in_bands=True)
+        self._compacted = tuple(partition.compacted_for(node, in_bands=True))
         self._heights = {
             v: partition.height(v, partition.rows[v]) for v in node.inputs if v in partition.rows
         }

@@ -12,6 +12,7 @@ from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import Node, Value, values_in
 from memfit.autoscale.ops import cost
 from memfit.autoscale.ops.allocation import gather
+from memfit.autoscale.ops.reductions import statistics_dtype
 from memfit.autoscale.ops.spec import spec_of
 from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.partition.rows import reach
@@ -136,6 +137,8 @@ def list_actions(
             value.nbytes if value and value.device == device else 0,
             value in partition.axes,
         )
+        if value and value.node and value.node.target is not gather and partition.is_reduced(value):
+            size *= statistics_dtype(value.dtype).itemsize // value.dtype.itemsize  # It is a sum.
         table.values.append(value)
         table.size.append(size // batch * local_batch if is_cut else size)
         table.in_pieces.append(is_cut or value is None)
