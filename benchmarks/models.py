@@ -10,18 +10,20 @@ import copy
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from benchmarks.devices import device_named
 from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from benchmarks.measure import in_fresh_process
 from benchmarks.stock import STOCK, Batch, Stock
-from memfit import Autoscaler
+from memfit import Autoscaler, plan_of, wrap
 from memfit.autoscale import Plan
 from memfit.autoscale.state.batch import plain_mappings
-from memfit.autoscale.state.step import Step, own_loss
+from memfit.autoscale.state.step import Step, device_of, own_loss
 
 EXACT = 1e-9
 _TARGETS = {
@@ -46,7 +48,7 @@ def _in_float64() -> Iterator[None]:
 
 
 def _plain_step(stock: Stock, model: nn.Module, batch: Batch) -> Tensor:
-    step = Step(model, stock.loss_fn or own_loss, _CPU, None, False)
+    step = Step(model, stock.loss_fn or own_loss, device_of(model, batch), None, False)
     loss, _ = step.loss(step.forward(plain_mappings(batch[0])), batch[1])
     loss.backward()
     return loss.detach()
@@ -57,24 +59,30 @@ def _state(loss: Tensor, model: nn.Module) -> list[Tensor]:
     buffers = [buffer.flatten().double() for buffer in model.buffers()]
     model.zero_grad()
     parts = [loss], gradients, [torch.ones(1), *buffers], [torch.get_rng_state().double()]
-    return [torch.cat([tensor.flatten() for tensor in part]) for part in parts]
+    return [torch.cat([tensor.flatten().cpu() for tensor in part]) for part in parts]
 
 
-def parity(stock: Stock, tiny: bool, **options: Any) -> tuple[float, Plan]:
+def parity(
+    stock: Stock, tiny: bool, device: torch.device = _CPU, wraps: bool = False, **options: Any
+) -> tuple[float, Plan]:
     """The largest relative error in the loss, the gradient, the buffers or the generator."""
     with _in_float64():
         torch.manual_seed(0)
-        model = stock.build(stock.small_side, tiny).train()
+        model = stock.build(stock.small_side, tiny).train().to(device)
         twin, errors = copy.deepcopy(model), []
         auto = Autoscaler(model, stock.loss_fn, **options)
+        step = auto.backward
+        if wraps:
+            step = lambda *batch: _plain_step(stock, wrapped, batch)  # noqa: E731
+            wrapped = wrap(model, **options)
         for seed in (1, 2):
             torch.manual_seed(seed)
             expected = _state(_plain_step(stock, twin, stock.data(3, stock.small_side)), twin)
             torch.manual_seed(seed)
-            actual = _state(auto.backward(*stock.data(3, stock.small_side)), model)
+            actual = _state(step(*stock.data(3, stock.small_side)), model)
             pairs = zip(actual, expected, strict=True)
             errors += [float((a - b).norm() / b.norm()) for a, b in pairs]
-    return max(errors), auto.plan
+    return max(errors), plan_of(model) if wraps else auto.plan
 
 
 def _row(name: str) -> tuple[str, bool]:
@@ -90,6 +98,12 @@ def _row(name: str) -> tuple[str, bool]:
         print(f"{name}: {note}", file=sys.stderr)
     cells = name, stock.side, route, f"{plan.plain_peak_bytes / 1e6:,.0f}", f"{saving:.1f}"
     return f"| {' | '.join(map(str, cells))} | {error:.0e} |", staged and error < EXACT
+
+
+def _device_row(name: str, device: torch.device) -> tuple[str, bool]:
+    results = [parity(STOCK[name], True, device, wraps, micro_batch=2) for wraps in (False, True)]
+    row = " | ".join([name, *(f"{error:.0e}" for error, _ in results)])
+    return f"| {row} |", all(error < EXACT and plan.micro_batch == 2 for error, plan in results)
 
 
 def _measured(name: str, budget: int | None) -> int:
@@ -127,16 +141,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--targets", action="store_true")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the models' names")
+    parser.add_argument("--device", help="check narrow versions for parity there, and no more")
     args = parser.parse_args()
     if args.targets:
         print("| Model | Batch and side | Plain, MB | memfit | Times less | Target |")
+    elif args.device:
+        print("| Model | Error with Autoscaler | With wrap |")
     else:
         print("| Model | Side | Route | Plain, MB | Times less | Error |")
-    print("|---" * 6 + "|")
+    print("|---" * (3 if args.device else 6) + "|")
+    row_of = _target_row if args.targets else _row
+    row_of = partial(_device_row, device=device_named(args.device)) if args.device else row_of
     failed = []
     for name in _TARGETS if args.targets else STOCK:
         if any(part in name for part in args.only):
-            row, passed = _target_row(name) if args.targets else _row(name)
+            row, passed = row_of(name)
             print(row, flush=True)
             failed += [] if passed else [name]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -21,7 +21,7 @@ def main() -> None:
     variants = {
         "It fits": Variant("wrap"),
         "A tenth": Variant("wrap", {"budget": plain // _LESS + context}),
-        "A quarter, keeping the logits": Variant("wrap", {"budget": plain // 4 + context}, True),
+        "An eighth, keeping the logits": Variant("wrap", {"budget": plain // 8 + context}, True),
     }
     peaks = [measure.memory(problem, variant).peak for variant in variants.values()]
     before, *after = measure.times(problem, [Variant("plain"), *variants.values()], args.rounds)
