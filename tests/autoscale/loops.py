@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -328,6 +329,15 @@ def updating_with_a_retained_graph(model, step):
     return loss
 
 
+def with_a_graph_for_the_gradients(model, step):
+    with warnings.catch_warnings(action="ignore"):
+        energy(model(batch(seed=step)[0])).backward(create_graph=True)
+    curvature = torch.autograd.grad(energy(model[-1].weight.grad), model[-1].bias)
+    for weight in model.parameters():
+        weight.grad = weight.grad.detach()
+    return curvature
+
+
 def with_a_closure(model, step):
     optimizer = torch.optim.LBFGS([model[-1].weight], lr=0.1, max_iter=2)
     optimizer.step(lambda: (model.zero_grad(), usual(model, step))[1])
@@ -342,7 +352,7 @@ LOOPS = [
     *(reading_in_a_thread, with_backward_in_a_thread, copying_before_backward),
     *(failing_before_backward, with_its_own_teacher, validating_before_backward, in_reverse_order),
     *(keeping_a_graph_past_the_next_step, for_some_weights, from_given_gradients),
-    updating_with_a_retained_graph,
+    *(updating_with_a_retained_graph, with_a_graph_for_the_gradients),
     *(calling_its_parts, under_a_checkpoint, in_forward_mode, with_each_samples_gradient),
     *(with_torch_func_in_the_loss, reshaping_a_view_in_place, with_a_closure, with_a_compiled_loss),
 ]

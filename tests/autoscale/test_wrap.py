@@ -44,8 +44,9 @@ from tests.parity import assert_same, cross_entropy, descend, seed_everything, s
 
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("loop", [*LOOPS, frozen], ids=lambda loop: loop.__name__)
-@pytest.mark.usefixtures("device")
-def test_a_loop(loop, route):
+def test_a_loop(loop, route, device):
+    if loop.__name__ == "in_forward_mode" and device.type == "sim":
+        pytest.skip("forward mode needs tensors without memory, which the simulated GPU lacks")
     plan = assert_same_loop(dropping, loop, **ROUTES[route])
     assert route != "micro-batches" or plan.micro_batch == 2
     assert route != "micro-batches" or bool(plan.notes) == (loop in NEED_WHOLE_TENSORS)
@@ -225,6 +226,19 @@ def test_an_output_that_is_kept_does_not_keep_other_training_recorded():
         other(torch.ones(2)).sum().backward()
     assert torch._C._len_torch_dispatch_stack() == 0
     assert type(output) is torch.Tensor
+
+
+def test_the_default_dtype_may_change_before_the_backward_pass():
+    def loop(model, step):
+        loss = energy(model(batch(seed=step)[0]) * (early := torch.rand(5, 3, 8, 12)))
+        torch.set_default_dtype(torch.float64)
+        try:
+            (loss + (late := torch.rand(5, 3, 8, 12)).sum()).backward()
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return early, late
+
+    assert_same_loop(net, loop, micro_batch=2)
 
 
 def test_a_forked_worker_does_not_record():

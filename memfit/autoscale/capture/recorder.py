@@ -208,6 +208,8 @@ class Recorder(private.TorchDispatchMode):
         """Say whether a call is recorded. None leaves that to its results."""
         if torch.is_inference_mode_enabled():  # Its tensors could not be filled outside it.
             return False
+        if torch.get_default_dtype() != self._default_dtype:  # The tape's calls rely on that one.
+            return False
         if not node and self._falls_back():
             self._tape.eager_sizes += (t.shape for t in operands if is_strided(t))
             self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
@@ -421,8 +423,13 @@ class Recorder(private.TorchDispatchMode):
         """Run the program apart from the user's autocast and hooks, which are not meant for it."""
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         hooks = nullcontext() if private.is_transformed() else unhooked
-        with hooks, self._as_outside(), torch.no_grad():
-            return self._compute(tape, meter)
+        now = torch.get_default_dtype()
+        torch.set_default_dtype(self._default_dtype)
+        try:
+            with hooks, self._as_outside(), torch.no_grad():
+                return self._compute(tape, meter)
+        finally:
+            torch.set_default_dtype(now)
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

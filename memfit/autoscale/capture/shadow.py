@@ -225,6 +225,15 @@ def plain(tensor: Tensor) -> Tensor:
             return tensor.detach()
 
 
+def in_its_graph(shadow: Tensor) -> Tensor:
+    """Return an ordinary tensor for a filled shadow, through which gradients reach its history."""
+    if not shadow.grad_fn:
+        return private.data_of(shadow)
+    with torch.enable_grad(), private.no_dispatch():
+        alias: Tensor = torch.ops.aten.alias.default(shadow)
+    return alias
+
+
 def release(shadows: list[Shadow], keep_graph: bool) -> None:
     """Turn filled shadows into ordinary tensors, in place.
 
@@ -236,12 +245,11 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
         for shadow, gradient in pairs:
             is_leaf = shadow.requires_grad and shadow.is_leaf
             if gradient is not None:
-                shadow.grad = gradient = private.data_of(gradient)
+                shadow.grad = gradient = (in_its_graph if keep_graph else private.data_of)(gradient)
             if keep_graph and (shadow.retains_grad or (is_leaf and gradient is None)):
                 continue  # Autograd will still give this very tensor a gradient.
             if keep_graph and shadow.grad_fn:
-                with torch.enable_grad(), private.no_dispatch():
-                    ordinary = torch.ops.aten.alias.default(shadow)
+                ordinary = in_its_graph(shadow)
             else:
                 if shadow.retains_grad:  # Its autograd node refers to it, which forbids the swap.
                     with suppress(RuntimeError), private.no_dispatch():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale.capture.shadow import Shadow, release
+from memfit.autoscale.capture.shadow import Shadow, in_its_graph, release
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.plan_cache import Entry
@@ -114,7 +114,7 @@ class OpenStep:
         run.tape.backward_starts = min(run.tape.backward_starts, len(run.tape.entries))
         with self._engine_recorded(leaves):
             results = engine(*args, **options)
-        if creates_graph:
+        if creates_graph and not options["accumulate_grad"]:  # The loss is not yet complete.
             return results
         try:
             self._compute(is_whole=True)
@@ -235,7 +235,7 @@ class OpenStep:
             shadows = [shadow for shadow in run.tensors.alive() if not shadow.ref]
             for tensor in run.tensors.entered:
                 if tensor.is_leaf and isinstance(tensor.grad, Shadow):
-                    tensor.grad = private.data_of(tensor.grad)
+                    tensor.grad = in_its_graph(tensor.grad)
             release(shadows, keep_graph=True)
             run.tensors.forget_shadows(shadows)
             if not self.is_closed:
