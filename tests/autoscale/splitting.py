@@ -208,8 +208,8 @@ def _by_bands(node, split, tensors, count):
     """Run it on each band, with no rows but those that it asks for."""
     rows, made = dict(_cut(node, split)), dict(_cut_outputs(node, split))
     one_piece = rules.Split({}, (Sum,) * len(node.outputs))
-    partition = Partition(Graph(), 1, 1, Banding(count, 2), dict(rows), {node: one_piece}, rows)
-    partition.row_splits[node] = split
+    partition = Partition(Graph(), 1, 1, Banding(count, 2), axes=dict(rows), rows=rows)
+    partition.splits[node], partition.row_splits[node] = one_piece, split
     call = BandCall(node, partition, list(filter(partition.is_reduced, node.results)))
     frame, pieces = Frame({}, None, 1, 0, 1, stop=1), []
     for index in range(count):

@@ -327,7 +327,8 @@ def test_an_lstm_takes_as_many_rows_at_once_as_the_budget_allows(monkeypatch):
 
         class Watch(torch.overrides.TorchFunctionMode):
             def __torch_function__(self, func, types, args=(), kwargs=None):
-                rows.extend([len(args[0])] if func is torch.lstm else [])
+                if func is torch.lstm and type(args[0]) is torch.Tensor:  # It is no shadow.
+                    rows.append(len(args[0]))
                 return func(*args, **(kwargs or {}))
 
         with Watch(), Metering(torch.device("cpu"), CPU) as meter:

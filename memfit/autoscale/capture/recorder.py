@@ -340,13 +340,14 @@ class Recorder(private.TorchDispatchMode):
         """A tensor that only looks like a part of the batch costs time at worst."""
         if self._is_given(tensor) and tensor.shape[:1] == (self.batch,):
             return self._given[private.storage_key(tensor)]
-        is_data = tensor.ndim > 2 and not (self._step.shard or isinstance(tensor, nn.Parameter))
+        is_steady = private.storage_key(tensor) in self.tensors.steady
+        is_state = isinstance(tensor, nn.Parameter) or (is_steady and not self._is_given(tensor))
+        is_map = tensor.ndim > 2 and tensor.numel() > len(tensor)
+        is_data = is_map and not (is_state or self._step.shard)
         if self._has_samples(tensor) and (is_data or self._tape.breaks or not self._given):
             return "model" if self.is_in_a_call or self._running_node() else "data"
         # The samples may yet be stacked, or moved to the first axis.
-        is_steady = private.storage_key(tensor) in self.tensors.steady
-        is_buffer = is_steady and not self._is_given(tensor)
-        return "data" if is_data and not (is_buffer or self._running_node()) else "other"
+        return "data" if is_data and not self._running_node() else "other"
 
     def _new(self, meta: Meta, is_weighted: bool) -> Shadow:
         memory = Memory(self, meta, self._tape.new_slot(meta), is_weighted=is_weighted)

@@ -202,8 +202,9 @@ class OpenStep:
                 return
             tapes.held_count, recording.is_whole = len(held), is_whole
             tensors.fill([*held, *tensors.written()], ends=True)
+        if is_whole or not self._has_computed:
+            self._report()
         self._has_computed = True
-        self._report()
 
     def _report(self) -> None:
         for runner in self._runners:
