@@ -262,4 +262,4 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
             with suppress(RuntimeError):  # Then it stays a shadow, which works like any tensor.
                 private.swap(shadow, ordinary)
                 vars(shadow).pop("ref", None)
-                ordinary.ref = None
+                ordinary.ref = None  # type: ignore[attr-defined]
