@@ -82,7 +82,7 @@ ROUTES = {
     ),
     "staged in part": Route({"micro_batch": 2}, _is_staged_in_part, _UNTRACEABLE),
     "staged in part, offload": Route(
-        {"budget": "min"},
+        {"budget": "min", "micro_batch": 2},
         lambda plan: plan.offloaded_bytes and _is_staged_in_part(plan),
         _UNTRACEABLE,
     ),
