@@ -335,7 +335,7 @@ def with_a_graph_for_the_gradients(model, step):
     curvature = torch.autograd.grad(energy(model[-1].weight.grad), model[-1].bias)
     for weight in model.parameters():
         weight.grad = weight.grad.detach()
-    return curvature
+    return curvature, usual(model, step)
 
 
 def with_a_closure(model, step):
