@@ -6,6 +6,7 @@ import sys
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
 from benchmarks.devices import default_device
+from memfit import BudgetError
 
 MIB = 2**20
 _SHARES_OF_THE_PLAIN_PEAK = (1 / 2, 1 / 3, 1 / 5, 1 / 8)
@@ -30,7 +31,12 @@ def main() -> int:
         plain = measure.predicted_plain_peak(problem) - context
         for share in _SHARES_OF_THE_PLAIN_PEAK:
             budget = int(plain * share) + context
-            memory = measure.memory(problem, Variant("memfit", {"budget": budget}))
+            try:
+                memory = measure.memory(problem, Variant("memfit", {"budget": budget}))
+            except BudgetError as refusal:
+                misses, least = misses + 1, refusal.minimum_bytes / MIB
+                print(f"| {model} | {budget / MIB:,.0f} | {least:,.0f} | REFUSED | | | |")
+                continue
             peak, plan = memory.peak + context, memory.plan
             error = plan.peak_bytes / peak - 1
             missed = peak > budget or abs(error) > _LARGEST_ERROR
