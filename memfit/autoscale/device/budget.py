@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from memfit.autoscale.device.accelerator import Accelerator
 from memfit.autoscale.device.hardware import Hardware
@@ -78,11 +78,6 @@ class MemoryLimit:
         if self.budget is None:
             return None
         return self.hardware.allocator.live(self.budget - self._fixed(convolutions))
-
-    def after_another_plan(self) -> "MemoryLimit":
-        """Leave room for the kernels that were generated for that plan's micro-batches too."""
-        twice = 2 * self.hardware.convolution_bytes
-        return replace(self, hardware=replace(self.hardware, convolution_bytes=twice))
 
     def fits(self, peak: int) -> bool:
         return self.budget is not None and peak <= self.budget

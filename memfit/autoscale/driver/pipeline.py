@@ -21,6 +21,7 @@ from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.schedule.options import Options
 
 _ONE_AT_A_TIME = Options(micro_batch=1, checkpointing=False, offload=False)
+_MOST_SPARE = 1 / 8
 
 
 def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
@@ -89,8 +90,8 @@ def _staged(
     request: Request, tape: Tape, trace: Trace, meter: Meter, real: RealBytes, plain: int
 ) -> Choice:
     step, memory, convolutions = request.step, request.memory, len(meter.convolutions)
-    limit = memory.for_tensors(convolutions)
-    compiled = _compiled(request, trace, None if limit is None else limit - real.held)
+    limit, spare = memory.for_tensors(convolutions), _room_for_gradients(request)
+    compiled = _compiled(request, trace, None if limit is None else limit - real.held - spare)
     schedule = compiled.schedule
     choice = request.choice(
         StagedRoute(trace, compiled.program, step.device, step.shard),
@@ -112,6 +113,14 @@ def _staged(
     choice.stored_bytes = schedule.stored_bytes
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
+
+
+def _room_for_gradients(request: Request) -> int:
+    """Where it costs little, a loop that keeps this step's gradients needs no second plan."""
+    step = request.step
+    trained = (weight for weight in step.weights if weight.requires_grad and step.loss_fn)
+    size = sum(w.nbytes for w in trained if w.grad is None)
+    return size if size <= _MOST_SPARE * (request.memory.budget or 0) else 0
 
 
 def _band_size(trace: Trace, bands: int) -> tuple[int, ...] | None:

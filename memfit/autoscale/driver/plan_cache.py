@@ -152,8 +152,7 @@ class PlanCache:
         shard = request.step.shard
         real = agreed(shard, "the real bytes", RealBytes.of(tape), RealBytes.largest)
         known = entry.tapes.choice_for(tape)
-        if known and not self.still_fits(entry, known):
-            known, request = None, replace(request, memory=request.memory.after_another_plan())
+        known = known if known and self.still_fits(entry, known) else None
         growth = real.beyond(known.real) if known else 0
         if known and (not growth or request.memory.fits(known.plan.peak_bytes + growth)):
             if growth:
