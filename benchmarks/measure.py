@@ -15,12 +15,12 @@ import torch
 from benchmarks.cases import Problem, Stepper, Variant
 from benchmarks.devices import device_named
 from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
-from memfit.autoscale import Plan
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.accelerator import accelerator_of
 from memfit.autoscale.device.memory import synchronize
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops.cost import flops
+from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import tensors_in
 
 # glibc reuses freed memory, as a GPU's allocator does. Else page faults slow the plain step most.

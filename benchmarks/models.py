@@ -21,7 +21,7 @@ from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from benchmarks.measure import in_fresh_process
 from benchmarks.stock import STOCK, Batch, Stock
 from memfit import Autoscaler, plan_of, wrap
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import plain_mappings
 from memfit.autoscale.state.step import Step, device_of, own_loss
 

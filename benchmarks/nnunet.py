@@ -20,8 +20,8 @@ _TRAINERS = Path(__file__).parent / "nnunet_trainers"
 _DATASET = "Dataset004_Hippocampus"
 
 
-def prepare(data: Path, folder: Path, cases: int) -> dict[str, str]:
-    """Plan and preprocess. Returns the environment for nnU-Net's commands."""
+def lay_out(data: Path, folder: Path, cases: int) -> dict[str, str]:
+    """Write the raw dataset, and return the variables that name nnU-Net's folders."""
     raw = folder / "raw" / _DATASET
     for kind, ending in (("imagesTr", "_0000.nii.gz"), ("labelsTr", ".nii.gz")):
         (raw / kind).mkdir(parents=True)
@@ -30,7 +30,12 @@ def prepare(data: Path, folder: Path, cases: int) -> dict[str, str]:
     labels = {"background": 0, "anterior": 1, "posterior": 2}
     facts = dict(channel_names={"0": "MRI"}, labels=labels, file_ending=".nii.gz")
     (raw / "dataset.json").write_text(json.dumps(facts | {"numTraining": cases}))
-    places = {f"nnUNet_{name}": str(folder / name) for name in ("raw", "preprocessed", "results")}
+    return {f"nnUNet_{name}": str(folder / name) for name in ("raw", "preprocessed", "results")}
+
+
+def prepare(data: Path, folder: Path, cases: int) -> dict[str, str]:
+    """Plan and preprocess. Returns the environment for nnU-Net's commands."""
+    places = lay_out(data, folder, cases)
     trainers = os.pathsep.join([*memfit.nnunet.__path__, str(_TRAINERS)])
     environment = os.environ | places | FOR_MEMORY
     environment |= {

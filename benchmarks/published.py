@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from memfit.autoscale import BudgetError
+from memfit.autoscale.errors import BudgetError
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
 from memfit.data.geometry import shown

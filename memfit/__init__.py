@@ -6,19 +6,27 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from memfit.autoscale import Autoscaler, BudgetError, plan_of, unwrap, wrap
+    from memfit.autoscale.autoscaler import Autoscaler
+    from memfit.autoscale.errors import BudgetError
     from memfit.autoscale.estimate import estimate
+    from memfit.autoscale.wrap import plan_of, unwrap, wrap
     from memfit.segmentation.metrics import IoU
 
 __all__ = ["Autoscaler", "BudgetError", "IoU", "estimate", "plan_of", "train", "unwrap", "wrap"]
-_HOMES = {"IoU": "memfit.segmentation.metrics", "estimate": "memfit.autoscale.estimate"}
+_HOMES = {
+    "Autoscaler": "autoscale.autoscaler",
+    "BudgetError": "autoscale.errors",
+    "IoU": "segmentation.metrics",
+    "estimate": "autoscale.estimate",
+    **dict.fromkeys(("plan_of", "unwrap", "wrap"), "autoscale.wrap"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """torch takes seconds to load, and the command line's help needs none of it."""
     if name not in __all__:
         raise AttributeError(f"module 'memfit' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, "memfit.autoscale")), name)
+    return getattr(importlib.import_module(f"memfit.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

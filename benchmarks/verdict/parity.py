@@ -25,8 +25,8 @@ from benchmarks.verdict.networks import (
     mixed_batch,
 )
 from memfit import Autoscaler, plan_of, wrap
-from memfit.autoscale import Plan
 from memfit.autoscale.device.memory import synchronize
+from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.random_state import state_of
 from memfit.models import FCHarDNet70, UNet
 

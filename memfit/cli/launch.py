@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from memfit.autoscale import BudgetError
+from memfit.autoscale.errors import BudgetError
 from memfit.cli.arguments import for_hydra
 from memfit.cli.composing import offering_what_works
 from memfit.cli.jobs import JOBS, run_job

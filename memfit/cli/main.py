@@ -28,6 +28,10 @@ def _run(command: str, *rest: str) -> int:
     if command not in COMMANDS:
         print(f"Error: {command!r} is not a command.\n\n{usage()}", file=sys.stderr)
         return 2
+    if command == "run":
+        from memfit.run import launcher
+
+        return launcher.main(rest)
     if _HELP & set(rest):
         print(usage_of(command))
         return 0

@@ -11,6 +11,7 @@ COMMANDS = {
     "eval": "Score a trained run on its validation set, or on another labelled one.",
     "predict": "Write a trained run's masks, poses or layouts for a file or a folder.",
     "export": "Write a trained run as ONNX and as safetensors.",
+    "run": "Run somebody else's training command, unedited, inside a budget.",
 }
 KEYS = {
     "of every task": {
@@ -90,7 +91,8 @@ _KEYS_FOR_A_RUN = {
 def usage() -> str:
     commands = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
     return (
-        f"Usage: memfit COMMAND [conf=RECIPE] key=value ...\n\n{commands}\n"
+        f"Usage: memfit COMMAND [conf=RECIPE] key=value ...\n"
+        f"       memfit run [--budget 6GB] -- COMMAND ...\n\n{commands}\n"
         "memfit COMMAND --help lists the keys."
     )
 

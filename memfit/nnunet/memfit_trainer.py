@@ -6,7 +6,7 @@ from typing import Any
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from torch import Tensor, nn
 
-from memfit.autoscale import plan_of, wrap
+from memfit.autoscale.wrap import plan_of, wrap
 
 
 class _WithLoss(nn.Module):

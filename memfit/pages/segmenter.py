@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from memfit.autoscale import BudgetError, Plan
+from memfit.autoscale.errors import BudgetError
+from memfit.autoscale.plan import Plan
 from memfit.data.geometry import Size
 from memfit.pages.datasets import Rendering
 from memfit.pages.decoding import decoded

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.pages.check import Page
 from memfit.pages.datasets import Rendering
 from memfit.pages.pictures import drawn

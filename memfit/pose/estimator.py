@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from memfit.autoscale import BudgetError, Plan
+from memfit.autoscale.errors import BudgetError
+from memfit.autoscale.plan import Plan
 from memfit.data.geometry import Size, resize_image, rounded_up, scaled
 from memfit.pose.facts import Facts
 from memfit.pose.geometry import anchors, factors, rescaled

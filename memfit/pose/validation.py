@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.pose.check import Checked
 from memfit.pose.estimator import Estimator, scores_of
 from memfit.pose.labels import Frame

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memfit.autoscale import BudgetError, Plan
+from memfit.autoscale.errors import BudgetError
+from memfit.autoscale.plan import Plan
 from memfit.data.geometry import Size, resize_image, scaled
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError

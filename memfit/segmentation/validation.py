@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.data.preprocessing import as_rgb
 from memfit.segmentation.check import Checked, Labelled
 from memfit.segmentation.classes import Classes

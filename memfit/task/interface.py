@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import Dataset
 
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
 from memfit.files import Record

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from memfit.autoscale import BudgetError
+from memfit.autoscale.errors import BudgetError
 from memfit.data.geometry import Size
 from memfit.errors import UserError
 

@@ -9,7 +9,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.files import Record
 
 T = TypeVar("T")

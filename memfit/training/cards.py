@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from memfit.autoscale import BudgetError, Plan
 from memfit.autoscale.device.budget import SHARE_OF_FREE, Budget
+from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.estimate import CudaEstimator
-from memfit.autoscale.plan import format_bytes
+from memfit.autoscale.plan import Plan, format_bytes
 from memfit.autoscale.schedule.search import OutOfTimeError, until
 from memfit.bars import bar
 from memfit.tables import table

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from memfit.autoscale import Autoscaler, Plan
+from memfit.autoscale.autoscaler import Autoscaler
+from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.resident import Resident
 from memfit.task.interface import Predictor, Workload

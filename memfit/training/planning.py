@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memfit.autoscale import Autoscaler, BudgetError, Plan
+from memfit.autoscale.autoscaler import Autoscaler
 from memfit.autoscale.device.torch_private import tree_map_only
-from memfit.autoscale.errors import UnsplittableError
+from memfit.autoscale.errors import BudgetError, UnsplittableError
+from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule import stored
 from memfit.autoscale.schedule.search import OutOfTimeError, until
 from memfit.data.cache import Cache

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memfit.autoscale import Plan
 from memfit.autoscale.device.torch_private import tree_map_only
+from memfit.autoscale.plan import Plan
 from memfit.data.geometry import rounded_up
 from memfit.data.order import seed_step
 from memfit.task.interface import Workload

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memfit.autoscale import BudgetError, Plan
+from memfit.autoscale.errors import BudgetError
+from memfit.autoscale.plan import Plan
 from memfit.data.destinations import output_file, require_folder, write_each
 from memfit.errors import UserError
 from memfit.segmentation.metrics import IoU

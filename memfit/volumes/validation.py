@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from memfit.autoscale import Plan
+from memfit.autoscale.plan import Plan
 from memfit.segmentation.classes import Classes
 from memfit.segmentation.metrics import mean_of_present
 from memfit.segmentation.scores import Scores

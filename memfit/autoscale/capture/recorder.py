@@ -411,8 +411,7 @@ class Recorder(private.TorchDispatchMode):
             # A matcher reads again and again, and a first step would run the network each time.
             if cause and forward and self._has_read and self.recording:
                 self._stop(cause)
-            else:
-                self.tensors.fill(memories, cause if large else None)
+            self.tensors.fill(memories, cause if large else None)
             self._has_read |= bool(forward)
 
     def _stop(self, cause: str) -> None:

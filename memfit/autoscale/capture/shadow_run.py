@@ -16,7 +16,7 @@ from memfit.autoscale.capture.saved import Offload, SavedTensors
 from memfit.autoscale.capture.shadow import Memory, Ref, Shadow, interned, release
 from memfit.autoscale.capture.signature import is_plain
 from memfit.autoscale.capture.tape import Role
-from memfit.autoscale.capture.tensors import is_at_hand
+from memfit.autoscale.capture.tensors import is_at_hand, smallest
 from memfit.autoscale.capture.watch import Watch
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import Value
@@ -25,7 +25,7 @@ from memfit.autoscale.state.gradients import Gradients
 from memfit.autoscale.state.step import Outcome, Step
 
 
-class _Uncompiled:
+class Uncompiled:
     """Compiled code cannot take shadows. Torch's switch for it serves all threads at once."""
 
     _lock, _stack = threading.Lock(), ExitStack()
@@ -65,7 +65,7 @@ class ShadowRun:
 
     def start(self, beneath: bool) -> None:
         """Record from here on. `beneath` suits a recording that outlasts the user's own modes."""
-        self._while_recording.enter_context(_Uncompiled())
+        self._while_recording.enter_context(Uncompiled())
         self._on_this_thread.enter_context(private.views_replayed())
         private.add_mode(self.recorder, beneath)
         self.recorder.is_on = True
@@ -169,18 +169,15 @@ class ShadowRun:
             outcome.gradients.append((leaf, gradient))
         return outcome
 
-    def drop_results(self) -> None:
-        self._result, self._gradients = None, []
+    def drop_results(self) -> Any:
+        """Return the result as it stands, with its shadows, and let go of it."""
+        result, self._result, self._gradients, self._survivors = self._result, None, [], []
+        return result
 
     def abandon(self, compute: Callable[[list[int]], list[Tensor]], most_bytes: float) -> None:
         """Fill what the user's objects still hold. What cannot be computed gets NaNs, or zeros."""
         found = {}
-        waiting = [memory for memory in self.tensors.pending() if not is_at_hand(memory)]
-        chosen = []
-        for memory in sorted(waiting, key=lambda each: each.meta.nbytes):
-            most_bytes -= memory.meta.nbytes
-            if most_bytes >= 0:
-                chosen.append(memory)
+        chosen = smallest(self.tensors.pending(), most_bytes)
         try:
             if chosen:
                 slots = [memory.slot for memory in chosen]

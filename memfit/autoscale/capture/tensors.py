@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class Tensors:
         """These are the real tensors that became inputs, as the user's code has them."""
         self.steady: set[int] = set()
         """These storages are taken not to change unseen, even if NumPy could share them."""
+        self.fills_instead: Callable[[list[Memory]], list[Memory]] | None = None
+        """If this is set, each graph break ends the tape, and computes what this returns."""
 
     def shadow(self, ref: Ref) -> Shadow:
         shadow = Shadow.of(ref)
@@ -114,8 +117,11 @@ class Tensors:
         if torch.is_inference_mode_enabled():  # Autograd could not use what is made in it.
             with torch.inference_mode(False), torch.no_grad():
                 return self.fill(memories, cause, stops, ends)
+        if self.fills_instead:
+            memories, stops = self.fills_instead([] if stops else list(memories)), False
         wanted = list(dict.fromkeys(memories))
         computed = [memory for memory in wanted if memory.written or not is_at_hand(memory)]
+        ends |= bool(self.fills_instead and computed)
         results = []
         if computed or stops or ends:
             self.add_break([memory.slot for memory in computed], cause, stops)
@@ -167,8 +173,8 @@ class Tensors:
             for slot, tensor in tape.inputs.items()
             if slot in needed
         }
-        self._slots.clear()
-        self.entered.clear()
+        for table in (self._slots, self._inputs, self.entered):
+            table.clear()
 
     def is_made_by_the_step(self, tensor: Tensor) -> bool:
         """Say whether letting go of it could free memory, since the tape does not hold it."""
@@ -190,6 +196,13 @@ def is_at_hand(memory: Memory) -> bool:
     """Say whether a real tensor has its shape, which one process's part of a batch has not."""
     real, meta = memory.real, memory.meta
     return real is not None and real.shape == meta.shape
+
+
+def smallest(memories: list[Memory], most_bytes: float) -> list[Memory]:
+    """Return as many of those that must be computed as fit in so many bytes."""
+    waiting = sorted((m for m in memories if not is_at_hand(m)), key=lambda m: m.meta.nbytes)
+    totals = accumulate(memory.meta.nbytes for memory in waiting)
+    return [memory for memory, total in zip(waiting, totals, strict=True) if total <= most_bytes]
 
 
 def strided_copy(tensor: Tensor) -> Tensor:

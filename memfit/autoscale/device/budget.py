@@ -1,12 +1,17 @@
-"""Budgets as people write them."""
+"""Budgets as people write them. The command line reads one without loading torch."""
+
+from __future__ import annotations
 
 import math
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from memfit.autoscale.device.accelerator import Accelerator
-from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.device.host import host_memory
+
+if TYPE_CHECKING:
+    from memfit.autoscale.device.accelerator import Accelerator
+    from memfit.autoscale.device.hardware import Hardware
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -24,7 +29,7 @@ class Budget:
     """One of "bytes", "%", "auto" and "min"."""
 
     @classmethod
-    def parse(cls, budget: int | float | str) -> "Budget":
+    def parse(cls, budget: int | float | str) -> Budget:
         text = str(budget).strip().lower()
         if text in ("auto", "min"):
             return cls(0, text)

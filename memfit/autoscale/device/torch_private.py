@@ -269,22 +269,28 @@ def extend(call: Callable[..., Any], engine: Callable[..., Any], backward: Any) 
 
     Each gets torch's own function as its first argument.
     """
+    extend_engine(engine)
     for owner, name, extension in (
         (nn.Module, "_call_impl", call),
-        (torch.autograd, "_engine_run_backward", engine),
         (Tensor, "backward", backward),
         (torch.autograd, "backward", backward),
         (torch.autograd, "grad", backward),
     ):
-        setattr(owner, name, _extended(getattr(owner, name), extension))
+        put_in_front(owner, name, extension)
 
 
-def _extended(plain: Callable[..., Any], extension: Callable[..., Any]) -> Callable[..., Any]:
+def extend_engine(engine: Callable[..., Any]) -> None:
+    put_in_front(torch.autograd, "_engine_run_backward", engine)
+
+
+def put_in_front(owner: Any, name: str, extension: Callable[..., Any]) -> None:
+    plain = getattr(owner, name)
+
     @wraps(plain)
     def extended(*args: Any, **kwargs: Any) -> Any:
         return extension(plain, *args, **kwargs)
 
-    return extended
+    setattr(owner, name, extended)
 
 
 def is_tracing(args: Iterable[Any]) -> bool:
@@ -325,6 +331,12 @@ def creation_order(node: Any) -> int:
 def own_parameters(module: nn.Module) -> Iterator[Tensor]:
     """Do what `parameters(recurse=False)` does, several times as fast."""
     return (weight for _, weight in module._parameters.items() if weight is not None)
+
+
+def own_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """Yield its own weights and buffers. A module that is still being built may have no tables."""
+    for name in ("_parameters", "_buffers"):
+        yield from (each for _, each in vars(module).get(name, {}).items() if each is not None)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

@@ -16,8 +16,10 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.plan_cache import Entry
 from memfit.autoscale.driver.runner import Runner, note_writes
+from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.gradients import deliver, is_reentrant, leaves_behind, nodes_behind
+from memfit.autoscale.state.step import Step
 
 _MOST_DEAD_CALLS = 16
 _PATIENCE, _COST_OF_A_BACKWARD_PASS = 100_000, 6_000
@@ -54,6 +56,22 @@ class OpenStep:
         self._has_computed = self.is_closed = False
         self._patience = _PATIENCE
 
+    @property
+    def described(self) -> Step:
+        return self._attempt.step
+
+    @property
+    def entry(self) -> Entry:
+        return self._recording.entry
+
+    @property
+    def plan(self) -> Plan | None:
+        return self._recording.plan
+
+    @property
+    def is_recording(self) -> bool:
+        return self._recording.run.recorder.is_on
+
     def begin(self) -> Any:
         """Make the first call, which alone can be repeated, and return its output."""
         runner, attempt = self._runners[0], self._attempt
@@ -65,7 +83,7 @@ class OpenStep:
             except BaseException:
                 self._recording.run.leave()
                 raise
-            if self._recording.run.recorder.is_on:
+            if self.is_recording:
                 with private.without_modes():
                     note_writes(entry, attempt)
             return output
@@ -134,7 +152,7 @@ class OpenStep:
         """Compute what the user's objects hold, and the writes that wait, and stop recording."""
         if not self.is_closed:
             try:
-                if self._recording.run.recorder.is_on:
+                if self.is_recording:
                     self._compute(is_whole=False)
             except BaseException:
                 self._discard()
@@ -162,10 +180,10 @@ class OpenStep:
         return output
 
     def _after_a_call(self, output: Any) -> Any:
-        if not self._recording.run.recorder.is_on:
+        if not self.is_recording:
             self._report()
         if not any(call() for call in self._calls):  # Nothing needs a gradient.
-            if self._recording.run.recorder.is_on:
+            if self.is_recording:
                 self._compute(is_whole=True)
             self.close()
         return output
@@ -280,5 +298,6 @@ if hasattr(os, "register_at_fork"):
 def step_for(roots: Sequence[Any]) -> OpenStep | None:
     """Return the step whose backward pass starts here. Another thread may have opened it."""
     pending = (root.ref for root in roots if isinstance(root, Shadow) and root.ref)
-    step = next((getattr(ref.memory.filler, "owner", None) for ref in pending), thread.step)
+    owners = (getattr(ref.memory.filler, "owner", None) for ref in pending)
+    step = next((owner for owner in owners if isinstance(owner, OpenStep)), thread.step)
     return None if thread.is_inside or step is None or step.is_closed else step

@@ -30,7 +30,7 @@ from memfit.autoscale.state.step import Step
 log = logging.getLogger("memfit")
 
 _MOST_ENTRIES = 600
-_MOST_KINDS = 8
+_MOST_KINDS = 32
 _SHRINK = 0.75
 _SLACK_BYTES = 1 << 16
 _MARGIN, _MARGIN_AFTER_GROWTH = 1.05, 1.25
@@ -62,6 +62,11 @@ class Entry:
     @property
     def is_eager(self) -> bool:
         return self.choice is not None and self.choice.is_eager
+
+    @property
+    def room(self) -> float:
+        """Return the bytes that the budget leaves for tensors. The budget "min" leaves none."""
+        return (self.memory and self.memory.for_tensors(0)) or 0
 
     def shrink(self) -> None:
         """Lower the budget after running out of memory."""

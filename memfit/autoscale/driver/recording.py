@@ -46,7 +46,7 @@ class Recording:
         self._matching: list[Choice] = []
         self.stop()
         assert entry.memory is not None
-        hardware, limit = entry.memory.hardware, entry.memory.for_tensors(0) or 0
+        hardware, limit = entry.memory.hardware, entry.room
         meter, offloader = Meter(step.device, hardware), None
         if plans.options.offload and step.loss_fn is not None:
             offloader = Offloader(store_for(step.device), meter, _SHARE_KEPT * limit)

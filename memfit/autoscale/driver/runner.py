@@ -46,10 +46,30 @@ class Runner:
         self._plans, self._resident = plans, resident
         self.latest: Plan | None = None
         """This is the plan of a wrapped module's latest step."""
+        self.latest_entry: Entry | None = None
 
     def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
         """Take a step in one call. The caller commits its outcome."""
-        return self.retrying(attempt, partial(self._take_step, attempt, scale))
+
+        def take_step(entry: Entry) -> tuple[Outcome, Plan]:
+            is_exact = entry.choice is None or entry.choice.plan.exact
+            recording = self._record(attempt, entry, scale) if is_exact else None
+            return self._finish(attempt, scale, entry, recording)
+
+        return self.retrying(attempt, take_step)
+
+    def run_unless(
+        self, waits: Callable[[Recording], bool], attempt: Attempt
+    ) -> tuple[Outcome, Plan] | None:
+        """Make a prediction, or return None and leave it recorded if it `waits`."""
+
+        def predict(entry: Entry) -> tuple[Outcome, Plan] | None:
+            recording = self._record(attempt, entry, 1.0)
+            if attempt.is_recorded and waits(recording):
+                return None
+            return self._finish(attempt, 1.0, entry, recording)
+
+        return self.retrying(attempt, predict)
 
     def plan(self, attempt: Attempt) -> Choice:
         def plan_once(entry: Entry) -> Choice:
@@ -62,12 +82,12 @@ class Runner:
         attempt.undo()
         return choice
 
-    def _take_step(self, attempt: Attempt, scale: float, entry: Entry) -> tuple[Outcome, Plan]:
-        """Record, compile and run, and check the outcome so that committing it cannot fail."""
-        step, choice, recording = attempt.step, entry.choice, None
-        if choice is None or choice.plan.exact:
-            recording = self._record(attempt, entry, scale)
-            choice = recording.compile() if attempt.is_recorded else choice
+    def _finish(
+        self, attempt: Attempt, scale: float, entry: Entry, recording: Recording | None
+    ) -> tuple[Outcome, Plan]:
+        """Compile and run, and check the outcome so that committing it cannot fail."""
+        step = attempt.step
+        choice = recording.compile() if recording and attempt.is_recorded else entry.choice
         assert choice is not None
         with entry.capped(step):
             if recording and choice.plan.exact:
@@ -160,7 +180,8 @@ class Runner:
         if not (attempt.is_recorded and attempt.resident):
             trains = attempt.expects_training
             attempt.resident = self._resident.of(step.weights, buffers * 2, step.device, trains)
-        return self._plans.entry(step, attempt.sizes, attempt.resident)
+        self.latest_entry = self._plans.entry(step, attempt.sizes, attempt.resident)
+        return self.latest_entry
 
     def _check_recording(self, step: Step, entry: Entry, batch: int) -> None:
         # The tests cover the CPU. Another device may use other operators and kernels.

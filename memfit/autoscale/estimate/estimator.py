@@ -73,7 +73,7 @@ class _ResidentOnGpu(Resident):
     def _is_on(self, weight: Tensor, device: torch.device) -> bool:
         return True
 
-    def _lacks_state(self, weight: Tensor) -> bool:
+    def _lacks_state(self, optimizer: Optimizer, weight: Tensor) -> bool:
         return True
 
     def _states(self, weights: list[Tensor]) -> list[Tensor]:

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import conv_flop_count
 
 from memfit.autoscale.device.torch_private import has_onednn_kernels
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten
@@ -126,7 +125,8 @@ def _maps(node: Node) -> tuple[Value, Value]:
 def _flops(node: Node) -> int:
     """Count from the forward pass, since torch's count for the backward pass ignores groups."""
     (x, y), args = _maps(node), node.args
-    forward = conv_flop_count([*x.shape], [*args["weight"].shape], [*y.shape], args["transposed"])
+    places = (x if args["transposed"] else y).shape
+    forward = 2 * args["weight"].numel * places[0] * math.prod(places[2:])
     return int(forward * sum(args.get("output_mask", [1])[:2]))
 
 

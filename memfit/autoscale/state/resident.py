@@ -15,6 +15,7 @@ from memfit.autoscale.device.accelerator import accelerator_of
 from memfit.autoscale.device.torch_private import TorchDispatchMode
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.optimizers import watched_optimizers
+from memfit.autoscale.state.random_state import RandomState
 
 _TWIN_SHAPE, _TWINS = (7, 11), 8
 _stepped_optimizers = watched_optimizers
@@ -51,34 +52,40 @@ class Resident:
                 "such as torch.optim.AdamW(model.parameters())."
             )
         self.optimizer = optimizer
-        self._appetites: dict[int, _Appetite] = {}
+        self._appetites: dict[Any, _Appetite] = {}
         self.optimizers = watched_optimizers()
+
+    @property
+    def given(self) -> list[Optimizer]:
+        """In training, the state of these optimisers counts before it exists."""
+        return [] if self.optimizer is None else [self.optimizer]
 
     def of(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
     ) -> ResidentBytes:
-        """In training, the given optimiser's state counts before it exists."""
         gradients = [p.grad for p in weights if p.grad is not None]
         total = float(_bytes_on(device, [*weights, *buffers, *gradients, *self._states(weights)]))
         if accelerator := accelerator_of(device):
             total = max(total, accelerator.memory.allocated())
-        optimizer, temporaries = self.optimizer, 0
-        for index, group in enumerate(optimizer.param_groups if optimizer and training else ()):
-            assert optimizer is not None
-            trained = [p for p in group["params"] if p.requires_grad and self._is_on(p, device)]
-            if trained and index not in self._appetites:
-                self._appetites[index] = _appetite(optimizer, self._options(group))
-            state, together, largest = self._appetites.get(index, _LIKE_ADAM)
-            sizes = [weight.nbytes for weight in trained]
-            total += state * sum(p.nbytes for p in trained if self._lacks_state(p))
-            temporaries = max(temporaries, together * sum(sizes) + largest * max(sizes, default=0))
+        temporaries = 0
+        for optimizer in self.given if training else ():
+            for index, group in enumerate(optimizer.param_groups):
+                trained = [p for p in group["params"] if p.requires_grad and self._is_on(p, device)]
+                key = id(optimizer), type(optimizer), index
+                if trained and key not in self._appetites:
+                    self._appetites[key] = _appetite(optimizer, self._options(group))
+                state, together, largest = self._appetites.get(key, _LIKE_ADAM)
+                sizes = [weight.nbytes for weight in trained]
+                total += state * sum(p.nbytes for p in trained if self._lacks_state(optimizer, p))
+                needed = together * sum(sizes) + largest * max(sizes, default=0)
+                temporaries = max(temporaries, needed)
         new = _bytes_on(device, (p for p in weights if p.requires_grad and p.grad is None))
         return ResidentBytes(round(total), temporaries + new if training else 0)
 
     def _states(self, weights: list[Tensor]) -> list[Tensor]:
         own, states = set(weights), []
-        for optimizer in {self.optimizer, *self.optimizers.seen}:
-            if optimizer is not None and not own.isdisjoint(optimizer.state):
+        for optimizer in {*self.given, *self.optimizers.seen}:
+            if not own.isdisjoint(optimizer.state):
                 states += tensors_in(list(optimizer.state.values()))
         return states
 
@@ -88,8 +95,8 @@ class Resident:
     def _is_on(self, weight: Tensor, device: torch.device) -> bool:
         return weight.device == device
 
-    def _lacks_state(self, weight: Tensor) -> bool:
-        return self.optimizer is not None and weight not in self.optimizer.state
+    def _lacks_state(self, optimizer: Optimizer, weight: Tensor) -> bool:
+        return weight not in optimizer.state
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
@@ -122,6 +129,7 @@ def _appetite(optimizer: Optimizer, group: dict[str, Any]) -> _Appetite:
     weights = [nn.Parameter(like.clone()) for _ in range(_TWINS)]
     for weight in weights:
         weight.grad = like.clone()
+    random_state = RandomState(like.device)  # Some optimisers draw noise.
     try:
         twin = copy.copy(optimizer)
         vars(twin).update(param_groups=[group | {"params": weights}], state=defaultdict(dict))
@@ -132,5 +140,7 @@ def _appetite(optimizer: Optimizer, group: dict[str, Any]) -> _Appetite:
             twin.step()
     except Exception:  # It needs a closure.
         return _LIKE_ADAM
+    finally:
+        random_state.restore()
     state = sum(t.nbytes for t in tensors_in(twin.state[weights[0]]) if t.ndim) / like.nbytes
     return _Appetite(state, *divmod(math.ceil(temporaries.peak / like.nbytes), _TWINS))

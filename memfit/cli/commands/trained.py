@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from memfit.autoscale import Autoscaler
+from memfit.autoscale.autoscaler import Autoscaler
 from memfit.cli.commands.check import require_sound
 from memfit.cli.schema import Config
 from memfit.cli.stored import checkpoint_of, restored

@@ -1,0 +1,1 @@
+"""Other people's training commands, each in its own environment, with and without memfit run."""

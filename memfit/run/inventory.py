@@ -1,0 +1,56 @@
+"""Finds the modules and optimisers of a process, all of which count against its one budget."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.state.resident import Resident, ResidentBytes
+
+
+class Inventory(Resident):
+    """It hears of each as it is made, so a weight average and Adam's state count from the start."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        self._made: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+
+    def watch(self) -> None:
+        def noting(table: Any) -> Callable[..., Any]:
+            def extension(plain: Callable[..., Any], owner: Any, /, *args: Any, **more: Any) -> Any:
+                result = plain(owner, *args, **more)
+                if not torch.compiler.is_compiling():
+                    table[id(owner)] = owner
+                return result
+
+            return extension
+
+        private.put_in_front(nn.Module, "__init__", noting(self._modules))
+        private.put_in_front(nn.Module, "__setstate__", noting(self._modules))
+        private.put_in_front(Optimizer, "add_param_group", noting(self._made))
+
+    @property
+    def given(self) -> list[Optimizer]:
+        return [*self._made.values()]
+
+    def of(
+        self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
+    ) -> ResidentBytes:
+        own = set(map(id, (*weights, *buffers)))
+        others = {
+            id(tensor): tensor
+            for module in [*self._modules.values()]
+            for tensor in private.own_tensors(module)
+            if id(tensor) not in own and not is_lazy(tensor)
+        }
+        groups = (group for optimizer in self.given for group in optimizer.param_groups)
+        trained = [
+            others.pop(id(p)) for group in groups for p in group["params"] if id(p) in others
+        ]
+        return super().of([*weights, *trained], [*buffers, *others.values()], device, training)
