@@ -11,6 +11,7 @@ from tests.runs import REPOSITORY
 
 LAYERS = [
     {"cli", "nnunet"},
+    {"run"},
     {"training"},
     {"volumes"},
     {"pages", "pose", "segmentation"},

@@ -238,7 +238,7 @@ def test_the_default_dtype_may_change_before_the_backward_pass():
             torch.set_default_dtype(torch.float32)
         return early, late
 
-    assert_same_loop(net, loop, micro_batch=2)
+    assert assert_same_loop(net, loop, micro_batch=2).micro_batch == 2
 
 
 def test_a_forked_worker_does_not_record():

@@ -208,7 +208,9 @@ class Recorder(private.TorchDispatchMode):
         """Say whether a call is recorded. None leaves that to its results."""
         if torch.is_inference_mode_enabled():  # Its tensors could not be filled outside it.
             return False
-        if torch.get_default_dtype() != self._default_dtype:  # The tape's calls rely on that one.
+        # The tape runs under its first default dtype, which only a call without floats can notice.
+        is_default_changed = torch.get_default_dtype() != self._default_dtype
+        if is_default_changed and not any(map(Tensor.is_floating_point, operands)):
             return False
         if not node and self._falls_back():
             self._tape.eager_sizes += (t.shape for t in operands if is_strided(t))

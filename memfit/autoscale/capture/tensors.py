@@ -168,11 +168,10 @@ class Tensors:
         calls = tape.needed_for([memory.slot for memory in memories]) if memories else []
         needed = {slot for call in calls for slot in call.results}
         private_slots = needed - {slot for slots in self._slots.values() for slot in slots}
-        tape.inputs = {
-            slot: tensor if slot in private_slots else strided_copy(tensor)
-            for slot, tensor in tape.inputs.items()
-            if slot in needed
-        }
+        tape.inputs = {slot: tensor for slot, tensor in tape.inputs.items() if slot in needed}
+        for slot in tape.inputs.keys() - private_slots:
+            tape.inputs[slot] = strided_copy(tape.inputs[slot])
+            self._meter.count(tape.inputs[slot])
         for table in (self._slots, self._inputs, self.entered):
             table.clear()
 

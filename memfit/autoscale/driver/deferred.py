@@ -49,6 +49,7 @@ class Deferred:
         self._passes = 0
 
         def computed(work: Work) -> list[Tensor]:
+            attempt.resident = None  # The loop has gone on since it was measured.
             with inside():
                 values = runner.retrying(attempt, work)
             assert recording.plan is not None

@@ -163,6 +163,7 @@ class PlanCache:
             if growth:
                 known.plan = replace(known.plan, peak_bytes=known.plan.peak_bytes + growth)
                 known.real = RealBytes.largest([real, known.real])
+            entry.cap = max(entry.cap, known.plan.peak_bytes)
             entry.tapes.note(tape, known, request.memory.for_tensors(0))
             return known
         if known:

@@ -121,7 +121,7 @@ class Recording:
         """This is the one way in which the recorder asks for values."""
         if not self._step.is_real:
             raise NoValuesError
-        if tape.ended and not tape.wanted:
+        if tape.ended and not (tape.wanted or self.is_whole):
             return []
 
         def compute(entry: Entry) -> list[Tensor]:

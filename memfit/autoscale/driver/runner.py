@@ -29,7 +29,7 @@ from memfit.autoscale.ir.graph import is_strided
 from memfit.autoscale.plan import Plan, format_bytes
 from memfit.autoscale.state.batch import batch_size, tensors_in
 from memfit.autoscale.state.commit import make_ready
-from memfit.autoscale.state.resident import Resident
+from memfit.autoscale.state.resident import Resident, ResidentBytes
 from memfit.autoscale.state.step import Outcome, Step
 
 log = logging.getLogger("memfit")
@@ -179,7 +179,9 @@ class Runner:
         # Once the step is recorded, its own tensors are on the GPU too.
         if not (attempt.is_recorded and attempt.resident):
             trains = attempt.expects_training
-            attempt.resident = self._resident.of(step.weights, buffers * 2, step.device, trains)
+            lasting, update = self._resident.of(step.weights, buffers * 2, step.device, trains)
+            own = attempt.recording.run.meter.real if attempt.recording and step.accelerator else 0
+            attempt.resident = ResidentBytes(lasting - own, update)
         self.latest_entry = self._plans.entry(step, attempt.sizes, attempt.resident)
         return self.latest_entry
 
