@@ -343,7 +343,13 @@ def with_a_closure(model, step):
     optimizer.step(lambda: (model.zero_grad(), usual(model, step))[1])
 
 
+def with_a_loss_for_each_sample(model, step):
+    logits = model(batch(seed=step)[0])
+    sum(logits[index][logits[index] > 0].mean() for index in (0, 1, 2, -1)).backward()
+
+
 LOOPS = [
+    with_a_loss_for_each_sample,
     *(usual, two_views, twice_backward, without_backward, behind_another_layer, by_grad),
     *(on_its_own_output, with_a_hooks_map, changing_the_output, changing_shapes),
     *(with_gradient_hooks, evaluating_in_between, hooking_a_feature, with_a_features_gradient),
@@ -357,6 +363,7 @@ LOOPS = [
     *(with_torch_func_in_the_loss, reshaping_a_view_in_place, with_a_closure, with_a_compiled_loss),
 ]
 NEED_WHOLE_TENSORS = {
+    with_a_loss_for_each_sample,
     *(with_a_gradient_penalty, refilling_a_numpy_buffer, reading_before_backward),
     *(with_backward_in_a_thread, reshaping_a_view_in_place, with_a_compiled_loss),
 }

@@ -158,6 +158,12 @@ def test_an_unread_result_is_computed_at_the_next_call_and_plans_are_kept(monkey
     assert len(plans) == 1
 
 
+def test_reading_sample_by_sample_runs_the_model_once():
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        reading_each_sample(within("6MB")(network(), batch(8, 32)[0]), None, None, None)
+    assert sum(event.name == "aten::_convolution" for event in profile.events()) <= 4 * 8
+
+
 def test_small_results_are_ordinary_tensors_at_once():
     with torch.no_grad():
         resized = F.interpolate(within("1GB")(network(), batch()[0]), scale_factor=2)

@@ -185,6 +185,24 @@ def test_the_budget_covers_the_loss_and_validation(sim):
         cross_entropy(wrap(model.train(), budget="1MB")(inputs), masks).backward()
 
 
+@pytest.mark.slow
+def test_a_loss_for_each_sample_needs_the_logits_and_their_gradient_once(sim, gpu):
+    def loop(model, step):
+        logits = model(batch(16, side=32)[0])
+        sum(logits[index][logits[index] > 0].mean() for index in range(16)).backward()
+
+    def wide():
+        return nn.Sequential(net(), nn.Conv2d(3, 40, 1).double())
+
+    budget = 3 * (16 * 40 * 32 * 48 * 8)
+    assert_same_loop(wide, loop, budget=budget)
+    model = wrap(wide().to(sim), budget=budget)
+    gc.collect()
+    simulated.reset_peak()
+    loop(model, 0), loop(model, 1)
+    assert simulated.counter("peak") <= budget
+
+
 @pytest.mark.usefixtures("device")
 def test_a_forward_pass_that_is_dropped_holds_nothing():
     model, inputs = wrap(net(), micro_batch=2), batch()[0]

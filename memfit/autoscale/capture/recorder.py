@@ -1,5 +1,6 @@
 """Decides for each operator whether it waits on the tape or runs at once."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -32,6 +33,7 @@ from memfit.autoscale.state.step import Step
 _LARGE = 1 << 14
 """Elements. A smaller tensor that stems from neither the batch nor a weight is made at once."""
 _DETACH, _TO_COPY = aten.detach.default, torch.ops.aten._to_copy.default
+_SELECT_BACKWARD = aten.select_backward.default
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Recorder(private.TorchDispatchMode):
         self.tensors = Tensors(self, meter, self._computed)
         self.meter, self.recording, self.batch = meter, True, batch
         self.is_on = self.is_in_a_call = False
+        self.large_bytes = math.inf
+        """A tensor of this size is worth some time to keep from existing whole."""
         self.owner: object = None
         """This is the step that ends the recording, if the user's own backward pass does."""
         self._step, self._signatures, self._compute = step, signatures, compute
@@ -117,6 +121,8 @@ class Recorder(private.TorchDispatchMode):
                 if func is _TO_COPY and self._is_a_fetch(args[0], **kwargs):
                     options = {"order": Value.of(args[0]).order, "device": kwargs["device"]}
                     return self.call(fetched, (), {"self": args[0], **options}, fetched_shapes)
+                if func is _SELECT_BACKWARD and self._places_a_sample(*args):
+                    return self._placed(*args)
                 return self.call(func, args, kwargs or {})
         with private.no_torch_function():
             return func(*args, **(kwargs or {}))
@@ -130,6 +136,19 @@ class Recorder(private.TorchDispatchMode):
         ref = tensor.ref if isinstance(tensor, Shadow) else None
         is_given = ref.memory.real is not None if ref else self._is_given(tensor)
         return is_given and self._waits([tensor], None) is True
+
+    def _places_a_sample(self, grad: Tensor, shape: list[int], axis: int, index: int) -> bool:
+        """A loss that takes `logits[i]` in turn makes a gradient of the whole batch for each."""
+        is_large = grad.nbytes * self.batch > self.large_bytes and grad.ndim > 1
+        return is_large and (axis, shape[0]) == (0, self.batch) and bool(self._running_node())
+
+    def _placed(self, grad: Tensor, shape: list[int], axis: int, index: int) -> Any:
+        """Record it, and autograd's sum of them, in a form that is cut by samples."""
+        self._nodes.pop(private.creation_order(self._running_node()), None)
+        chosen = torch.arange(self.batch, device=grad.device) == index % self.batch
+        where = self.tensors.deferred(chosen.view(-1, *[1] * grad.ndim))
+        zero = torch.zeros((), dtype=grad.dtype, device=grad.device)
+        return self.call(aten.where.self, (where, grad, zero), {})
 
     def call(
         self, op: Any, args: Any, kwargs: dict[str, Any], shapes: Callable[..., Any] | None = None

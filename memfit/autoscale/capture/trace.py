@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-
-import torch
+from typing import NamedTuple
 
 from memfit.autoscale.capture.aliases import Aliases
 from memfit.autoscale.capture.effects import add_draw
@@ -13,7 +12,13 @@ from memfit.autoscale.ir.graph import Graph, Number, Value
 from memfit.autoscale.ops.allocation import handed_over, overwritten
 from memfit.autoscale.ops.spec import spec_of
 
-_NOTHING = Value((0,), torch.uint8, torch.device("cpu"), (0,))
+
+class EagerPart(NamedTuple):
+    """Describes the memory that the user's code takes after a graph break."""
+
+    peak: int
+    held: Value
+    """It holds so many bytes while the program goes on."""
 
 
 @dataclass
@@ -25,6 +30,8 @@ class Trace:
     """Where on the tape each of the graph's inputs and captured values is."""
     numbers: list[tuple[Number, int, str]] = field(default_factory=list)
     """Each scalar argument comes with its call's position on the tape, and its name."""
+    output_count: int = 0
+    """Any further output only stands for memory that the user's code holds."""
 
     def take_numbers(self, tape: Tape) -> None:
         """Take the scalar arguments from the calls that this tape has made so far."""
@@ -34,11 +41,11 @@ class Trace:
                 number.value = entries[position].arguments[name]  # type: ignore[union-attr]
 
 
-def whole_trace(tape: Tape, workspaces: Sequence[int]) -> Trace:
-    """Trace a finished tape. `workspaces` are the bytes that eager code needs at each break."""
+def whole_trace(tape: Tape, eager_parts: Iterable[EagerPart]) -> Trace:
+    """Trace a finished tape, with room for the code that follows each graph break."""
     calls = list(tape.calls())[:-1]
     calls = [c for c in calls if c.position >= tape.start or not isinstance(c.what, GraphBreak)]
-    return _Tracer(tape, workspaces).trace(calls, tape.wanted)
+    return _Tracer(tape, eager_parts).trace(calls, tape.wanted)
 
 
 def partial_trace(tape: Tape, slots: Sequence[int]) -> Trace:
@@ -47,8 +54,9 @@ def partial_trace(tape: Tape, slots: Sequence[int]) -> Trace:
 
 
 class _Tracer:
-    def __init__(self, tape: Tape, workspaces: Sequence[int]) -> None:
-        self._tape, self._workspaces = tape, iter(workspaces)
+    def __init__(self, tape: Tape, eager_parts: Iterable[EagerPart]) -> None:
+        self._tape, self._eager_parts = tape, iter(eager_parts)
+        self._held: list[Value] = []
         self._trace = Trace()
         self._graph = self._trace.graph
         self._aliases = Aliases(self._graph)
@@ -65,7 +73,8 @@ class _Tracer:
                 self._call(call.what, call)
                 for node in graph.nodes[first:]:
                     node.place = call.what.place
-        graph.outputs = [self._aliases.read(slot) for slot in outputs]
+        graph.outputs = [self._aliases.read(slot) for slot in outputs] + self._held
+        self._trace.output_count = len(outputs)
         graph.drop_unused()
         return self._trace
 
@@ -85,8 +94,12 @@ class _Tracer:
             copies.append(
                 graph.call(overwritten, like, self=self._aliases.read(slot), **like.layout)
             )
-        workspace = next(self._workspaces)
-        graph.add(handed_over, [_NOTHING], values=copies, workspace=workspace).pauses = True
+        # The peak includes all that this call reads and makes, so the rest may be negative.
+        peak, held = next(self._eager_parts)
+        counted = (value for value in (*copies, *self._held, held) if value.device == held.device)
+        workspace = peak - sum(value.nbytes for value in counted)
+        node = graph.add(handed_over, [held], values=copies, held=self._held, workspace=workspace)
+        node.pauses, self._held = True, node.results
 
     def _call(self, signature: Signature, call: Call) -> None:
         aliases, numbers = self._aliases, signature.new_numbers()

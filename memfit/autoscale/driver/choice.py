@@ -1,14 +1,17 @@
 """A step to be planned, and the outcome of planning it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.capture.trace import EagerPart
 from memfit.autoscale.device.budget import MemoryLimit
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
+from memfit.autoscale.ir.graph import Value
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.schedule.known import KnownSchedules
@@ -24,28 +27,41 @@ _AUTOCAST_NAMES = {None: None, torch.bfloat16: "bf16", torch.float16: "fp16"}
 class RealBytes:
     """Describes the memory that eager code takes beside the program."""
 
-    held: int = 0
-    """The most while the program runs."""
+    held: tuple[int, ...] = ()
+    """It holds these while the program runs up to each graph break."""
     peaks: tuple[int, ...] = ()
     """These are its peaks before each graph break."""
 
     @classmethod
     def of(cls, tape: Tape) -> "RealBytes":
-        held = max(pause.held_bytes for pause in tape.breaks)
-        return cls(held, tuple(pause.peak_bytes for pause in tape.breaks))
+        return cls(*zip(*((each.held_bytes, each.peak_bytes) for each in tape.breaks), strict=True))
 
     @classmethod
     def largest(cls, several: list["RealBytes"]) -> "RealBytes":
+        held = zip(*(each.held for each in several), strict=True)
         peaks = zip(*(each.peaks for each in several), strict=True)
-        return cls(max(each.held for each in several), tuple(map(max, peaks)))
+        return cls(tuple(map(max, held)), tuple(map(max, peaks)))
 
     def beyond(self, room: "RealBytes") -> int:
         """Return by how much a plan's peak could rise, if it has only that room."""
-        peaks = zip((self.held, *self.peaks), (room.held, *room.peaks), strict=True)
-        return max(0, *(needed - given for needed, given in peaks))
+        pairs = zip(self.held + self.peaks, room.held + room.peaks, strict=True)
+        return max(0, *(needed - given for needed, given in pairs))
 
     def times(self, margin: float) -> "RealBytes":
-        return RealBytes(int(self.held * margin), tuple(int(peak * margin) for peak in self.peaks))
+        held, peaks = (tuple(int(n * margin) for n in part) for part in (self.held, self.peaks))
+        return RealBytes(held, peaks)
+
+    def levelled(self, most_growth: float) -> "RealBytes":
+        """Count the most that it holds throughout, unless that would waste over so many bytes."""
+        if max(self.held) - self.held[0] > most_growth:
+            return self
+        return replace(self, held=(max(self.held),) * len(self.held))
+
+    def after_each_break(self, device: torch.device) -> Iterator[EagerPart]:
+        """Yield what it takes beyond what it holds from the start."""
+        for held, peak in zip(self.held[1:], self.peaks[1:], strict=True):
+            more = Value((max(0, held - self.held[0]),), torch.uint8, device, (0,))
+            yield EagerPart(max(0, peak - self.held[0]), more)
 
 
 @dataclass(eq=False)

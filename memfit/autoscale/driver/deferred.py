@@ -19,14 +19,12 @@ from memfit.autoscale.capture.tensors import is_at_hand, smallest
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.open_step import inside
-from memfit.autoscale.driver.recording import Recording, Work
+from memfit.autoscale.driver.recording import LARGE, Recording, Work
 from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.ir.graph import is_strided
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import map_tensors, tensors_in
 
-LARGE = 1 / 4
-"""A tensor is large past this share of the memory for tensors, since code makes copies of it."""
 _MOST_PASSES, _LARGE_AFTER_THEM = 4, 1 / 2
 """Each read computes from the start, so a loop that reads again and again gets more at once."""
 
@@ -62,6 +60,7 @@ class Deferred:
         run = recording.run
         run.tape.reopen()
         run.tape.go_on()
+        run.meter.real_peak = run.meter.real  # The results were not handed over after all.
         run.recorder.owner, run.tensors.fills_instead = self, self._with_small_ones
         self._own_its_inputs()
 
@@ -99,8 +98,21 @@ class Deferred:
             return wanted
         self._passes += 1
         share = LARGE if self._passes <= _MOST_PASSES else _LARGE_AFTER_THEM
-        pending = self._recording.run.tensors.pending()
-        return [*wanted, *smallest(pending, share * self._recording.entry.room)]
+        pending, indexed = self._recording.run.tensors.pending(), self._indexed_for(wanted)
+        anyway = [memory for memory in pending if memory.slot in indexed]
+        return [*wanted, *anyway, *smallest(pending, share * self._recording.entry.room)]
+
+    def _indexed_for(self, wanted: list[Memory]) -> set[int]:
+        """Return the slots from which single samples are taken, which then exist whole anyway."""
+        tape = self._recording.run.tape
+        calls = tape.needed_for([memory.slot for memory in wanted])
+        views = ((c.operands[0], c.results[0]) for c in calls if getattr(c.what, "views", None))
+        shapes = ((slot, tape.metas[slot].value, tape.metas[view].value) for slot, view in views)
+        return {
+            tape.roots[slot]
+            for slot, whole, part in shapes
+            if part.numel < whole.numel and part.shape[:1] != whole.shape[:1]
+        }
 
     def _own_its_inputs(self) -> None:
         """Bring the real tensors up to date, and then let go of them."""

@@ -65,9 +65,8 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
             choice.explanation = ["Graph:", *graph, schedule]
         yield choice
 
-    # At a break the program counts what it hands over, and throughout it leaves `held` alone.
-    pauses = zip(tape.breaks, real.peaks[1:], strict=False)
-    trace = whole_trace(tape, [max(0, peak - real.held - b.handed_bytes) for b, peak in pauses])
+    real = real.levelled((request.memory.for_tensors(0) or math.inf) / 2)
+    trace = whole_trace(tape, real.after_each_break(step.device))
     yield _staged(request, tape, trace, meter, real, plain)
     if not request.options.exact and any(pause.cause for pause in tape.breaks):
         yield from _accumulating(request, tape, meter, plain)
@@ -91,11 +90,11 @@ def _staged(
 ) -> Choice:
     step, memory, convolutions = request.step, request.memory, len(meter.convolutions)
     limit, spare = memory.for_tensors(convolutions), _room_for_gradients(request)
-    compiled = _compiled(request, trace, None if limit is None else limit - real.held - spare)
+    compiled = _compiled(request, trace, None if limit is None else limit - real.held[0] - spare)
     schedule = compiled.schedule
     choice = request.choice(
         StagedRoute(trace, compiled.program, step.device, step.shard),
-        memory.peak(max(schedule.peak + real.held, real.peaks[0]), convolutions),
+        memory.peak(max(schedule.peak + real.held[0], real.peaks[0]), convolutions),
         plain,
         micro_batch=min(schedule.micro_batches, default=request.local_batch),
         stages=max(1, len(schedule.micro_batches)),

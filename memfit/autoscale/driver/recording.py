@@ -24,8 +24,8 @@ from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.stores import store_for
 from memfit.autoscale.state.step import Step
 
-_SHARE_KEPT = 0.25
-"""Eager code may hold this share of the memory for tensors before it offloads."""
+LARGE = 1 / 4
+"""This share of the memory for tensors is a lot for eager code to hold, since it makes copies."""
 
 Work = Callable[[Entry], list[Tensor]]
 
@@ -49,10 +49,11 @@ class Recording:
         hardware, limit = entry.memory.hardware, entry.room
         meter, offloader = Meter(step.device, hardware), None
         if plans.options.offload and step.loss_fn is not None:
-            offloader = Offloader(store_for(step.device), meter, _SHARE_KEPT * limit)
+            offloader = Offloader(store_for(step.device), meter, LARGE * limit)
         recorder = Recorder(
             step, entry.tapes.signatures(hardware), meter, self._values, batch, entry.tapes.fallback
         )
+        recorder.large_bytes = LARGE * limit
         watch = Watch()
         if entry.is_eager:
             watch = Watch(entry.totals, entry.plain_bytes, (limit - entry.plain_bytes) / 2)
@@ -155,6 +156,9 @@ class Recording:
         if choice is not self._running or self._rewrites != tape.rewrites:
             assert isinstance(choice.route, StagedRoute)
             self.stop()
+            if len(tape.breaks) > 1 and max(choice.real.held) > choice.real.held[0]:
+                # The program's first part has no room for what the user's code holds by now.
+                return self._once(list(tape.wanted))
             self._running, self._results = choice, choice.route.run(tape)
             self._rewrites = tape.rewrites
         for _ in range(len(tape.breaks) - self._breaks_passed - 1):

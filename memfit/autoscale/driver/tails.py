@@ -16,8 +16,9 @@ from memfit.autoscale.capture.shadow import Shadow
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.calls import BudgetedCalls, Call
-from memfit.autoscale.driver.deferred import LARGE, Deferred, is_worth_deferring
+from memfit.autoscale.driver.deferred import Deferred, is_worth_deferring
 from memfit.autoscale.driver.open_step import thread
+from memfit.autoscale.driver.recording import LARGE
 from memfit.autoscale.state.batch import tensors_in
 
 

@@ -46,8 +46,11 @@ def gather(self: Tensor) -> Tensor:
     return self
 
 
-def handed_over(values: list[Tensor], workspace: int) -> None:
-    """Mark a graph break, where the program pauses and the user's code gets these values."""
+def handed_over(values: list[Tensor], held: list[Tensor], workspace: int) -> Tensor:
+    """Mark a graph break, where the program pauses and the user's code gets these values.
+
+    Its result stands for the bytes that the user's code then holds, and is the next one's `held`.
+    """
     raise NotImplementedError
 
 

@@ -92,7 +92,7 @@ class _Levels:
         needed: dict[Node | None, int] = {}
         for node, inputs in reversed(self._inputs.items()):
             reads_pieces_whole = node not in splits and any(v.node in splits for v in inputs)
-            early = node in self._from_model or any(map(is_reduced, node.results))
+            early = node.pauses or node in self._from_model or any(map(is_reduced, node.results))
             if node in needed and not early and not reads_pieces_whole:
                 self.of[node] = needed[node] - self._mismatch(node, needed[node])
             for value in inputs:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from memfit.autoscale.device.memory import host_bytes
 from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops.reductions import Reduction, narrow
 from memfit.autoscale.ops.rules import Rows
@@ -71,8 +72,13 @@ class Instruction(ABC):
 class HandOver(Instruction):
     """Hands values to the user's code at a graph break, which ends the stage."""
 
+    def __init__(self, node: Node) -> None:
+        super().__init__(node.inputs, node.results)
+        self._values = node.args["values"]
+
     def run(self, frame: Frame) -> None:
-        frame.handed.append([frame.tensors[value] for value in self.reads])
+        frame.handed.append([frame.tensors[value] for value in self._values])
+        frame.tensors[self.writes[0]] = host_bytes(0)
 
 
 class Cut(Instruction):

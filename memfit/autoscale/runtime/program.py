@@ -147,7 +147,7 @@ class _Builder:
                     self._provide(value)
                 reduced = map(self._value, action.reduced if action.home == self._index else ())
                 if action.node.pauses:
-                    body.append(HandOver(action.node.inputs, []))
+                    body.append(HandOver(action.node))
                 else:
                     body.append(self._call(action.node, list(reduced), action.chunk))
             for value in map(self._value, action.outputs):
