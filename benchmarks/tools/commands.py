@@ -111,7 +111,7 @@ TOOLS = {
     "sleap-nn": Tool("sleap-nn[torch]==0.3.5", _sleap, 4),
     "yolo-seg": Tool("ultralytics==8.4.190", partial(_yolo, "seg"), 5),
     "yolo-pose": Tool("ultralytics==8.4.190", partial(_yolo, "pose"), 5),
-    "nnunet": Tool("nnunetv2==2.8.1", _nnunet, 5),
+    "nnunet": Tool("nnunetv2==2.8.1 torch==2.14.1", _nnunet, 5),
     "cellpose": Tool("cellpose==4.2.1.1", partial(_script, "cells.py", "formats/tiff-16bit"), 3),
     "transformers": Tool(
         "transformers==5.27.1 accelerate pillow torch",

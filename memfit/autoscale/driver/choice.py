@@ -51,10 +51,12 @@ class RealBytes:
         held, peaks = (tuple(int(n * margin) for n in part) for part in (self.held, self.peaks))
         return RealBytes(held, peaks)
 
-    def levelled(self, most_growth: float) -> "RealBytes":
-        """Count the most that it holds throughout, unless that would waste over so many bytes."""
-        if max(self.held) - self.held[0] > most_growth:
-            return self
+    @property
+    def growth(self) -> int:
+        return max(self.held) - self.held[0]
+
+    def levelled(self) -> "RealBytes":
+        """Count the most that it holds throughout, so that the program can start at any time."""
         return replace(self, held=(max(self.held),) * len(self.held))
 
     def after_each_break(self, device: torch.device) -> Iterator[EagerPart]:

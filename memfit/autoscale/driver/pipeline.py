@@ -22,6 +22,7 @@ from memfit.autoscale.schedule.options import Options
 
 _ONE_AT_A_TIME = Options(micro_batch=1, checkpointing=False, offload=False)
 _MOST_SPARE = 1 / 8
+_NEGLIGIBLE_BYTES = 1 << 16
 
 
 def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
@@ -65,9 +66,10 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
             choice.explanation = ["Graph:", *graph, schedule]
         yield choice
 
-    real = real.levelled((request.memory.for_tensors(0) or math.inf) / 2)
-    trace = whole_trace(tape, real.after_each_break(step.device))
-    yield _staged(request, tape, trace, meter, real, plain)
+    if real.growth <= max(_NEGLIGIBLE_BYTES, (request.memory.for_tensors(0) or 0) / 2):
+        yield _staged(request, tape, meter, real.levelled(), plain)
+    if real.growth > _NEGLIGIBLE_BYTES:
+        yield _staged(request, tape, meter, real, plain)
     if not request.options.exact and any(pause.cause for pause in tape.breaks):
         yield from _accumulating(request, tape, meter, plain)
 
@@ -85,9 +87,8 @@ def _compiled(request: Request, trace: Trace, limit: float | None) -> Compiled:
     )
 
 
-def _staged(
-    request: Request, tape: Tape, trace: Trace, meter: Meter, real: RealBytes, plain: int
-) -> Choice:
+def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: int) -> Choice:
+    trace = whole_trace(tape, real.after_each_break(request.step.device))
     step, memory, convolutions = request.step, request.memory, len(meter.convolutions)
     limit, spare = memory.for_tensors(convolutions), _room_for_gradients(request)
     compiled = _compiled(request, trace, None if limit is None else limit - real.held[0] - spare)

@@ -95,6 +95,10 @@ class PlanCache:
         """A copy plans for itself."""
         return PlanCache, (self.budget, self.options, self.explain)
 
+    @property
+    def latest_entry(self) -> Entry | None:
+        return next(reversed(self._entries.values()), None)
+
     def entry(self, step: Step, sizes: tuple[Any, Any], resident: ResidentBytes) -> Entry:
         trainable = tuple((weight.requires_grad, weight.dtype) for weight in step.weights)
         modes = step.loss_fn is None, step.model.training

@@ -156,7 +156,7 @@ class Recording:
         if choice is not self._running or self._rewrites != tape.rewrites:
             assert isinstance(choice.route, StagedRoute)
             self.stop()
-            if len(tape.breaks) > 1 and max(choice.real.held) > choice.real.held[0]:
+            if len(tape.breaks) > 1 and choice.real.growth:
                 # The program's first part has no room for what the user's code holds by now.
                 return self._once(list(tape.wanted))
             self._running, self._results = choice, choice.route.run(tape)

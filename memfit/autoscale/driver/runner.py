@@ -46,7 +46,10 @@ class Runner:
         self._plans, self._resident = plans, resident
         self.latest: Plan | None = None
         """This is the plan of a wrapped module's latest step."""
-        self.latest_entry: Entry | None = None
+
+    @property
+    def latest_entry(self) -> Entry | None:
+        return self._plans.latest_entry
 
     def run(self, attempt: Attempt, scale: float) -> tuple[Outcome, Plan]:
         """Take a step in one call. The caller commits its outcome."""
@@ -182,8 +185,7 @@ class Runner:
             lasting, update = self._resident.of(step.weights, buffers * 2, step.device, trains)
             own = attempt.recording.run.meter.real if attempt.recording and step.accelerator else 0
             attempt.resident = ResidentBytes(lasting - own, update)
-        self.latest_entry = self._plans.entry(step, attempt.sizes, attempt.resident)
-        return self.latest_entry
+        return self._plans.entry(step, attempt.sizes, attempt.resident)
 
     def _check_recording(self, step: Step, entry: Entry, batch: int) -> None:
         # The tests cover the CPU. Another device may use other operators and kernels.
