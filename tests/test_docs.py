@@ -57,7 +57,7 @@ def test_the_recipes_load():
 def test_the_commands_use_keys_that_they_accept():
     lines = re.findall(r"memfit (\w+) (.*)", "\n".join(blocks("bash")))
     assert len(lines) > 10
-    for command, rest in lines:
+    for command, rest in (line for line in lines if line[0] != "run"):
         overrides = [word for word in shlex.split(rest) if not word.startswith(("-", "hydra"))]
         overrides = [
             word for word in overrides if not re.match(r"conf=.*\.", word)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.driver.calls import BudgetedCalls, Call, intercept_calls
-from memfit.autoscale.driver.open_step import alone
+from memfit.autoscale.driver.open_step import alone, thread
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.resident import Resident
@@ -109,7 +109,7 @@ def _extend_torch() -> None:
 
 
 def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    if private.is_tracing([*args, *kwargs.values()]):
+    if thread.is_inside or private.is_tracing([*args, *kwargs.values()]):
         return plain(*args, **kwargs)
     settings = vars(module)[_KEY]
     if not (isinstance(settings, _Settings) and settings.root()):  # The module is a copy.

@@ -22,7 +22,10 @@ _PIPX_SHEBANG = re.compile(rb"#!(\S*python[\d.]*) -E\s")
 
 
 def main(arguments: Sequence[str]) -> int:
-    options = _parsed(arguments)
+    try:
+        options = _parsed(arguments)
+    except SystemExit as stop:  # It has printed the help, or what is wrong.
+        return int(stop.code or 0)
     with tempfile.NamedTemporaryFile(prefix="memfit-run-", suffix=".jsonl", delete=False) as events:
         summary = Summary(events, _say)
         command, environment = _within_reach(options.command)

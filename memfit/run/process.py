@@ -42,6 +42,8 @@ class Process(CallsWithTails):
         self._compiled = CompiledFunctions(self._report)
         self._loops = WeakIdKeyDictionary()
         """These modules take a whole step in their call, so their parts get the budget."""
+        self._sent: set[int] = set()
+        """A plan is sent whole only once, since a run may use it a million times."""
 
     def take_over(self) -> None:
         intercept_calls(self._gate)
@@ -93,7 +95,10 @@ class Process(CallsWithTails):
             self._compiled.note(step, entry)
         model = type(private.uncompiled(step.model)).__name__
         kind = "prediction" if step.loss_fn is None else "step"
-        self._send("plan", model=model, kind=kind, plan=plan.as_dict())
+        if (key := hash((model, kind, plan))) not in self._sent:
+            self._send("plan", key=key, model=model, kind=kind, plan=plan.as_dict())
+            self._sent.add(key)
+        self._send("call", key=key)
 
     @contextmanager
     def _refusals_sent(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ class Summary:
     def __init__(self, events: IO[bytes], say: Callable[[str], None]) -> None:
         self._events, self._say, self._unfinished = events, say, b""
         self._counts: Counter[str] = Counter()
+        self._plans: dict[int, tuple[str, str, Plan]] = {}
         self._uses: dict[Hashable, _Use] = {}
         self._peaks: dict[str, tuple[int, int]] = {}
         """For steps and for predictions, this has the highest peak with memfit and without it."""
@@ -77,7 +78,9 @@ class Summary:
     def _take(self, name: str, event: dict[str, Any]) -> None:
         self._counts[name] += 1
         if name == "plan":
-            self._note(event["model"], event["kind"], Plan(**event["plan"]))
+            self._plans[event["key"]] = event["model"], event["kind"], Plan(**event["plan"])
+        elif name == "call" and event["key"] in self._plans:
+            self._note(*self._plans[event["key"]])
         elif name == "warning":
             self._warn(event["text"])
         elif name == "refusal":

@@ -131,5 +131,5 @@ def test_the_function_makes_the_same_checks():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help(command):
     text = memfit(command, "--help").succeeded().text
-    assert f"Usage: memfit {command}" in text
-    assert "run_dir" in text
+    assert f"usage: memfit {command}" in text.lower()
+    assert ("--budget" if command == "run" else "run_dir") in text
