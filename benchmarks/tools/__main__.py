@@ -40,8 +40,8 @@ class Trial:
         path = {"PATH": f"{self._programs}{os.pathsep}{os.environ['PATH']}", "OMP_NUM_THREADS": "2"}
         job = Job(self._data, folder, steps, os.environ | _OFFLINE | path)
         command = [*map(str, self._tool.command(job))]
-        if budget:
-            command[:0] = sys.executable, "-m", "memfit", "run", f"--budget={budget}", "--"
+        if budget:  # With -E the launcher itself does not load the probe.
+            command[:0] = sys.executable, "-Em", "memfit", "run", f"--budget={budget}", "--"
         probe = dict(PYTHONPATH=str(Path(__file__).resolve().with_name("probe")), PROBE_MODE=mode)
         environment = job.environment | probe | {"PROBE_FOLDER": str(folder)}
         environment |= FOR_MEMORY if mode == "memory" else {}

@@ -6,6 +6,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -22,18 +26,19 @@ class Inventory(Resident):
         self._made: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
 
     def watch(self) -> None:
-        def noting(table: Any) -> Callable[..., Any]:
-            def extension(plain: Callable[..., Any], owner: Any, /, *args: Any, **more: Any) -> Any:
-                result = plain(owner, *args, **more)
-                if not torch.compiler.is_compiling():
-                    table[id(owner)] = owner
-                return result
+        register_module_parameter_registration_hook(self._note)
+        register_module_buffer_registration_hook(self._note)
+        private.put_in_front(nn.Module, "__setstate__", self._noting)  # Copies come through this.
+        private.put_in_front(Optimizer, "add_param_group", self._noting)
 
-            return extension
+    def _note(self, owner: Any, *details: Any) -> None:
+        if not torch.compiler.is_compiling():
+            (self._modules if isinstance(owner, nn.Module) else self._made)[id(owner)] = owner
 
-        private.put_in_front(nn.Module, "__init__", noting(self._modules))
-        private.put_in_front(nn.Module, "__setstate__", noting(self._modules))
-        private.put_in_front(Optimizer, "add_param_group", noting(self._made))
+    def _noting(self, plain: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = plain(owner, *args, **kwargs)
+        self._note(owner)
+        return result
 
     @property
     def given(self) -> list[Optimizer]:

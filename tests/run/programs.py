@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.autoscale.loops import LOOPS, dropping, energy, usual
-from tests.autoscale.small import batch, net
+from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.worlds import World
 from tests.parity import cross_entropy, descend, seed_everything
 
@@ -163,7 +163,7 @@ IN_ONE_PROCESS = [
 
 def _compiled(name, way):
     """It also writes down how often compiled code has run."""
-    runs, model = [], named(name)
+    runs, model = [], named(name, net(Apply(lambda x, layer: nn.Softmax(1)(x))))
 
     def backend(graph, examples):
         return lambda *args: (runs.append(1), graph(*args))[1]

@@ -139,6 +139,17 @@ def test_a_tool_in_its_own_environment_gets_memfit_and_none_of_its_dependencies(
 
 
 @pytest.mark.slow
+def test_all_the_weights_of_a_process_and_adams_state_count_from_the_first_step():
+    code = """
+import copy, torch
+model = torch.nn.Linear(1000, 1000)
+average, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters())
+model(torch.ones(2, 1000)).sum().backward()
+"""
+    assert python(code).report["peak_bytes"] > 5 * 4e6  # The fifth is the gradient.
+
+
+@pytest.mark.slow
 def test_a_refusal_names_a_budget_that_works_even_if_the_tool_hides_it():
     code = f"try:\n    exec({TRAINING!r})\nexcept RuntimeError:\n    pass"
     refused = python(code, options=["--budget", "1MB", "--no-offload"])
