@@ -20,7 +20,7 @@ from benchmarks.gauge import FOR_MEMORY, bytes_of, gauge_for
 from benchmarks.pages import PageProblem
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.models.sleap_unet import SleapUNet
-from memfit.pose.targets import PoseLoss
+from memfit.tasks.pose.targets import PoseLoss
 
 _NODES, _ORGANS = 24, 3
 

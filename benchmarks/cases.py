@@ -16,7 +16,7 @@ from memfit import Autoscaler, wrap
 from memfit.autoscale.ir.graph import Value
 from memfit.autoscale.runtime.stores import FileStore
 from memfit.models import FCHarDNet70, UNet
-from memfit.segmentation.losses import BootstrappedCrossEntropy
+from memfit.tasks.segmentation.losses import BootstrappedCrossEntropy
 
 CLASSES = 19
 _BOOTSTRAPPED = BootstrappedCrossEntropy(top_k=4096, threshold=0.3)

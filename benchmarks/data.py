@@ -18,8 +18,8 @@ from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
 from memfit.cli.main import main as command
 from memfit.data.augmentation import A
-from memfit.segmentation.readers.cityscapes import CLASSES
-from memfit.segmentation.readers.generated import Scene
+from memfit.tasks.segmentation.readers.cityscapes import CLASSES
+from memfit.tasks.segmentation.readers.generated import Scene
 
 _SIZE = (1024, 2048)
 _LABEL_IDS = np.array([label_id for _, label_id, _ in CLASSES], np.uint8)

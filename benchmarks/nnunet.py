@@ -28,8 +28,8 @@ def lay_out(data: Path, folder: Path, cases: int) -> dict[str, str]:
         for file in sorted((data / kind).iterdir())[:cases]:
             shutil.copy(file, raw / kind / file.name.replace(".nii.gz", ending))
     labels = {"background": 0, "anterior": 1, "posterior": 2}
-    facts = dict(channel_names={"0": "MRI"}, labels=labels, file_ending=".nii.gz")
-    (raw / "dataset.json").write_text(json.dumps(facts | {"numTraining": cases}))
+    metadata = dict(channel_names={"0": "MRI"}, labels=labels, file_ending=".nii.gz")
+    (raw / "dataset.json").write_text(json.dumps(metadata | {"numTraining": cases}))
     return {f"nnUNet_{name}": str(folder / name) for name in ("raw", "preprocessed", "results")}
 
 

@@ -15,7 +15,7 @@ from benchmarks import commands, measure
 from benchmarks.cases import Problem, Stepper, Variant
 from benchmarks.devices import default_device
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
-from memfit.pages.targets import PageLoss
+from memfit.tasks.pages.targets import PageLoss
 
 _MAPS = 4
 _MERGED = ["pages.merge_lines=default", "pages.merge_regions=text"]

@@ -11,9 +11,9 @@ import numpy as np
 from lxml import etree
 from PIL import Image
 
-from memfit.pages.arrangement import arranged
-from memfit.pages.layout import Layout, Shape
-from memfit.pages.readers import read_documents
+from memfit.tasks.pages.arrangement import arranged
+from memfit.tasks.pages.layout import Layout, Shape
+from memfit.tasks.pages.readers import read_documents
 
 
 def labelled(file: Path, size: tuple[int, int]) -> list[tuple[np.ndarray, np.ndarray]]:

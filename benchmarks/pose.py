@@ -19,7 +19,7 @@ import sleap_io
 import memfit
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
-from memfit.pose.scores import Scores
+from memfit.tasks.pose.scores import Scores
 from memfit.training.loop import Trainer
 
 _FLIES = "sleap-fly-pair/centered_pair.pkg.slp"
@@ -79,12 +79,12 @@ def ours(recipe: str, overrides: list[str], folder: Path) -> tuple[dict, list[fl
 
 def _write_frames(data, frames: list, path: Path) -> None:
     """With the frames as grey PNG files, so that both tools see the same pixels."""
-    own = data.facts.skeleton
+    own = data.metadata.skeleton
     edges = [(own.nodes[a], own.nodes[b]) for a, b in own.edges]
     skeleton = sleap_io.Skeleton(list(own.nodes), edges=edges)
     files = [str(path.with_name(f"{path.stem}-{number:04}.png")) for number in range(len(frames))]
     for frame, file in zip(frames, files, strict=True):
-        cv2.imwrite(file, data.facts.levels(frame.read(), frame.name))
+        cv2.imwrite(file, data.metadata.levels(frame.read(), frame.name))
     video = sleap_io.Video.from_filename(files)
     labelled = [
         sleap_io.LabeledFrame(
@@ -102,7 +102,7 @@ def theirs(
     for name in config.stages():
         own = config.stage(name)
         data = own.recipe().check()
-        stages.append(own.stored() | {"stage": data.facts.stage, "crop": data.facts.crop[0]})
+        stages.append(own.stored() | {"stage": data.metadata.stage, "crop": data.metadata.crop[0]})
     for split in ("train", "val"):
         _write_frames(data, data.frames(split), folder / f"{split}.slp")
     # It must validate as it trains, and nothing is chosen by that.
@@ -112,7 +112,7 @@ def theirs(
         script = Path(__file__).with_name("pose_peer.py")
         subprocess.run([python, script, folder], stdout=log, stderr=log, check=True)
 
-    nodes = data.facts.skeleton.nodes
+    nodes = data.metadata.skeleton.nodes
     found = {frame.frame_idx: frame for frame in sleap_io.load_slp(str(folder / "found.slp"))}
     scores = Scores(nodes, config.validation.oks_sigma, one_animal=recipe == "pose_single")
     for number, frame in enumerate(data.frames("val")):

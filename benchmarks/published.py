@@ -8,7 +8,7 @@ from memfit.autoscale.errors import BudgetError
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
 from memfit.data.geometry import shown
-from memfit.training.cards import on_card
+from memfit.training.common_gpus import on_gpu
 from memfit.training.planning import Planning
 from memfit.training.processes import Processes
 
@@ -19,7 +19,7 @@ _CARDS = 8, 6, 4
 def row(name: str) -> list[str]:
     config = validated(*composed_from(name, [f"data.num_classes={CLASSES[name]}"]))
     recipe = config.recipe()
-    work = recipe.workload(recipe.assumed_facts()[0])
+    work = recipe.workload(recipe.assumed_metadata()[0])
     optimizer: torch.optim.Optimizer = config.optim.build(work.network)
     planning, plain, cells = (
         Planning(work, optimizer, config.train, config.memory, Processes()),
@@ -27,7 +27,7 @@ def row(name: str) -> list[str]:
         [],
     )
     for size in _CARDS:
-        card = on_card(planning, size)
+        card = on_gpu(planning, size)
         try:
             plan = card.prepare(card.autoscaler())
         except BudgetError as error:

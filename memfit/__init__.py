@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from memfit.autoscale.errors import BudgetError
     from memfit.autoscale.estimate import estimate
     from memfit.autoscale.wrap import plan_of, unwrap, wrap
-    from memfit.segmentation.metrics import IoU
+    from memfit.tasks.segmentation.metrics import IoU
 
 __all__ = ["Autoscaler", "BudgetError", "IoU", "estimate", "plan_of", "train", "unwrap", "wrap"]
 _HOMES = {
     "Autoscaler": "autoscale.autoscaler",
     "BudgetError": "autoscale.errors",
-    "IoU": "segmentation.metrics",
+    "IoU": "tasks.segmentation.metrics",
     "estimate": "autoscale.estimate",
     **dict.fromkeys(("plan_of", "unwrap", "wrap"), "autoscale.wrap"),
 }

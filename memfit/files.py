@@ -11,9 +11,11 @@ from memfit.errors import UserError
 Record = dict[str, Any]
 """In JSON's types."""
 
-FORMAT = 1
-"""Of everything that memfit stores."""
-CREATOR = f"memfit, format {FORMAT}"
+FORMAT = 2
+"""This is the version of a run's files. `upgrade.py` brings earlier ones up to it."""
+OUTPUT_FORMAT = 1
+"""This is the version of exports and predictions."""
+CREATOR = f"memfit, format {OUTPUT_FORMAT}"
 """It stands in files of other programs' formats, where they have a place for it."""
 
 

@@ -1,4 +1,5 @@
 # @package _global_
+# A small UNet on generated scenes. It is the default.
 defaults:
   - override /model: unet_small
 

@@ -17,5 +17,3 @@ train:
   batch_size: 4
   steps: 10000
   val_every: 200
-pose:
-  peak_weight: 10

@@ -1,25 +1,10 @@
 # @package _global_
 # SLEAP's top-down pair: one model finds the animals, and one their parts. Give data.root.
 defaults:
-  - override /task: pose
-  - override /model: sleap_unet
+  - pose_single
 
-optim:
-  name: adam
-  lr: 1e-3
-  amsgrad: true
-  eps: 1e-7
-  warmup_steps: 50
-  schedule: cosine
-  hold: 0.8
-  ema_decay: 0.96
-train:
-  batch_size: 4
-  steps: 10000
-  val_every: 200
 pose:
   method: topdown
-  peak_weight: 10
 centroid:
   data:
     scale: 0.5

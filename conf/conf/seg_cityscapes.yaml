@@ -1,4 +1,5 @@
 # @package _global_
+# FC-HarDNet-70's published recipe: batch 16, crop 1024, bootstrapped cross-entropy.
 defaults:
   - override /model: hardnet_xavier
 

@@ -1,3 +1,4 @@
+# torchvision's DeepLabV3 on ResNet-50.
 defaults:
   - torchvision
 

@@ -1,3 +1,4 @@
+# FC-HarDNet-70 with its authors' first weights.
 defaults:
   - hardnet
 

@@ -1,3 +1,4 @@
+# transformers' SegFormer-B0.
 defaults:
   - hf
 

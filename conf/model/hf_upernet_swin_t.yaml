@@ -1,3 +1,4 @@
+# transformers' UperNet on Swin-T.
 defaults:
   - hf
 

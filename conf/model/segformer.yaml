@@ -1,3 +1,4 @@
+# The SegFormer of segmentation_models.pytorch.
 defaults:
   - smp
 

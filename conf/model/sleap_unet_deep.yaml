@@ -1,3 +1,4 @@
+# SLEAP's UNet with a stride of 32.
 defaults:
   - sleap_unet
 

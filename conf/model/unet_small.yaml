@@ -1,3 +1,4 @@
+# A UNet of width 12 and depth 3.
 defaults:
   - unet
 

@@ -10,7 +10,8 @@ from omegaconf import DictConfig
 
 from memfit.cli import composing
 from memfit.cli.composing import offering_what_works
-from memfit.cli.jobs import JOBS, run_job
+from memfit.cli.jobs import run_job
+from memfit.cli.keys import require_effective
 from memfit.cli.overrides import quoted
 from memfit.training.stopping import INTERRUPTED
 
@@ -20,7 +21,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 def train(conf: str | os.PathLike[str] | None = None, overrides: Overrides = ()) -> dict[str, Any]:
     composed, keys = composed_from(conf, overrides)
     for key in keys:
-        JOBS["train"].require_effective("train", key)
+        require_effective("train", key)
     default = Path(f"outputs/{datetime.now():%Y-%m-%d/%H-%M-%S-%f}")
     summary: dict[str, Any] = run_job("train", composed, keys, default)
     if summary["ended"] == INTERRUPTED:  # The run is saved. Now the caller's own loop must end.

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from memfit.cli.jobs import JOBS
+from memfit.cli.keys import require_effective
 from memfit.cli.overrides import key_of, prepared, sweeps_by_itself
+from memfit.config.keys import TRAINED
 from memfit.errors import UserError
 
 _FOLDER_FLAGS = {"--config-dir", "-cd", "--config-path", "-cp"}
@@ -30,7 +31,7 @@ def for_hydra(command: str, arguments: Sequence[str], sweep_name: str) -> list[s
     overrides = prepared(overrides, sweep, elsewhere)
     for key in map(key_of, overrides):
         if not key.startswith("hydra"):
-            JOBS[command].require_effective(command, key)
+            require_effective(command, key)
 
     own = [f"hydra.job.name={command}"]
     folders = [o.partition("=")[2] for o in overrides if key_of(o) == "run_dir"]
@@ -39,12 +40,12 @@ def for_hydra(command: str, arguments: Sequence[str], sweep_name: str) -> list[s
         own.append(
             f"+hydra.callbacks.ranking={{_target_:memfit.cli.sweep.Ranking,sweep:'{sweep_name}'}}"
         )
-    if sweep and folder and not JOBS[command].keys:
+    if sweep and folder and command not in TRAINED:
         if "','" in folder:
             raise UserError(
                 "run_dir cannot be swept. Give one folder, and each job gets its own in it."
             )
         own.append(f"hydra.sweep.dir={folder.replace('~', str(Path.home()), folder[1:2] == '~')}")
-    elif not sweep and (folder or command == "verify" or JOBS[command].keys):
+    elif not sweep and (folder or command == "verify" or command in TRAINED):
         own += ["hydra.run.dir=.", "hydra.output_subdir=null"]  # Else it leaves an unused folder.
     return [*own, *overrides, *flags]

@@ -7,18 +7,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from memfit.cli.keys import is_under, keys_in, keys_of, require_known, sections
-from memfit.cli.schema import STAGES, TASKS, Config, built
+from memfit.cli.keys import described, is_under, keys_in, require_known, sections, stage_names
+from memfit.cli.schema import built, of_stage
+from memfit.config.base import Config, known_tasks
+from memfit.config.keys import Settings, default_of, keys_of
 from memfit.errors import UserError, require, require_choice
 from memfit.models.settings import MODELS
 
-_WORDS = (
-    *("device", "checkpoint", "model.norm", "model.variant", "data.format", "data.crop"),
-    *("loss.name", "loss.class_weights", "optim.name", "optim.schedule", "train.precision"),
-    *("train.val_every", "validation.window", "memory.checkpointing", "eval.split", "predict.ids"),
-    *("pose.method", "pose.missing", "data.far_points"),
-    *("pages.resize", "pages.line_position", "predict.format"),
-)
 _SWITCHES = ("name", "schedule", "patience", "window", "method", "_target_", "fold")
 _LAPSING = ("train.steps", "optim.hold")
 """Our recipes set them, and a recipe that builds on ours may leave them without effect."""
@@ -28,7 +23,7 @@ def validated(composed: DictConfig | dict[str, Any], overridden: Collection[str]
     """`overridden` holds the keys that were set on the command line."""
     try:
         tree: Any = OmegaConf.to_container(OmegaConf.create(composed), resolve=True)
-        require_choice("task", tree.get("task"), TASKS)
+        require_choice("task", tree.get("task"), known_tasks())
         for key in keys_in(tree):
             require_known(key, task=tree["task"])
         for section in sections() & tree.keys():
@@ -39,7 +34,7 @@ def validated(composed: DictConfig | dict[str, Any], overridden: Collection[str]
         config = built(tree)
         _refuse_unused(config, overridden)
         for name in config.stages():
-            _refuse_unused(config.stage(name), list(keys_in(tree.get(name) or {})))
+            _refuse_unused(of_stage(config, name), list(keys_in(tree.get(name) or {})))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or 'conf'}: {str(error).splitlines()[0]}") from None
     return config
@@ -47,13 +42,16 @@ def validated(composed: DictConfig | dict[str, Any], overridden: Collection[str]
 
 def _normalise(tree: dict[str, Any]) -> None:
     """A word may be in any letter case, a number in quotes, and a stage's model a bare name."""
-    for key in _WORDS:
-        section, _, name = key.rpartition(".")
-        holder = tree.get(section) if section else tree
-        if isinstance(holder, dict) and isinstance(holder.get(name), str):
+    for key in described(tree["task"]):
+        section, _, name = key.name.rpartition(".")
+        holder, rule = tree.get(section) if section else tree, key.traits.rule
+        if rule and isinstance(holder, dict) and isinstance(holder.get(name), str):
             word = holder[name].strip().lower()
-            holder[name] = int(word) if word.isdecimal() else word
-    for own in (tree[stage] for stage in STAGES if isinstance(tree.get(stage), dict)):
+            if rule.words or (key.field.type is Any and not rule.holds(word)):
+                holder[name] = int(word) if word.isdecimal() else word
+    for own in (
+        tree[stage] for stage in stage_names(tree["task"]) if isinstance(tree.get(stage), dict)
+    ):
         if isinstance(own.get("model"), str):
             own["model"] = {"name": own["model"]}
 
@@ -64,7 +62,7 @@ def _require_models_own_keys(model: dict[str, Any], overridden: Collection[str])
     if "model.name" in overridden:
         raise UserError(f"model.name cannot be set on its own. Choose the model with model={name}.")
     for key in keys_in(model, "model."):
-        if not is_under(key, keys_of(MODELS[str(name)], "model.")):
+        if not is_under(key, (own.name for own in keys_of(MODELS[str(name)], "model."))):
             raise UserError(f"{key} has no effect with model={name}. Leave it out.")
 
 
@@ -77,7 +75,7 @@ def _lift_what_is_replaced(tree: dict[str, Any], overridden: Collection[str]) ->
         tree["memory"].update(dict.fromkeys({"micro_batch", "accumulation_steps"} - given))
     if "train.steps" in overridden and "train.epochs" not in overridden:
         tree["train"]["epochs"] = None
-    for stage in STAGES:
+    for stage in stage_names(tree["task"]):
         own = f"{stage}.train."
         if (
             f"{own}steps" in overridden
@@ -104,8 +102,8 @@ def _refuse_unused(config: Config, overridden: Collection[str]) -> None:
     for section in (item.name for item in fields(config)):
         settings = getattr(config, section)
         switched = any(f"{section}.{key}" in overridden for key in _SWITCHES)
-        for name in sorted(settings.unused() if hasattr(settings, "unused") else ()):
-            default = getattr(type(settings)(), name)
+        for name in sorted(settings.unused() if isinstance(settings, Settings) else ()):
+            default = default_of(settings.__dataclass_fields__[name])
             changed = getattr(settings, name) != default and f"{section}.{name}" not in _LAPSING
             if f"{section}.{name}" in overridden or (changed and not switched):
                 raise UserError(

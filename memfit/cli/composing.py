@@ -10,11 +10,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from memfit.cli.checking import validated
-from memfit.cli.jobs import JOBS
-from memfit.cli.keys import UnknownKeyError, require_known
+from memfit.cli.keys import UnknownKeyError, require_effective, require_known
 from memfit.cli.overrides import explained, key_of, prepared
 from memfit.cli.schema import register
 from memfit.cli.usage import conf_folder
+from memfit.config.keys import TRAINED
 from memfit.errors import UserError
 
 _MOST_TRIED = 6
@@ -52,8 +52,8 @@ def offering_what_works(command: str, arguments: Sequence[str]) -> Iterator[None
 def _accepts(command: str, arguments: Sequence[str], wrong: str, key: str) -> bool:
     typed = {key_of(each): each.partition("=")[2] for each in arguments if "=" in each}
     try:
-        JOBS[command].require_effective(command, key)
-        if JOBS[command].keys or wrong not in typed:  # The recipe is a run's, or is at fault.
+        require_effective(command, key)
+        if command in TRAINED or wrong not in typed:  # The recipe is a run's, or is at fault.
             return True
         deciding = [f"{k}={typed[k].split(',')[0]}" for k in _DECIDING if k in typed]
         if key in _DECIDING:

@@ -1,22 +1,16 @@
 """Which keys exist."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
 
-from memfit.cli.schema import STAGES, TASKS
+from memfit.config.base import known_tasks
+from memfit.config.keys import TRAINED, Key, Traits, keys_of
 from memfit.errors import UserError
 from memfit.models.settings import MODELS
 from memfit.training.reporting import flattened
 
-_PER_STAGE = (
-    *("reuse", "weights", "model", "optim", "train", "memory", "augment"),
-    *("data.crop", "data.scale", "data.workers", "pose.sigma", "pose.output_stride"),
-    "pose.peak_weight",
-    *("pose.hard_weight", "pose.hard_ratio", "pose.min_hard", "pose.max_hard"),
-)
 _OTHER_NAMES = {
     "learning_rate": "lr",
     "filters": "width",
@@ -36,25 +30,30 @@ def is_under(key: str, sections: Iterable[str]) -> bool:
 
 def without_stage(key: str) -> str:
     stage, _, rest = key.partition(".")
-    return rest if stage in STAGES and rest else key
+    return rest if stage in stage_names() and rest else key
 
 
 def keys_in(tree: dict[Any, Any], prefix: str = "") -> Iterator[str]:
     return (key for key, _ in flattened(tree, prefix))
 
 
-def keys_of(settings: Any, prefix: str = "") -> Iterator[str]:
-    for item in fields(settings):
-        yield prefix + item.name
-        if is_dataclass(item.type):
-            yield from keys_of(item.type, f"{prefix}{item.name}.")
-
-
 @cache
+def described(task: str | None = None) -> list[Key]:
+    """Return the keys of one task, or of all, with those of the models."""
+    own = (key for name, s in known_tasks().items() if task in (None, name) for key in keys_of(s))
+    return [*own, *(key for settings in MODELS.values() for key in keys_of(settings, "model."))]
+
+
+def keys_with(trait: Callable[[Traits], object], task: str | None = None) -> list[str]:
+    return list(dict.fromkeys(key.name for key in described(task) if trait(key.traits)))
+
+
 def all_keys(task: str | None = None) -> list[str]:
-    own = (key for name in ([task] if task else TASKS) for key in keys_of(TASKS[name]))
-    of_models = (key for settings in MODELS.values() for key in keys_of(settings, "model."))
-    return list(dict.fromkeys([*own, *of_models]))
+    return keys_with(bool, task)
+
+
+def stage_names(task: str | None = None) -> list[str]:
+    return keys_with(lambda traits: traits.is_stage, task)
 
 
 @cache
@@ -70,9 +69,10 @@ def _is_among(key: str, keys: list[str]) -> bool:
 def require_known(key: str, where: str = "", task: str | None = None) -> None:
     keys, inner = all_keys(task), without_stage(key)
     if inner != key and _is_among(key, keys):
+        owner = task or next(t for t in known_tasks() if key.partition(".")[0] in stage_names(t))
         if inner != "reuse":
-            require_known(inner, f"{where}{key}: ", "pose")
-        if not is_under(inner, _PER_STAGE):
+            require_known(inner, f"{where}{key}: ", owner)
+        if not is_under(inner, ["reuse", *keys_with(lambda traits: traits.per_stage, owner)]):
             raise UserError(f"{where}{key} cannot differ between stages. Set {inner} instead.")
     if _is_among(key, keys):
         return
@@ -80,6 +80,23 @@ def require_known(key: str, where: str = "", task: str | None = None) -> None:
         raise UserError(f"{where}{key} has no effect on the {task} task. Leave it out.")
 
     raise UnknownKeyError(key, where)
+
+
+def require_effective(command: str, name: str) -> None:
+    """Refuse a key that this command would ignore."""
+    keys = [key for key in described() if is_under(name, [key.name])]
+    if command in TRAINED and not any(key.is_taken_by(command) for key in keys):
+        taken = keys_with(lambda traits: command in traits.commands)
+        outermost = (key for key in taken if key.partition(".")[0] not in {*taken} - {key})
+        raise UserError(
+            f"{command} takes its recipe from run_dir, so {name} cannot be set. It accepts "
+            f"{', '.join(outermost)}."
+        )
+    if keys and not any(key.is_taken_by(command) for key in keys):
+        raise UserError(
+            f"{name} has no effect on {command}. It is for {' or '.join(keys[0].traits.commands)}. "
+            "The data is given as data.root, and the place for the results as run_dir."
+        )
 
 
 class UnknownKeyError(UserError):

@@ -19,11 +19,13 @@ from omegaconf.errors import OmegaConfBaseException
 from memfit.autoscale.errors import BudgetError
 from memfit.cli.arguments import for_hydra
 from memfit.cli.composing import offering_what_works
-from memfit.cli.jobs import JOBS, run_job
+from memfit.cli.jobs import run_job
 from memfit.cli.overrides import explained, key_of
-from memfit.cli.schema import PATHS, register
+from memfit.cli.schema import register
 from memfit.cli.sweep import Ranking, record_job
 from memfit.cli.usage import conf_folder
+from memfit.config.base import known_tasks
+from memfit.config.keys import TRAINED
 from memfit.errors import UserError
 from memfit.files import WriteError
 from memfit.training import stopping
@@ -44,7 +46,7 @@ def launch(command: str, arguments: Sequence[str]) -> int:
         overrides = [o for o in state.overrides.task if not key_of(o).startswith("hydra")]
         if state.job.chdir:
             _resolve_paths(composed, state.runtime.cwd)
-        if in_sweep and JOBS[command].keys:
+        if in_sweep and command in TRAINED:
             composed.output = composed.output or str(folder)
         elif in_sweep:
             composed.run_dir = str(folder)
@@ -76,7 +78,7 @@ def launch(command: str, arguments: Sequence[str]) -> int:
 
 def _resolve_paths(composed: DictConfig, start: str) -> None:
     """Hydra has left the folder from which the user gave them, and which has their modules."""
-    for key in (*PATHS, "run_dir", "input", "output"):
+    for key in {path for schema in known_tasks().values() for path in schema.paths()}:
         if given := OmegaConf.select(composed, key):
             OmegaConf.update(composed, key, os.path.join(start, os.path.expanduser(str(given))))
     if start not in sys.path:

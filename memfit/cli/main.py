@@ -4,8 +4,6 @@ import os
 import sys
 from collections.abc import Sequence
 
-from memfit.cli.usage import COMMANDS, usage, usage_of
-
 _HELP = {"-h", "--help"}
 
 
@@ -22,21 +20,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(command: str, *rest: str) -> int:
+    """Each branch loads only what it needs."""
+    if command == "run":
+        from memfit.run import launcher
+
+        return launcher.main(rest)
+
+    from memfit.cli.usage import COMMANDS, usage, usage_of
+
     if command in _HELP:
         print(usage())
         return 0
     if command not in COMMANDS:
         print(f"Error: {command!r} is not a command.\n\n{usage()}", file=sys.stderr)
         return 2
-    if command == "run":
-        from memfit.run import launcher
-
-        return launcher.main(rest)
     if _HELP & set(rest):
         print(usage_of(command))
         return 0
 
-    from memfit.cli.launch import launch  # It is slow to load, and the usage needs none of it.
+    from memfit.cli.launch import launch
 
     return launch(command, rest)
 

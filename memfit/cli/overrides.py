@@ -15,26 +15,14 @@ from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from memfit.cli.keys import keys_in, require_known, sections, without_stage
+from memfit.cli.keys import keys_in, keys_with, require_known, sections, without_stage
 from memfit.cli.usage import recipes
+from memfit.config.base import known_tasks
+from memfit.config.upgrade import upgrade_config
 from memfit.data import limits
 from memfit.data.text import read_json, read_yaml, too_deep, yaml_text
 from memfit.errors import UserError
-from memfit.pose.profiles import is_profile, recipe_of
 
-_LITERAL_KEYS = (
-    "run_dir",
-    "weights",
-    "input",
-    "output",
-    "reuse",
-    "model.spec",
-    "data.root",
-    "data.val_root",
-    "data.cache_dir",
-    "model.repo",
-    "data.group_by",
-)
 _GROUPS = ("conf", "model", "task")
 _YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -56,7 +44,7 @@ def prepared(
         sweep: Commas separate the values of several jobs.
         more_recipes: Hydra has been given folders in which other recipes may lie.
     """
-    result = []
+    result, literal = [], ["reuse", *keys_with(lambda traits: traits.path or traits.text)]
     for override in overrides:
         key, (head, equals, value) = key_of(override), override.partition("=")
         if not equals and not override.startswith("~"):
@@ -71,7 +59,7 @@ def prepared(
         elif not re.match(r"hydra[./]", key):
             require_known(key)
         if (
-            without_stage(key) in _LITERAL_KEYS
+            without_stage(key) in literal
             and value != "null"
             and not value.startswith(("'", '"', "${"))
         ):
@@ -123,12 +111,10 @@ def _recipe(value: str, more_recipes: bool) -> str:
     value = value.strip("'\"")
     if value.startswith("[") and value.endswith("]"):
         paths = [Path(part.strip(" '\"")).expanduser() for part in value[1:-1].split(",")]
-        return _register(recipe_of({path: _content(path) for path in paths}), paths[0])
+        return _register(_translated(paths), paths[0])
     if value.lower().endswith((*_YAML_SUFFIXES, ".json")):
         path = Path(value).expanduser()
-        content = _content(path)
-        is_theirs = is_profile(content) or path.suffix.lower() == ".json"
-        return _register(recipe_of({path: content}) if is_theirs else content, path)
+        return _register(_translated([path]), path)
     if value not in recipes() and not more_recipes:
         raise UserError(
             f"conf={value} is not a recipe. Choose one of {', '.join(recipes())}, or a .yaml file."
@@ -147,8 +133,18 @@ def recipe_tree(path: Path) -> dict[Any, Any]:
     return tree if isinstance(tree, dict) else {}
 
 
-def _content(path: Path) -> Any:
-    return read_json(path) if path.suffix.lower() == ".json" else recipe_tree(path)
+def _translated(paths: list[Path]) -> dict[Any, Any]:
+    """Return the recipe in a file of ours, or the one that other programs' files describe."""
+    files = {p: read_json(p) if p.suffix.lower() == ".json" else recipe_tree(p) for p in paths}
+    for schema in known_tasks().values():
+        if recipe := schema.translated(files):
+            return recipe
+    if len(paths) > 1 or paths[0].suffix.lower() == ".json":
+        raise UserError(
+            f"conf: {paths[0]} is no training profile that memfit knows. Give a recipe as YAML."
+        )
+    tree = files[paths[0]]
+    return upgrade_config(tree, paths[0]) if "format" in tree else tree
 
 
 def _register(tree: dict[Any, Any], path: Path) -> str:

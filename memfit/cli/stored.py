@@ -9,23 +9,17 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from memfit.cli.checking import validated
-from memfit.cli.keys import all_keys, is_under, without_stage
-from memfit.cli.schema import STAGES, Config
+from memfit.cli.keys import all_keys, is_under, keys_with, stage_names, without_stage
+from memfit.cli.schema import of_stage
+from memfit.config.base import Config, known_tasks
+from memfit.config.keys import default_of, keys_of
 from memfit.data.text import read_yaml
 from memfit.errors import UserError
-from memfit.task.interface import Model
+from memfit.models.settings import MODELS
+from memfit.task.base import Model, task_of
 from memfit.training.reporting import flattened, say
 from memfit.training.run_folder import RunFolder, read_checkpoint
 
-_PLAN_KEYS = (
-    "memory",
-    "device",
-    "data.workers",
-    "data.cache_dir",
-    "train.save_minutes",
-    "about",
-    "logger",
-)
 _ORIGINAL = "config.original.yaml"
 _LENGTHS = ("train.steps", "train.epochs")
 
@@ -44,28 +38,25 @@ def stage_record(path: Path, stage: str) -> dict[str, Any]:
     checkpoint = read_checkpoint(path if path.is_file() else checkpoint_of(path, "best"))
     record = checkpoint["companions"].get(stage, checkpoint)
     if record["data"].get("stage") != stage:
-        raise UserError(f"{stage}.reuse: {path} has no {stage} stage. Give a pose_topdown run.")
-    return {key: record[key] for key in ("config", "data", "model")}
+        raise UserError(f"{stage}.reuse: {path} has no {stage} stage. Give a run that has one.")
+    return {key: record[key] for key in ("config", "data", "model")} | {"companions": {}}
 
 
 def restored(
     record: dict[str, Any], device: torch.device, dtype: torch.dtype, config: Config | None = None
 ) -> Model:
     """From a checkpoint or a stage's record, under its own configuration unless one is given."""
-    facts = record["data"]
-    recipe = (config or validated(record["config"])).stage(facts.get("stage", "")).recipe()
-    workload = recipe.workload(facts)
-    workload.model.to(device, dtype)
-    workload.load_weights(record["model"])
-    others = record.get("companions", {})
-    return Model(
-        recipe, facts, workload, {n: restored(r, device, dtype) for n, r in others.items()}
-    )
+    task = task_of(of_stage(config or validated(record["config"]), record["data"].get("stage", "")))
+    model = task.build(task.metadata_class.of(record["data"]))
+    model.workload.model.to(device, dtype)
+    model.workload.load_weights(record["model"])
+    model.companions = {n: restored(r, device, dtype) for n, r in record["companions"].items()}
+    return model
 
 
 def stored_recipe(run_dir: Path) -> dict[str, Any] | None:
     """From a checkpoint, or for a run that was killed before its first, from `config.yaml`."""
-    folders = [RunFolder(run_dir), RunFolder(run_dir / STAGES[0])]
+    folders = [RunFolder(run_dir), *(RunFolder(run_dir / name) for name in stage_names())]
     for folder in folders:
         if path := folder.checkpoint():
             return dict(read_checkpoint(path)["config"])
@@ -107,37 +98,39 @@ def over_stored(
                 tree, key, OmegaConf.select(composed, key), merge=False, force_add=True
             )
     config = validated(tree, overridden)
-    if "data.scale" in overridden and config.task == "volumes" and not composed.resume:
-        raise UserError("data.scale cannot be set, as volumes are brought to the run's spacing.")
-    if "data.scale" in overridden and len(config.stages()) > 1 and not composed.resume:
-        raise UserError("data.scale cannot be set, as each stage has its own. Resize the input.")
+    if not composed.resume:
+        config.require_changeable(overridden)
     return config
 
 
-def drop_later_keys(
+def keep_the_runs_values(
     composed: DictConfig, stored: dict[str, Any], overridden: Collection[str]
 ) -> None:
-    """A recipe may have come to set a key that the run's memfit did not have."""
-    then = dict(flattened(stored))
-    for key, default in flattened(validated(stored).stored()):
-        is_later = key not in then and not is_under(key, [*overridden, *_PLAN_KEYS])
-        if is_later and OmegaConf.select(composed, key, default=default) != default:
-            say(f"The run began before there was {key}, and goes on with {key}={default}.")
-            OmegaConf.update(composed, key, default)
+    """A key that is left at its default keeps the run's value, as the default may have changed."""
+    if (composed.task, composed.model.name) != (stored["task"], stored["model"]["name"]):
+        return
+    schema, kept = known_tasks()[composed.task], dict(flattened(stored))
+    for key in (*keys_of(schema), *keys_of(MODELS[composed.model.name], "model.")):
+        value, default = kept.get(key.name), default_of(key.field)
+        is_set = is_under(key.name, overridden) or OmegaConf.select(composed, key.name) != default
+        if key.name in kept and value != default and not (is_set or key.traits.may_change):
+            say(f"The run goes on with its own {key.name}={value}.")
+            OmegaConf.update(composed, key.name, value, merge=False)
 
 
 def require_same_recipe(config: Config, stored: dict[str, Any], path: Path) -> None:
-    """A stored recipe lacks the keys that later versions add. It takes their defaults."""
+    free = keys_with(lambda traits: traits.may_change)
     then, now = (dict(flattened(each.stored())) for each in (validated(stored), config))
     changes = []
     for key in dict.fromkeys([*then, *now]):
         old, new = then.get(key), now.get(key)
         longer = without_stage(key) in _LENGTHS and old and new and new > old
-        if old != new and not longer and not is_under(without_stage(key), _PLAN_KEYS):
+        if old != new and not longer and not is_under(without_stage(key), free):
             changes.append(f"{key} was {old} and is now {new}")
     if changes:
         raise UserError(
             f"resume=true, but the recipe differs from that in {path}: {'; '.join(changes)}. Only "
             "a longer train.steps or train.epochs, memory.*, device and data.workers may change. "
-            "Set the old values, or start a new run from this one with weights=RUN_DIR."
+            "Leave out conf= and the changed keys, or start a new run from this one with "
+            "weights=RUN_DIR."
         )

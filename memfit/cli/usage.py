@@ -1,133 +1,105 @@
-"""What `--help` prints. It loads neither torch nor Hydra, and a test holds it to the schema."""
+"""What `--help` prints. It loads neither torch nor Hydra."""
 
+import json
 import textwrap
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from memfit.config.base import Config, known_tasks
+from memfit.config.keys import TRAINED, Key, default_of, keys_of
+from memfit.models.settings import MODELS
 
 COMMANDS = {
     "train": "Check the data, plan the step and train. With no conf=, a demo on generated scenes.",
     "check": "Read all the data, report every problem, and draw a contact sheet.",
-    "plan": "Predict memory and time for memory.budget and for common cards. Needs no GPU or data.",
+    "plan": "Predict memory and time for memory.budget and for common GPUs. Needs no GPU or data.",
     "verify": "Show, in float64, that the planned step equals the plain one.",
     "eval": "Score a trained run on its validation set, or on another labelled one.",
     "predict": "Write a trained run's masks, poses or layouts for a file or a folder.",
     "export": "Write a trained run as ONNX and as safetensors.",
     "run": "Run somebody else's training command, unedited, inside a budget.",
 }
-KEYS = {
-    "of every task": {
-        "": "task run_dir resume weights seed device logger about format",
-        "memory": "budget micro_batch accumulation_steps bands checkpointing offload exact",
-        "train": "batch_size steps epochs min_epoch_steps val_every precision patience min_delta "
-        "min_steps max_non_finite save_minutes",
-        "optim": "name lr weight_decay momentum nesterov betas eps amsgrad clip_norm schedule "
-        "warmup_steps hold min_lr power milestones factor patience cooldown groups "
-        "decay_norms_and_biases layer_decay frozen ema_decay _target_ args",
-        "data": "root val_share split_seed fold folds scale workers",
-        "augment": "scale_range steps",
-        "plan": "explain seconds",
-    },
-    "of the models, which model= chooses among": {
-        "model": "name width depth norm xavier variant rate max_stride spec arch encoder "
-        "pretrained args repo residual _target_ stride",
-    },
-    "of segmentation": {
-        "data": "format generated _target_ args skip_unlabelled num_classes class_names "
-        "class_values colours ignore_index binary_threshold group_by crop channels window mean std "
-        "bgr short_side",
-        "augment": "antialias horizontal_flip vertical_flip rare_class_share max_class_share",
-        "loss": "name class_weights gamma top_k threshold dice_weight ohem_threshold "
-        "ohem_min_kept aux_weights _target_ args",
-        "validation": "window overlap flip scales",
-    },
-    "of volumes, beside loss.* and the keys for classes": {
-        "data": "crop spacing normalisation window group_by cache_dir",
-        "augment": "foreground_share rotation flip intensity",
-        "validation": "overlap flip",
-    },
-    "of pose": {
-        "pose": "method output_stride sigma missing anchor paf_stride paf_sigma edges symmetries "
-        "paf_weight peak_weight hard_weight hard_ratio min_hard max_hard",
-        "data": "val_root far_points colour num_nodes crop",
-        "augment": "rotation shift horizontal_flip vertical_flip",
-        "validation": "threshold max_instances oks_sigma",
-        "": "centroid instance",
-    },
-    "of pages": {
-        "pages": "line_types region_types merge_lines merge_regions line_width line_position "
-        "padding resize dice_weight",
-        "data": "val_root height",
-        "augment": "rotation",
-        "validation": "threshold",
-    },
-}
-_RUNNING = """\
-  device=auto             auto, cpu, cuda, cuda:N, mps, xpu or any other of torch's
-  memory.budget=4GB       the memory to stay in; by default the run's
-  validation.window=512   sliding windows; also validation.overlap, .flip and .scales
-  train.precision=bf16    by default the run's
-  weights=FILE            a model of kraken's, in place of run_dir
-  data.scale=0.5          by default the run's"""
-_KEYS_FOR_A_RUN = {
-    "eval": f"""\
-  input=FOLDER            another labelled set (data.root=FOLDER for the run's own, moved)
-  eval.split=test         train, val or test
-  output=FILE.json        by default eval.json in run_dir
-{_RUNNING}""",
-    "predict": f"""\
-  input=FILE_OR_FOLDER    the images, or for pose also videos
-  output=FOLDER           by default in run_dir; for pose a .slp or .csv file
-  predict.overlays=true   also draw the masks over the images
-  predict.probabilities=true
-                          also write each class's probabilities
-  predict.ids=cityscapes  write labelIds, as the benchmark's server wants them
-  predict.frames=100-199  for pose; of a .slp file also labelled or suggested
-  predict.tracking=true   for pose: keep identities
-  predict.format=alto     for pages, in place of PAGE XML; also predict.right_to_left
-{_RUNNING}""",
-    "export": "  output=FILE             .onnx, .safetensors, or for pages .mlmodel",
-}
 
 
 def usage() -> str:
     commands = "".join(f"  {name:<9}{summary}\n" for name, summary in COMMANDS.items())
     return (
-        f"Usage: memfit COMMAND [conf=RECIPE] key=value ...\n"
+        "Usage: memfit COMMAND [conf=RECIPE] key=value ...\n"
         f"       memfit run [--budget 6GB] -- COMMAND ...\n\n{commands}\n"
-        "memfit COMMAND --help lists the keys."
+        "memfit COMMAND --help explains the keys."
     )
 
 
 def usage_of(command: str) -> str:
-    if command in _KEYS_FOR_A_RUN:
-        return (
-            f"Usage: memfit {command} run_dir=FOLDER key=value ...\n\n{COMMANDS[command]}\n\n"
-            "  run_dir=FOLDER          the folder that train wrote, with the recipe and weights\n"
-            f"  checkpoint=best         best or last\n{_KEYS_FOR_A_RUN[command]}"
-        )
-    lists = {"Recipes": ", ".join(recipes())}
-    for title, sections in KEYS.items():
-        keys = (f"{s}.{k}".lstrip(".") for s, names in sections.items() for k in names.split())
-        lists[f"Keys {title}"] = " ".join(keys)
-    blocks = (
-        f"{title}:\n{textwrap.indent(textwrap.fill(text, 98), '  ')}"
-        for title, text in lists.items()
+    reads_a_run = command in TRAINED
+    start = "run_dir=FOLDER" if reads_a_run else "[conf=RECIPE | conf=FILE.yaml]"
+    blocks = [f"Usage: memfit {command} {start} key=value ...", COMMANDS[command]]
+    groups = {f"Keys of {name or 'every task'}": keys for name, keys in keys_by_task()}
+    if not reads_a_run:
+        blocks.append(_listed("Recipes, for conf=", choices("conf").items()))
+        blocks.append(_listed("Models, for model=", models().items()))
+        groups |= {f"Keys of model={name}": model_keys(name) for name in MODELS}
+    for title, keys in groups.items():
+        rows = [(f"{k.name}={default(k)}", meaning(k)) for k in keys if k.is_taken_by(command)]
+        blocks += [_listed(title, rows)] if rows else []
+    blocks.append("--cfg job shows a recipe's values. -m runs a sweep (-m optim.lr=0.01,0.02).")
+    return "\n\n".join(blocks) + "\n--hydra-help lists Hydra's other flags."
+
+
+def _listed(title: str, rows: Iterable[tuple[str, str]]) -> str:
+    lines = (
+        textwrap.fill(f"  {name:<31} {text.replace('`', '')}", 100, subsequent_indent=" " * 34)
+        for name, text in rows
     )
-    return "\n\n".join(
-        [
-            f"Usage: memfit {command} [conf=RECIPE | conf=FILE.yaml] key=value ...",
-            COMMANDS[command],
-            *blocks,
-            "--cfg job shows a recipe's values. -m runs a sweep (-m optim.lr=0.01,0.02).\n"
-            "--hydra-help lists Hydra's other flags.",
-        ]
-    )
+    return "\n".join([f"{title}:", *lines])
+
+
+def keys_by_task() -> Iterator[tuple[str, list[Key]]]:
+    """Yield the keys of all tasks under no name, and then those in which each task differs."""
+    shared = [key for key in keys_of(Config) if key.help]
+    yield "", shared
+    described = {(key.name, default(key), key.help) for key in shared}
+    for name, schema in known_tasks().items():
+        own = (key for key in keys_of(schema) if key.help)
+        yield name, [key for key in own if (key.name, default(key), key.help) not in described]
+
+
+def model_keys(name: str) -> list[Key]:
+    return [key for key in keys_of(MODELS[name], "model.") if key.name != "model.name"]
+
+
+def default(key: Key) -> str:
+    """Return it as it would be typed, or nothing for a key that is unset."""
+    value = default_of(key.field)
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return "" if text in ("null", "[]", "{}") else text
+
+
+def meaning(key: Key) -> str:
+    rule = key.traits.rule
+    return f"{key.help} It must be {rule.text}." if rule else key.help
+
+
+def models() -> dict[str, str]:
+    return {name: kind.__doc__ or "" for name, kind in MODELS.items()} | choices("model")
+
+
+def choices(group: str) -> dict[str, str]:
+    """Return the files of one of Hydra's groups, each with the comment that describes it."""
+    described = {}
+    for path in sorted((conf_folder() / group).glob("*.yaml")):
+        head = path.read_text(encoding="utf-8").partition("defaults:")[0].splitlines()
+        described[path.stem] = " ".join(line[2:] for line in head if "@package" not in line)
+    return described
 
 
 def conf_folder() -> Path:
-    """Inside the package when installed from a wheel, beside it in a checkout."""
+    """It is inside the package when installed from a wheel, and beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
 def recipes() -> list[str]:
-    return sorted(path.stem for path in (conf_folder() / "conf").glob("*.yaml"))
+    return list(choices("conf"))

@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import os
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # Else the import goes o
 import albumentations as A
 
 
-@dataclass
-class AugmentSettings:
-    scale_range: list[float] = field(default_factory=lambda: [1.0, 1.0])
-    antialias: bool = False
-    horizontal_flip: float = 0.5
-    vertical_flip: float = 0.0
-    rare_class_share: float = 0.0
-    max_class_share: float = 1.0
-    steps: list[Any] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        require_scale_range(self.scale_range)
-        for key in ("horizontal_flip", "vertical_flip", "rare_class_share", "max_class_share"):
-            value = getattr(self, key)
-            require(0 <= value <= 1, f"augment.{key}", value, "a probability from 0 to 1")
-        require_valid_steps(self.steps)
-
-
-def require_scale_range(bounds: list[float]) -> None:
-    ordered = len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < float("inf")
-    require(ordered, "augment.scale_range", bounds, "[low,high], both above 0")
-
-
-def require_valid_steps(steps: list[Any], moving: bool = True) -> None:
+def require_valid_steps(steps: list[Any], moving: bool) -> None:
     """Without `moving`, steps may change only the pixels' values."""
     for step in steps:
         _transform(step, ignore=0)
@@ -52,12 +28,10 @@ def require_valid_steps(steps: list[Any], moving: bool = True) -> None:
 class Augmentation:
     """The flips and the user's steps, on a crop."""
 
-    def __init__(self, settings: AugmentSettings, ignore: int) -> None:
-        self._listed = settings.steps
-        self._ignore = ignore
-        flips = A.HorizontalFlip(settings.horizontal_flip), A.VerticalFlip(settings.vertical_flip)
-        steps = [_transform(step, ignore) for step in settings.steps]
-        self._steps = A.Compose([*flips, *steps], strict=True)
+    def __init__(self, steps: list[Any], flips: tuple[float, float], ignore: int) -> None:
+        self._listed, self._ignore = steps, ignore
+        mirrors = A.HorizontalFlip(flips[0]), A.VerticalFlip(flips[1])
+        self._steps = A.Compose([*mirrors, *(_transform(s, ignore) for s in steps)], strict=True)
 
     def __call__(
         self, image: np.ndarray, mask: np.ndarray, rng: np.random.Generator

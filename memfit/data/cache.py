@@ -1,19 +1,17 @@
 """Remembers what was found in files, for as long as they stay as they are."""
 
+import json
 import os
 import sqlite3
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import diskcache
-
-_FAULTS = (OSError, RuntimeError, ValueError, sqlite3.Error, zlib.error, diskcache.Timeout)
+_FAULTS = (OSError, RuntimeError, ValueError, sqlite3.Error)
 
 
 def stamp_of(*paths: Path) -> str | None:
-    """It changes whenever one of the files does."""
+    """Return a text that changes whenever one of the files does."""
     try:
         states = [(str(path), path.stat()) for path in paths]
     except OSError:
@@ -26,28 +24,28 @@ def cache_folder() -> Path:
 
 
 class Cache:
-    """It only saves time, so one that cannot be read or written is passed over."""
+    """Keeps JSON in one table. It only saves time, so one that fails is passed over."""
 
     def __init__(self, name: str, version: int) -> None:
-        self._store: diskcache.Cache | None = None
+        self._database: sqlite3.Connection | None = None
         with suppress(*_FAULTS):
-            self._store = diskcache.Cache(
-                cache_folder() / f"{name}-format-{version}",
-                timeout=1,
-                disk=diskcache.JSONDisk,
-                sqlite_journal_mode="truncate",  # The default does not work on network drives.
-                sqlite_synchronous=0,
-            )
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            file = cache_folder() / f"{name}-format-{version}.sqlite"
+            self._database = sqlite3.connect(file, timeout=1, isolation_level=None)
+        self._execute("PRAGMA synchronous = OFF")
+        self._execute("CREATE TABLE IF NOT EXISTS cache (key TEXT PRIMARY KEY, content TEXT)")
 
     def get(self, key: str) -> Any:
-        with suppress(*_FAULTS):
-            return None if self._store is None else self._store.get(key)
+        with suppress(*_FAULTS, TypeError):
+            return json.loads(self._execute("SELECT content FROM cache WHERE key = ?", key)[0])
 
     def put(self, key: str, content: Any) -> None:
-        if self._store is not None:
-            with suppress(*_FAULTS):
-                self._store.set(key, content)
+        self._execute("REPLACE INTO cache VALUES (?, ?)", key, json.dumps(content))
 
     def close(self) -> None:
-        if self._store is not None:
-            self._store.close()
+        if self._database:
+            self._database.close()
+
+    def _execute(self, statement: str, *values: str) -> Any:
+        with suppress(*_FAULTS):
+            return self._database and self._database.execute(statement, values).fetchone()

@@ -2,22 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
 
-from memfit.errors import require
-
 Size = tuple[int, int]
 """Height, width."""
-
-
-def parse_size(key: str, value: Any, otherwise: str = "") -> Size:
-    sides = value if isinstance(value, list) else [value] * 2
-    whole = len(sides) == 2 and all(type(side) is int and side > 0 for side in sides)
-    require(whole, key, value, f"a side in pixels{otherwise} or [height,width]")
-    return sides[0], sides[1]
 
 
 def shown(size: Sequence[int]) -> str:

@@ -9,24 +9,25 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from memfit.config.data import DataSettings
 from memfit.errors import UserError
 
 SPLITS = ("train", "val", "test")
 
 
 def held_out(
-    names: Sequence[str], keys: Sequence[str], digests: Sequence[str], share: float, seed: int
+    names: Sequence[str], keys: Sequence[str], digests: Sequence[str], data: DataSettings
 ) -> set[str]:
     """The names to validate on. Empty if the samples cannot be parted.
 
     Samples with the same key stay on one side, and so do those with the same digest. The choice
     depends on the keys and the seed alone, whatever the machine or the files' order.
     """
-    if not names:
-        return set()
-    groups = _shuffled_groups(names, keys, digests, seed)
+    if data.fold is not None:
+        return folds_of(names, keys, digests, data.folds, data.split_seed)[data.fold]
+    groups = _shuffled_groups(names, keys, digests, data.split_seed) if names else []
     chosen: set[str] = set()
-    wanted = share * len(names)
+    wanted = data.val_share * len(names)
     for group in groups:
         if len(chosen) + len(group) / 2 <= wanted and len(chosen) + len(group) < len(names):
             chosen.update(group)

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from memfit.bars import bar
 from memfit.data.cache import Cache
+from memfit.progress_bars import progress_bar
 
 S = TypeVar("S")
 Found = dict[str, Any]
@@ -43,7 +43,7 @@ class Survey:
         results = self._results(
             samples, stamp, inspect, min(8, os.cpu_count() or 1) if parallel else 1
         )
-        yield from bar(results, "Checking the data", len(samples))
+        yield from progress_bar(results, "Checking the data", len(samples))
 
     def _results(
         self,

@@ -1,21 +1,17 @@
 """Reads text files as editors and spreadsheets save them, and within the limits."""
 
-import codecs
 import json
 import re
 import unicodedata
 from pathlib import Path
 from typing import Any
 
+import ftfy
 import yaml
-from bs4 import UnicodeDammit
 from lxml import etree
 
 from memfit.data import limits
 from memfit.errors import UserError
-
-_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-"""UnicodeDammit takes an empty result for a failure."""
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
@@ -29,12 +25,12 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 def read_text(path: Path, most_bytes: int = limits.TABLE_BYTES) -> str:
     """In UTF-8, UTF-16 or Windows' Western encoding, with any line ends made newlines."""
-    raw = read_bytes(path, most_bytes)
-    if raw in _EMPTY:
-        return ""
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
-    text = decoded.unicode_markup or ""
-    if decoded.contains_replacement_characters or "\0" in text:
+    try:
+        text = ftfy.guess_bytes(read_bytes(path, most_bytes))[0]
+        is_text = "\0" not in text
+    except UnicodeDecodeError:
+        is_text = False
+    if not is_text:
         raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")

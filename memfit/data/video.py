@@ -2,13 +2,13 @@
 
 import os
 import shlex
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from memfit.data.cache import Cache, stamp_of
@@ -34,16 +34,67 @@ def opened(key: Hashable, open_it: Callable[[], Any]) -> Any:
     return readers[key]
 
 
-def _capture(path: Path) -> cv2.VideoCapture:
-    capture = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
-    if not capture.isOpened():
-        raise UserError(f"{path} cannot be opened as a video. Restore it from a copy.")
-    return capture
+class _Video:
+    """Decodes a file's first video stream, and passes over the packets that are damaged."""
+
+    def __init__(self, path: Path) -> None:
+        import av  # It is slow to load, and labelled images do not need it.
+
+        self._errors, self.is_damaged, self.hidden = av.FFmpegError, False, 0
+        try:
+            self._file = av.open(str(path), metadata_errors="ignore")
+            self.stream: Any = self._file.streams.video[0]
+        except (av.FFmpegError, IndexError):
+            raise UserError(f"{path} cannot be opened as a video. Restore it from a copy.") from None
+        self.stream.thread_count = 1
+        self.rate = float(self.stream.guessed_rate or self.stream.average_rate or 1)
+        self.ticks = 1 / (self.rate * float(self.stream.time_base or 1))
+        """A frame lasts so many of the stream's units of time."""
+        seconds = (self._file.duration or 0) / av.time_base
+        self.count: int = self.stream.frames or round(seconds * self.rate)
+        """This is what the header says, which may be a little off."""
+
+    def packets(self) -> Iterator[Any]:
+        try:
+            yield from self._file.demux(self.stream)
+        except self._errors:
+            self.is_damaged = True
+
+    def frames(self, start: int | None = None) -> Iterator[Any]:
+        """Yield them from the beginning, or from the last key frame up to that time."""
+        with suppress(self._errors):
+            if start is not None:
+                self._file.seek(start, stream=self.stream)
+        for packet in self.packets():
+            self.hidden += packet.is_discard
+            try:
+                frames = packet.decode()
+            except self._errors:
+                frames, self.is_damaged = [], True
+            self.is_damaged |= packet.is_corrupt or any(frame.is_corrupt for frame in frames)
+            yield from frames
+
+    def is_evenly_spaced(self) -> bool:
+        """Say whether it has the header's frames, and each one's time gives its number."""
+        stamps = [(packet.pts, packet.dts) for packet in self.packets() if packet.size]
+        shown, decoded = np.array(stamps, float).reshape(-1, 2).T
+        times = np.sort(shown if np.isfinite(shown).all() else decoded)
+        offsets = (times - times[:1]) / self.ticks - np.arange(len(times))
+        return len(times) == self.count and bool((np.abs(offsets) < 0.5).all())
+
+
+def _pixels(frame: Any) -> np.ndarray:
+    """Return them in RGB, and upright."""
+    pixels = frame.to_ndarray(format="rgb24", interpolation="BICUBIC")
+    return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
 def frame_count(path: Path) -> int:
-    """As the header gives it, which may be a little off."""
-    return max(0, int(_capture(path).get(cv2.CAP_PROP_FRAME_COUNT)))
+    return _Video(path).count
+
+
+def frames_of(path: Path) -> Iterator[np.ndarray]:
+    return map(_pixels, _Video(path).frames())
 
 
 def encoding_advice(path: Path) -> str:
@@ -53,14 +104,17 @@ def encoding_advice(path: Path) -> str:
 
 
 def shortfall(path: Path, decoded: int) -> str | None:
-    """Refuses a video that has lost frames. Returns a warning for one that may be whole."""
-    stated = frame_count(path)
-    if decoded >= stated:
-        return None
-    from memfit.data.containers import has_lost_frames  # PyAV is slow to load.
+    """Refuse a video that has lost frames, and return a warning for one that may be whole.
 
+    Some containers state only a duration, and a clip that was cut without encoding keeps frames
+    that are never shown.
+    """
+    if decoded >= (stated := frame_count(path)):
+        return None
+    with _complaints() as complaints:
+        deque((video := _Video(path)).frames(), 0)
     counts = f"{path} should have {stated:,} frames, and {decoded:,} could be read"
-    if has_lost_frames(path, decoded):
+    if complaints or video.is_damaged or decoded < video.stream.frames - video.hidden:
         raise UserError(
             f"{counts}. It is cut off or damaged, so their numbers cannot be trusted. Restore it "
             f"from a copy, or keep what is left with: {encoding_advice(path)}"
@@ -68,66 +122,75 @@ def shortfall(path: Path, decoded: int) -> str | None:
     return f"{counts}. No damage was found, so the header's count is taken to be an estimate."
 
 
-def seeks_exactly(path: Path) -> bool:
-    """Whether seeking gives the frames that `frames_of` does. Refuses a damaged video."""
-    stamp = stamp_of(path) or ""
-    with closing(Cache("videos", version=1)) as cache:
-        if (exact := cache.get(stamp)) is None:
-            from memfit.data.containers import is_evenly_spaced
+@contextmanager
+def _complaints() -> Iterator[list[Any]]:
+    """Gather FFmpeg's errors, some of which it only logs."""
+    from av import logging
 
-            rate = _capture(path).get(cv2.CAP_PROP_FPS)
-            exact = is_evenly_spaced(path, rate, frame_count(path)) and _probe(path)
+    level = logging.get_level()
+    logging.set_level(logging.ERROR)
+    logging.set_skip_repeated(False)
+    try:
+        with logging.Capture(local=False) as messages:
+            yield messages
+    finally:
+        logging.set_level(level)
+
+
+def seeks_exactly(path: Path) -> bool:
+    """Say whether seeking gives the frames that `frames_of` does. It refuses a damaged video."""
+    stamp = stamp_of(path) or ""
+    with closing(Cache("videos", version=2)) as cache:
+        if (exact := cache.get(stamp)) is None:
+            exact = _Video(path).is_evenly_spaced() and _probe(path)
             if not exact:
-                shortfall(path, sum(iter(_capture(path).grab, False)))
+                shortfall(path, sum(1 for _ in _Video(path).frames()))
             cache.put(stamp, exact)
     return bool(exact)
 
 
 def _probe(path: Path) -> bool:
     """Some formats start a few frames off wherever one seeks, which shows near the start."""
-    firsts = zip(range(_PROBED_FRAMES), frames_of(path), strict=False)
-    digests = {index: pixel_digest(frame) for index, frame in firsts if index % _PROBE_STEP == 0}
-    capture = _capture(path)
-    for index in reversed(digests):
-        capture.set(cv2.CAP_PROP_POS_FRAMES, index)
-        if not capture.grab() or pixel_digest(_retrieved(capture)) != digests[index]:
-            return False
-    return True
+    firsts = enumerate(islice(_Video(path).frames(), _PROBED_FRAMES))
+    digests = {n: pixel_digest(_pixels(frame)) for n, frame in firsts if n % _PROBE_STEP == 0}
+    reader = _Reader(path, seeks=True)
+    sought = ((reader.sought(index), digests[index]) for index in reversed(digests))
+    return all(frame and pixel_digest(_pixels(frame)) == digest for frame, digest in sought)
 
 
 class _Reader:
     def __init__(self, path: Path, seeks: bool) -> None:
-        self._path, self._seeks = path, seeks
-        self._capture, self._next = _capture(path), 0
+        self._path, self._seeks, self._video = path, seeks, _Video(path)
+        self._frames, self._next = self._video.frames(), 0
+        self._start = getattr(next(_Video(path).frames(), None), "pts", None) or 0
+
+    def sought(self, index: int) -> Any:
+        """Return the frame whose time gives it this number, or None if seeking misses it."""
+        ticks = self._video.ticks
+        self._frames = self._video.frames(self._start + int((index + 0.49) * ticks))
+        for frame in self._frames:
+            if frame.pts is None or (number := round((frame.pts - self._start) / ticks)) > index:
+                break
+            if number == index:
+                return frame
+        return None
 
     def read(self, index: int) -> np.ndarray:
-        if self._seeks and not 0 <= index - self._next <= _LONGEST_SKIP:
-            self._capture.set(cv2.CAP_PROP_POS_FRAMES, index)
-            self._next = int(self._capture.get(cv2.CAP_PROP_POS_FRAMES))
-        if index < self._next:
-            self._capture, self._next = _capture(self._path), 0
-        found = all(self._capture.grab() for _ in range(self._next, index + 1))
-        self._next = index + 1
-        if not found:
-            self._capture, self._next = _capture(self._path), 0
+        frame, skipped = None, index - self._next
+        if self._seeks and not 0 <= skipped <= _LONGEST_SKIP:
+            frame, skipped = self.sought(index), -1
+        if not frame and skipped < 0:
+            self._frames, skipped = _Video(self._path).frames(), index
+        frame, self._next = frame or next(islice(self._frames, skipped, None), None), index + 1
+        if not frame:
             raise UserError(
                 f"{self._path} has no frame {index}. Restore the video that was labelled."
             )
-        return _retrieved(self._capture)
+        return _pixels(frame)
 
 
 def read_frame(path: Path, index: int, seeks: bool) -> np.ndarray:
-    """In RGB. `seeks` is what `seeks_exactly` gave."""
+    """`seeks` is what `seeks_exactly` gave."""
     key = path, seeks, path.stat().st_mtime_ns if path.exists() else 0
     reader: _Reader = opened(key, lambda: _Reader(path, seeks))
     return reader.read(index)
-
-
-def frames_of(path: Path) -> Iterator[np.ndarray]:
-    capture = _capture(path)
-    while capture.grab():
-        yield _retrieved(capture)
-
-
-def _retrieved(capture: cv2.VideoCapture) -> np.ndarray:
-    return cv2.cvtColor(capture.retrieve()[1], cv2.COLOR_BGR2RGB)

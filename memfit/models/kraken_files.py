@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from memfit.errors import UserError
+from memfit.files import OUTPUT_FORMAT
 from memfit.importing import import_extra
 from memfit.models.transfer import Pretrained, Tensors
 from memfit.models.vgsl import Spec, VGSLNetwork
@@ -40,9 +41,9 @@ def _described(file: Path, text: str, meta: dict[str, Any]) -> tuple[Spec, Pretr
     padding = (meta.get("hyper_params") or {}).get("padding") or (0, 0)
     padding = [padding] * 2 if isinstance(padding, int) else [padding[0], padding[-1]]
     position = _POSITIONS[meta.get("topline", False)]
-    facts = {"spec": text, "line_position": position, "padding": padding}
+    metadata = {"spec": text, "line_position": position, "padding": padding}
     return Spec.parse(text), Pretrained(
-        str(file), {}, [names[i] for i in sorted(names)], False, facts
+        str(file), {}, [names[i] for i in sorted(names)], False, metadata
     )
 
 
@@ -134,9 +135,9 @@ def _add_layers(layers: Any, spec: Spec, state: dict[str, Tensor]) -> None:
     add_convolution(spec.output_name, state[f"{len(spec.blocks)}.weight"])
 
 
-def coreml_bytes(spec: Spec, state: dict[str, Tensor], facts: dict[str, Any]) -> bytes:
+def coreml_bytes(spec: Spec, state: dict[str, Tensor], metadata: dict[str, Any]) -> bytes:
     """It holds what kraken reads, and is not a network that CoreML itself could run."""
-    model, names = _empty_model(), facts["class_names"]
+    model, names = _empty_model(), metadata["class_names"]
     model.specificationVersion = 2
     layers = model.neuralNetwork.layers
     _add_layers(layers, spec, state)
@@ -149,18 +150,20 @@ def coreml_bytes(spec: Spec, state: dict[str, Tensor], facts: dict[str, Any]) ->
         group: {n.partition(":")[2]: i for i, n in enumerate(names) if n.startswith(f"{prefix}:")}
         for group, prefix in _GROUPS.items()
     }
-    meta = {
+    meta: dict[str, Any] = {
         "model_type": "segmentation",
         "class_mapping": mapping,
-        "topline": next(key for key, word in _POSITIONS.items() if word == facts["line_position"]),
-        "hyper_params": {"padding": facts["padding"]},
+        "topline": next(
+            key for key, word in _POSITIONS.items() if word == metadata["line_position"]
+        ),
+        "hyper_params": {"padding": metadata["padding"]},
         "one_channel_mode": None,
         "seg_type": None,
         "accuracy": [],
         "metrics": [],
-        "memfit_format": facts["format"],
+        "memfit_format": OUTPUT_FORMAT,
     }
-    notes = {"vgsl": spec.text(facts["height"], len(names)), "kraken_meta": json.dumps(meta)}
+    notes = {"vgsl": spec.text(metadata["height"], len(names)), "kraken_meta": json.dumps(meta)}
     model.description.metadata.userDefined.update(notes)
     content: bytes = model.SerializeToString()
     return content

@@ -1,51 +1,57 @@
-"""The `model.*` keys of each choice of the `model` group."""
+"""The `model.*` keys of each choice of the `model` group. A class's docstring is its help."""
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
+from memfit import models
+from memfit.config.keys import Rule, Settings, at_least, between, key, one_of
 from memfit.data.geometry import Size, rounded_up
 from memfit.errors import UserError, require, require_choice
 from memfit.importing import call_target, import_extra, import_target
-from memfit.models import hub
-from memfit.models.hardnet import FCHarDNet70
-from memfit.models.hardnet_unet import VARIANTS, HarDNetUNet
-from memfit.models.sleap_unet import SleapUNet
-from memfit.models.unet import NORMS, UNet
-from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from memfit.models.vgsl import Spec
+
+_STRIDE = Rule("a power of two from 2 to 256", lambda side: side in [2**n for n in range(1, 9)])
 
 
-class ModelSettings(ABC):
+@dataclass
+class ModelSettings(Settings, ABC):
+    section = "model"
+    name: str = ""
+    """It records what `model=` has chosen."""
+
     @abstractmethod
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
         """`download` allows pretrained weights to be fetched."""
 
-    @abstractmethod
     def input_stride(self) -> int:
-        """The stride of the network's coarsest level."""
+        """Return the stride of the network's coarsest level."""
+        return getattr(self, "stride", 32)
 
     def padded_size(self, size: Size) -> Size:
-        """What an input of this size is padded to."""
+        """Return what an input of this size is padded to."""
         return rounded_up(size, self.input_stride())
 
 
 @dataclass
 class UNetSettings(ModelSettings):
+    """A plain UNet."""
+
     name: str = "unet"
-    width: int = 32
-    depth: int = 4
-    norm: str = "batch"
+    width: int = key(32, at_least(1))
+    """The channels of the first level."""
+    depth: int = key(4, between(1, 8))
+    """How often it halves the size."""
+    norm: str = key("batch", one_of("batch", "group", "instance", "none"))
+    """The normalisation."""
 
-    def __post_init__(self) -> None:
-        require(self.width >= 1, "model.width", self.width, "at least 1")
-        require(1 <= self.depth <= 8, "model.depth", self.depth, "from 1 to 8")
-        require_choice("model.norm", self.norm, NORMS)
-
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
-        return UNet(num_classes, in_channels, self.width, self.depth, self.norm)
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        return models.UNet(num_classes, in_channels, self.width, self.depth, self.norm)
 
     def input_stride(self) -> int:
         return 1 << self.depth
@@ -53,52 +59,53 @@ class UNetSettings(ModelSettings):
 
 @dataclass
 class HarDNetSettings(ModelSettings):
+    """FC-HarDNet-70, whose stride is 64."""
+
     name: str = "hardnet"
     xavier: bool = False
+    """Draw its first weights as its authors do."""
 
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
-        return FCHarDNet70(num_classes, in_channels, self.xavier)
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        return models.FCHarDNet70(num_classes, in_channels, self.xavier)
 
     def input_stride(self) -> int:
-        return FCHarDNet70.stride
+        return models.FCHarDNet70.stride
 
     def padded_size(self, size: Size) -> Size:
-        """As little as it can: its resizing aligns corners, and so feels where the image ends."""
-        return size if min(size) >= 2 * FCHarDNet70.stride else super().padded_size(size)
+        """It pads as little as it can, as its resizing aligns corners and so feels the border."""
+        return size if min(size) >= 2 * self.input_stride() else super().padded_size(size)
 
 
 @dataclass
 class HarDNetUNetSettings(ModelSettings):
+    """A UNet on a HarDNet encoder, whose stride is 32."""
+
     name: str = "hardnet_unet"
-    variant: str = "68"
+    variant: str = key("68", one_of("39ds", "68", "85"))
+    """The encoder."""
 
-    def __post_init__(self) -> None:
-        require_choice("model.variant", self.variant, VARIANTS)
-
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
-        return HarDNetUNet(num_classes, in_channels, self.variant)
-
-    def input_stride(self) -> int:
-        return HarDNetUNet.stride
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        return models.HarDNetUNet(num_classes, in_channels, self.variant)
 
 
 @dataclass
 class SleapUNetSettings(ModelSettings):
+    """SLEAP's UNet."""
+
     name: str = "sleap_unet"
-    width: int = 16
-    rate: float = 2.0
-    max_stride: int = 16
+    width: int = key(16, at_least(1))
+    """The channels of the first level."""
+    rate: float = key(2.0, between(1, 4))
+    """Each level has so many times the channels of the one before."""
+    max_stride: int = key(16, _STRIDE)
+    """The stride of the coarsest level."""
 
-    def __post_init__(self) -> None:
-        require(self.width >= 1, "model.width", self.width, "at least 1")
-        require(1 <= self.rate <= 4, "model.rate", self.rate, "from 1 to 4")
-        valid = self.max_stride in [2**n for n in range(1, 9)]
-        require(valid, "model.max_stride", self.max_stride, "a power of two from 2 to 256")
-
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
         return self.with_heads([(num_classes, 1)], in_channels)
 
-    def with_heads(self, heads: list[tuple[int, int]], in_channels: int) -> nn.Module:
+    def with_heads(self, heads: list[tuple[int, int]], in_channels: int) -> "Module":
+        from memfit.models.sleap_unet import SleapUNet
+
         return SleapUNet(heads, in_channels, self.width, self.rate, self.max_stride)
 
     def input_stride(self) -> int:
@@ -107,28 +114,48 @@ class SleapUNetSettings(ModelSettings):
 
 @dataclass
 class VGSLSettings(ModelSettings):
+    """A network in kraken's notation."""
+
     name: str = "vgsl"
-    spec: str | None = None
+    spec: str | None = key(None, text=True)
+    """A VGSL string. By default it is that of `weights`, or else kraken's."""
 
     def __post_init__(self) -> None:
-        Spec.parse(self.spec or DEFAULT_SPEC)
+        self._parsed()
 
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
-        return VGSLNetwork(Spec.parse(self.spec or DEFAULT_SPEC), num_classes, in_channels)
+    def _parsed(self) -> "Spec":
+        from memfit.models.vgsl import DEFAULT_SPEC, Spec
+
+        return Spec.parse(self.spec or DEFAULT_SPEC)
+
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        from memfit.models.vgsl import VGSLNetwork
+
+        return VGSLNetwork(self._parsed(), num_classes, in_channels)
 
     def input_stride(self) -> int:
-        return math.lcm(*Spec.parse(self.spec or DEFAULT_SPEC).strides)
+        return math.lcm(*self._parsed().strides)
 
 
 @dataclass
-class SmpSettings(ModelSettings):
+class LibrarySettings(ModelSettings):
+    pretrained: bool = True
+    """Start from the library's pretrained weights."""
+    args: dict[str, Any] = key({})
+    """Further arguments for the library."""
+
+
+@dataclass
+class SmpSettings(LibrarySettings):
+    """Any model of segmentation_models.pytorch, with a stride of 32. It needs the extra `smp`."""
+
     name: str = "smp"
     arch: str = "unet"
+    """The decoder."""
     encoder: str = "resnet34"
-    pretrained: bool = True
-    args: dict[str, Any] = field(default_factory=dict)
+    """One that was not trained with ImageNet's normalisation needs `data.mean` and `data.std`."""
 
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
         smp = import_extra("segmentation_models_pytorch", "smp", "model=smp")
         kinds = smp.MODEL_ARCHITECTURES_MAPPING
         require_choice("model.arch", self.arch.lower(), kinds)
@@ -137,7 +164,7 @@ class SmpSettings(ModelSettings):
         weights = "imagenet" if self.pretrained and download else None
         offered = dict(encoder_name=self.encoder, in_channels=in_channels, classes=num_classes)
         try:
-            model: nn.Module = kinds[self.arch.lower()](
+            model: Module = kinds[self.arch.lower()](
                 encoder_weights=weights, **offered, **self.args
             )
         except Exception as error:  # The hub's clients raise types of their own.
@@ -148,49 +175,47 @@ class SmpSettings(ModelSettings):
             ) from None
         return model
 
-    def input_stride(self) -> int:
-        return 32
-
 
 @dataclass
-class TransformersSettings(ModelSettings):
+class TransformersSettings(LibrarySettings):
+    """Any of transformers' models for semantic segmentation. It needs the extra `hf`."""
+
     name: str = "hf"
-    repo: str | None = None
+    repo: str | None = key(None, text=True)
+    """A name on the Hugging Face hub, or a folder."""
     arch: str | None = None
-    pretrained: bool = True
-    args: dict[str, Any] = field(default_factory=dict)
-    stride: int = 32
+    """With a model type here, the network comes from `model.args` alone, and `model.repo` gives
+    only weights: its own or its backbone's."""
+    stride: int = key(32, at_least(1))
+    """Inputs are padded to a multiple of this."""
 
-    def __post_init__(self) -> None:
-        require(self.stride >= 1, "model.stride", self.stride, "at least 1")
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        from memfit.models import hub
 
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
         expected = "a name on the Hugging Face hub, such as nvidia/mit-b0, or a folder"
         require(self.repo or self.arch, "model.repo", "", expected)
         load = self.pretrained and download
         return hub.build(self.repo, self.arch, self.args, num_classes, in_channels, load)
 
-    def input_stride(self) -> int:
-        return self.stride
-
 
 @dataclass
-class TorchvisionSettings(ModelSettings):
+class TorchvisionSettings(LibrarySettings):
+    """One of torchvision's segmentation models. It needs the extra `torchvision`."""
+
     name: str = "torchvision"
     arch: str = "deeplabv3_resnet50"
-    pretrained: bool = True
-    args: dict[str, Any] = field(default_factory=dict)
+    """The model's name there."""
 
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
-        models = import_extra("torchvision.models", "torchvision", "model=torchvision")
-        require_choice("model.arch", self.arch, models.list_models(models.segmentation))
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        library = import_extra("torchvision.models", "torchvision", "model=torchvision")
+        require_choice("model.arch", self.arch, library.list_models(library.segmentation))
         if in_channels != 3:
             raise UserError(
                 f"model=torchvision takes 3 channels, not {in_channels}. Use model=smp."
             )
         weights = "IMAGENET1K_V1" if self.pretrained and download else None
         try:
-            model: nn.Module = models.get_model(
+            model: Module = library.get_model(
                 self.arch, num_classes=num_classes, weights_backbone=weights, **self.args
             )
         except OSError as error:
@@ -208,54 +233,46 @@ class TorchvisionSettings(ModelSettings):
 
 @dataclass
 class DynUNetSettings(ModelSettings):
+    """MONAI's 3-D UNet for volumes, whose levels are made to suit the patch."""
+
     name: str = "dynunet"
-    width: int | None = None
+    width: int | None = key(None, at_least(1))
+    """The channels of the first level: 32 by default, or 16 for a patch under 64³."""
     residual: bool = False
+    """Use residual blocks."""
 
-    def __post_init__(self) -> None:
-        require(self.width is None or self.width >= 1, "model.width", self.width, "at least 1")
-
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
         raise UserError("model=dynunet is for volumes. Use conf=seg_volumes, or model=unet.")
-
-    def input_stride(self) -> int:
-        return 16
 
 
 @dataclass
 class CustomSettings(ModelSettings):
+    """Your own network. Setting `model._target_` chooses it."""
+
     name: str = "custom"
-    _target_: str = ""
-    args: dict[str, Any] = field(default_factory=dict)
-    stride: int = 32
+    _target_: str = key("", Rule("your class or function, as module.Name", bool))
+    """It builds the network."""
+    args: dict[str, Any] = key({})
+    """Its arguments."""
+    stride: int = key(32, at_least(1))
+    """Inputs are padded to a multiple of this."""
 
-    def __post_init__(self) -> None:
-        require(self._target_, "model._target_", "", "your class or function, as module.Name")
-        require(self.stride >= 1, "model.stride", self.stride, "at least 1")
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        from torch import nn
 
-    def build(self, num_classes: int, in_channels: int, download: bool = False) -> nn.Module:
-        offered = dict.fromkeys(
+        offered = dict.fromkeys(("in_channels", "n_channels"), in_channels)
+        offered |= dict.fromkeys(
             ("num_classes", "n_classes", "classes", "out_channels"), num_classes
         )
-        offered |= dict.fromkeys(("in_channels", "n_channels"), in_channels)
-        model = call_target("model", import_target("model", self._target_), self.args, offered)
-        require(isinstance(model, nn.Module), "model._target_", self._target_, "a torch.nn.Module")
-        assert isinstance(model, nn.Module)
+        model: Module = call_target(
+            "model", import_target("model", self._target_), self.args, offered
+        )
+        self.require("_target_", isinstance(model, nn.Module), "a torch.nn.Module")
         return model
 
-    def input_stride(self) -> int:
-        return self.stride
 
-
-MODELS: dict[str, type[ModelSettings]] = {
-    "unet": UNetSettings,
-    "hardnet": HarDNetSettings,
-    "hardnet_unet": HarDNetUNetSettings,
-    "sleap_unet": SleapUNetSettings,
-    "vgsl": VGSLSettings,
-    "smp": SmpSettings,
-    "hf": TransformersSettings,
-    "torchvision": TorchvisionSettings,
-    "dynunet": DynUNetSettings,
-    "custom": CustomSettings,
-}
+_KINDS = (
+    *(UNetSettings, HarDNetSettings, HarDNetUNetSettings, SleapUNetSettings, VGSLSettings),
+    *(SmpSettings, TransformersSettings, TorchvisionSettings, DynUNetSettings, CustomSettings),
+)
+MODELS: dict[str, type[ModelSettings]] = {kind.name: kind for kind in _KINDS}

@@ -26,7 +26,7 @@ class Pretrained:
     tensors: Tensors
     class_names: list[str] | None = None
     bgr: bool | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     """What else is known of the model."""
 
 

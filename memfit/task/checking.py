@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from memfit.data.geometry import Size
 from memfit.data.splitting import SPLITS, digest_of_names
@@ -26,21 +26,14 @@ class Entry:
     """Of its pixels. Empty if they could not be read."""
 
 
-class StoredFacts(Protocol):
-    @property
-    def held_out(self) -> list[str] | None: ...
-
-    def plain(self) -> Record: ...
-
-
 E = TypeVar("E", bound=Entry)
-F = TypeVar("F", bound=StoredFacts)
+F = TypeVar("F")
 
 
 class CheckedSet(ABC, Generic[E, F]):
     noun: str
     """What the task calls a sample."""
-    facts: F
+    metadata: F
     """What was learnt from the data."""
 
     def __init__(self, layout: str, errors: list[str], warnings: list[str]) -> None:
@@ -77,12 +70,14 @@ class CheckedSet(ABC, Generic[E, F]):
     def count(self, split: str) -> int:
         return len(self.split(split))
 
-    def training_digest(self) -> str:
-        return digest_of_names(entry.name for entry in self.splits["train"])
-
     def record(self) -> Record:
-        """The facts, with the digest of the training samples as they are now."""
-        return self.facts.plain() | {"training_digest": self.training_digest()}
+        """Return what a run stores: the metadata, and what tells its samples."""
+        digest = digest_of_names(entry.name for entry in self.splits["train"])
+        record: Record = self.metadata.plain()  # type: ignore[attr-defined]
+        return record | {"training_digest": digest, "held_out": self.held_out}
+
+    def summary(self) -> str:
+        return f"{self.count('train')} training and {self.count('val')} validation {self.noun}s"
 
     def report(self) -> Record:
         """What `check.json` holds."""
@@ -102,36 +97,21 @@ class CheckedSet(ABC, Generic[E, F]):
             **self.details(),
         }
 
-    def pool(self) -> None:
-        """For cross-validation, the set's own validation samples join the rest."""
-        self.splits["train"] += self.splits["val"]
-        self.splits["val"] = []
-
-    def set_aside(
-        self,
-        choose: Callable[[list[E]], Collection[str]],
-        known: F | None,
-        foreign: bool,
-        remedy: str = "Add more.",
-    ) -> None:
-        """Makes a validation split of the training samples whose names `choose` returns.
-
-        An earlier run's choice holds for its own set. All of a foreign set is for validation.
-        """
+    def set_aside(self, names: set[str]) -> None:
+        """Make a validation split of the training samples with these names."""
         entries = self.splits["train"]
-        if foreign:
-            chosen = {entry.name for entry in entries}
-        elif known:
-            chosen = set(known.held_out or ())
-        else:
-            chosen = set(choose(entries))
-        self.splits["train"] = [entry for entry in entries if entry.name not in chosen]
-        self.splits["val"] = [entry for entry in entries if entry.name in chosen]
-        self.held_out = sorted(chosen)
-        if entries and not chosen:
+        self.splits["train"] = [entry for entry in entries if entry.name not in names]
+        self.splits["val"] = [entry for entry in entries if entry.name in names]
+        self.held_out = sorted(names)
+        if entries and names and not self.splits["val"]:
+            self.errors.append(
+                f"The set has none of the run's validation {self.noun}s, such as {min(names)}. "
+                "Restore them, or score another set with input=."
+            )
+        elif entries and not names:
             self.warnings.append(
                 f"No {self.noun} can be set aside, so validation uses the training {self.noun}s "
-                f"and flatters the model. {remedy}"
+                "and flatters the model. Add more, or with data.group_by more groups."
             )
 
     def note_duplicates(self) -> None:

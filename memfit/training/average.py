@@ -13,7 +13,7 @@ def _on_host(network: nn.Module) -> dict[str, Tensor]:
 
 
 class WeightAverage:
-    """It lies on the host, and takes nothing from a card's budget."""
+    """It lies on the host, and takes nothing from a GPU's budget."""
 
     def __init__(self, network: nn.Module, decay: float) -> None:
         self._network, self._decay = network, decay

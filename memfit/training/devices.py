@@ -41,7 +41,7 @@ def choose_device(name: str, dtype: torch.dtype = torch.float32) -> torch.device
     """Return the device to compute on in `dtype`, and make it torch's current one."""
     device = parse_device(name)
     if name != "cpu" and device.type in ("cpu", "cuda") and not count_of("cuda"):
-        _refuse_an_idle_nvidia_card()
+        _refuse_an_idle_nvidia_gpu()
     if device.type == "cpu":
         return device
     if device.index >= (count := count_of(device.type)):
@@ -59,33 +59,35 @@ def choose_device(name: str, dtype: torch.dtype = torch.float32) -> torch.device
     return device
 
 
-def _refuse_an_idle_nvidia_card() -> None:
-    if card := _nvidia_card():
+def _refuse_an_idle_nvidia_gpu() -> None:
+    if name := _nvidia_gpu():
         cause = (
             f"its CUDA {torch.version.cuda} does not work with the driver. Update the driver, or"
             if torch.version.cuda
-            else "it is a build for the CPU alone. To use the card,"
+            else "it is a build for the CPU alone. To use the GPU,"
         )
         raise UserError(
-            f"This machine has an NVIDIA card ({card}), but torch {torch.__version__} cannot use "
+            f"This machine has an NVIDIA GPU ({name}), but torch {torch.__version__} cannot use "
             f"it: {cause} {_reinstall('cu126')}"
         )
 
 
 def _require_kernels(device: torch.device) -> None:
-    """Torch calls a card available even if it has no kernel that runs there."""
-    card = torch.cuda.get_device_capability(device)
+    """Torch calls a GPU available even if it has no kernel that runs there."""
+    capability = torch.cuda.get_device_capability(device)
     listed = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     built = [(kind, (int(major), int(minor))) for kind, major, minor in listed]
-    # Machine code runs on later cards of its own generation, and PTX on any later card.
-    if not built or any(v <= card and (v[0] == card[0] or kind == "compute") for kind, v in built):
+    # Machine code runs on later GPUs of its own generation, and PTX on any later GPU.
+    if not built or any(
+        v <= capability and (v[0] == capability[0] or kind == "compute") for kind, v in built
+    ):
         return
     oldest, newest = min(v for _, v in built), max(v for _, v in built)
     raise UserError(
         f"device={device} is a {torch.cuda.get_device_name(device)}, of compute capability "
-        f"{card[0]}.{card[1]}, but torch {torch.__version__} has kernels only for {oldest[0]}."
-        f"{oldest[1]} to {newest[0]}.{newest[1]}. To use the card, "
-        + _reinstall("cu130" if card > newest else "cu126")
+        f"{capability[0]}.{capability[1]}, but torch {torch.__version__} has kernels only for "
+        f"{oldest[0]}.{oldest[1]} to {newest[0]}.{newest[1]}. To use the GPU, "
+        + _reinstall("cu130" if capability > newest else "cu126")
     )
 
 
@@ -93,11 +95,11 @@ def _reinstall(build: str) -> str:
     return (
         "run\n  pip install --force-reinstall torch --index-url "
         f"https://download.pytorch.org/whl/{build}\n(pytorch.org lists the builds for other "
-        "cards). To go on without the card, set device=cpu."
+        "GPUs). To go on without the GPU, set device=cpu."
     )
 
 
-def _nvidia_card() -> str | None:
+def _nvidia_gpu() -> str | None:
     program = shutil.which("nvidia-smi")
     if program is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
@@ -116,12 +118,14 @@ def describe_device(device: torch.device) -> str:
     memory = memory_of(device)
     if memory is None:
         return str(device)
-    facts = getattr(memory.properties(), "name", None), format_bytes(memory.free_and_total()[1])
-    return f"{device} ({', '.join(filter(None, facts))})"
+    metadata = getattr(memory.properties(), "name", None), format_bytes(memory.free_and_total()[1])
+    return f"{device} ({', '.join(filter(None, metadata))})"
 
 
-def default_workers(device: torch.device) -> int:
-    """On a CPU the step already uses every core."""
+def loader_workers(given: int | None, device: torch.device) -> int:
+    """By default a CPU has none, since its step already uses every core."""
+    if given is not None:
+        return given
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // processes_here()
     return 0 if device.type == "cpu" else max(0, min(8, share - 1))

@@ -13,19 +13,20 @@ from torch import Tensor, nn
 from memfit.autoscale.state.batch import tensors_in
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
-from memfit.files import FORMAT, replacing
+from memfit.files import OUTPUT_FORMAT, replacing
 from memfit.importing import import_extra
-from memfit.task.interface import Model
+from memfit.task.base import Model
 
 SUFFIXES = (".onnx", ".safetensors")
 _LARGEST_ERROR = 1e-3
 
 
 def _metadata(model: Model) -> dict[str, str]:
-    exportable = model.recipe.exportable(model)
+    exportable = model.task.exportable(model)
     preprocessing = exportable.preprocessing
-    items = exportable.metadata | {
-        "memfit_format": FORMAT,
+    items = exportable.notes | {
+        "class_names": model.metadata.class_names,
+        "memfit_format": OUTPUT_FORMAT,
         "stride": model.workload.stride,
         "channels": preprocessing.chosen,
         "window": preprocessing.window,
@@ -66,7 +67,7 @@ def _write_onnx(path: Path, model: Model) -> str:
     """Only once onnxruntime has given torch's outputs, at another size than the traced one."""
     import_extra("onnxscript", "export", "ONNX export")
     runtime = import_extra("onnxruntime", "export", "ONNX export")
-    exportable, stride = model.recipe.exportable(model), model.workload.stride
+    exportable, stride = model.task.exportable(model), model.workload.stride
     deployed = (
         _Deployed(exportable.module, exportable.preprocessing, exportable.sides).float().eval()
     )
@@ -125,7 +126,7 @@ def write_model(path: Path, model: Model) -> str:
     suffix = path.suffix.lower()
     if suffix in SUFFIXES:
         return _write_onnx(path, model) if suffix == ".onnx" else _write_safetensors(path, model)
-    content = model.recipe.exportable(model).own_formats[suffix]()
+    content = model.task.exportable(model).own_formats[suffix]()
     with replacing(path, "output") as file:
         file.write(content)
     return f"{len(content):,} bytes"

@@ -1,14 +1,12 @@
 """Which weights train, and with what share of the rate and of the decay."""
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
-from memfit.errors import UserError, first_of, require, require_pattern
+from memfit.errors import UserError, first_of
 
 _BLOCK = re.compile(r"(?:.*\.)?(?:blocks?|layers?|stages?)\d*\.\d+(?=\.)")
 
@@ -18,17 +16,6 @@ class Rule:
     match: str
     lr_mult: float = 1.0
     decay_mult: float = 1.0
-
-    @classmethod
-    def of(cls, entry: Any) -> "Rule":
-        known = isinstance(entry, dict) and {"match"} <= entry.keys() <= {*cls.__annotations__}
-        factors = [value for key, value in entry.items() if key != "match"] if known else [None]
-        valid = all(isinstance(f, int | float) and 0 <= f < math.inf for f in factors)
-        expected = "a list of entries such as {match: head, lr_mult: 10, decay_mult: 0}"
-        require(valid, "optim.groups", entry, expected)
-        pattern = str(entry["match"])
-        require_pattern(f"optim.groups: {pattern}", pattern)
-        return cls(**entry | {"match": pattern})
 
 
 def freeze(network: nn.Module, patterns: list[str]) -> None:

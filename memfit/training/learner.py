@@ -12,13 +12,13 @@ from memfit.autoscale.autoscaler import Autoscaler
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.resident import Resident
-from memfit.task.interface import Predictor, Workload
+from memfit.config.base import Config
+from memfit.task.workload import Predictor, Workload
 from memfit.training.average import WeightAverage
-from memfit.training.optimisation import OptimSettings
+from memfit.training.optimisation import build_optimizer
 from memfit.training.peak import PeakMemory
 from memfit.training.planning import Planning, as_dtype
 from memfit.training.processes import Processes
-from memfit.training.settings import MemorySettings, TrainSettings
 
 _MEASURED_STEPS = 2
 
@@ -45,20 +45,15 @@ class MeasuredPredictor:
 
 class Learner:
     def __init__(
-        self,
-        workload: Workload,
-        device: torch.device,
-        train: TrainSettings,
-        optim: OptimSettings,
-        memory: MemorySettings,
-        processes: Processes,
+        self, workload: Workload, device: torch.device, config: Config, processes: Processes
     ) -> None:
+        train, optim, memory = config.train, config.optim, config.memory
         self.peak = PeakMemory(device)
         self._workload, self._device, self._train = workload, device, train
         self._options, self._clip_norm = memory.options(train), optim.clip_norm
         for module in (workload.model, workload.loss_fn):
             module.to(device, train.dtype).train()
-        self._optimizer = optim.build(workload.network)
+        self._optimizer = build_optimizer(optim, workload.network)
         decay = optim.ema_decay
         self._average = WeightAverage(workload.network, decay) if decay else None
         self._planning = Planning(workload, self._optimizer, train, memory, processes)

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import time
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,39 +10,34 @@ import torch
 
 from memfit.autoscale.device.memory import copies_in_background
 from memfit.autoscale.plan import format_bytes
-from memfit.data.feeding import Batches, Feeder
+from memfit.config.base import Config
 from memfit.data.geometry import shown
+from memfit.data.loading import Batches, Loader
 from memfit.data.order import Steps, seed_step
 from memfit.files import WriteError
+from memfit.task.base import Model
 from memfit.task.checking import CheckedSet
-from memfit.task.interface import Model
 from memfit.training import stopping
-from memfit.training.devices import describe_device
+from memfit.training.devices import describe_device, loader_workers
 from memfit.training.learner import Learner
-from memfit.training.optimisation import OptimSettings
 from memfit.training.processes import Processes
 from memfit.training.progress import Progress
 from memfit.training.reporting import Reporter, conclusion, say, warn
 from memfit.training.run_folder import RunFolder
-from memfit.training.settings import MemorySettings, TrainSettings
 from memfit.training.shared_pass import SharedPass
-from memfit.training.stopping import Ending, Watch
+from memfit.training.stopping import Ending, Interruptions
 from memfit.training.trackers import started
 
 
 @dataclass(frozen=True)
 class Run:
+    config: Config
+    """These are the keys of the stage that is trained."""
     folder: RunFolder
     device: torch.device
     processes: Processes
-    seed: int
-    workers: int
-    train: TrainSettings
-    optim: OptimSettings
-    memory: MemorySettings
-    loggers: list[str]
-    config: dict[str, Any]
-    """Everything that was set, in plain types. It is stored with the weights."""
+    stored: dict[str, Any]
+    """This is the whole run's configuration in plain types. It is stored with the weights."""
     companions: dict[str, dict[str, Any]]
     """The `config`, `data` and `model` of a pipeline's other stages, which are stored too."""
 
@@ -52,20 +47,19 @@ class Trainer:
         self, model: Model, data: CheckedSet[Any, Any], run: Run, checkpoint: dict[str, Any] | None
     ) -> None:
         self._model, self._data, self._run = model, data, run
-        self._score_name = model.recipe.score_name
-        self._learner = Learner(
-            model.workload, run.device, run.train, run.optim, run.memory, run.processes
-        )
+        self._record = data.record()
+        self._score_name = model.task.score_name
+        self._learner = Learner(model.workload, run.device, run.config, run.processes)
         self._progress = Progress(**checkpoint["progress"]) if checkpoint else Progress()
         if checkpoint:
             self._learner.load_state_dict(checkpoint)
-        self._training_set = model.recipe.training_set(data)
-        assert isinstance(self._training_set, Sized)
+        self._training_set = model.task.samples(data)
         self._samples = len(self._training_set)
-        self._last_step = run.train.total_steps(self._samples)
-        self._validation = model.recipe.validation(data, "val", model, self._learner.predictor_for)
-        self._feeder = Feeder(run.workers, copies_in_background(run.device), warn)
-        self._watch = Watch(self._feeder)
+        self._last_step = run.config.train.total_steps(self._samples)
+        self._validation = model.task.validation(data, "val", model, self._learner.predictor_for)
+        workers = loader_workers(run.config.data.workers, run.device)
+        self._loader = Loader(workers, copies_in_background(run.device), warn)
+        self._interruptions = Interruptions(self._loader)
         self._outputs_are_finite = True
 
     def announce(self) -> None:
@@ -73,11 +67,13 @@ class Trainer:
         run, work = self._run, self._model.workload
         weights = sum(weight.numel() for weight in work.network.parameters())
         say(f"Device: {describe_device(run.device)}")
-        say("Data: " + "\n  ".join(self._model.recipe.describe(self._data)))
+        say(f"Data: {self._data.summary()}, " + "\n  ".join(self._model.task.describe(self._data)))
+        if self._data.held_out:
+            say(f"  memfit set the validation {self._data.noun}s aside; data.json lists them")
         say(f"Model: {type(work.network).__name__}, {weights:,} parameters")
         say(
-            f"Recipe: {self._last_step:,} steps, batch {run.train.batch_size}, "
-            f"crop {shown(work.crop)}, {run.train.precision}"
+            f"Recipe: {self._last_step:,} steps, batch {run.config.train.batch_size}, "
+            f"crop {shown(work.crop)}, {run.config.train.precision}"
         )
         say(self._learner.prepare())
         peak = self._validation.prepare().peak_bytes
@@ -86,19 +82,19 @@ class Trainer:
     def fit(self) -> dict[str, Any]:
         """Returns what `summary.json` holds."""
         run, progress = self._run, self._progress
-        run.folder.begin(run.config, self._model.facts)
+        run.folder.begin(run.stored, self._record)
         self._saved_at = time.monotonic()
         self._began_at = self._saved_at - progress.seconds
-        size = run.train.batch_size
-        order = Steps(self._samples, size, run.seed, run.processes.shard_of(size))
+        size = run.config.train.batch_size
+        order = Steps(self._samples, size, run.config.seed, run.processes.shard_of(size))
         load = Batches(self._training_set, order.keys)
-        trackers = started(run.loggers, run.folder, run.config, progress.step > 0)
+        trackers = started(run.config.loggers, run.folder, run.stored, progress.step > 0)
         with (
-            self._watch,
+            self._interruptions,
             closing(
                 Reporter(run.folder, progress.step, self._last_step, trackers)
             ) as self._reporter,
-            closing(self._feeder.feed(load, range(progress.step, self._last_step))) as batches,
+            closing(self._loader.feed(load, range(progress.step, self._last_step))) as batches,
         ):
             try:
                 while not (ending := self._between_steps()):
@@ -119,15 +115,15 @@ class Trainer:
         except Exception:
             self._try_to_save("last.pt")  # Say, because a file has gone.
             raise
-        rate = run.optim.rate(progress.step, self._last_step, progress.plateaus)
-        seed_step(run.seed, progress.step, run.device)
+        rate = run.config.optim.rate(progress.step, self._last_step, progress.plateaus)
+        seed_step(run.config.seed, progress.step, run.device)
         progress.stepped(*self._learner.step(batch, rate))
         for text in self._model.workload.notices():
             warn(text)
         self._reporter.step(progress.step, progress.loss, rate, self._learner.peak.bytes)
 
     def _between_steps(self) -> Ending | None:
-        train, progress = self._run.train, self._progress
+        train, progress = self._run.config.train, self._progress
         step, in_a_row = progress.step, progress.skipped_in_a_row
         if in_a_row >= train.max_non_finite:
             return self._diverged(f"{in_a_row} steps in a row were not finite")
@@ -138,11 +134,11 @@ class Trainer:
             self._try_to_save("last.pt")
         if progress.validated_step == step > 0 and (ending := self._ending_after_validation()):
             return ending
-        endings = self._run.processes.exchange("a reason to stop", self._watch.ending())
+        endings = self._run.processes.exchange("a reason to stop", self._interruptions.ending())
         return next(filter(None, endings), None)
 
     def _ending_after_validation(self) -> Ending | None:
-        train, progress = self._run.train, self._progress
+        train, progress = self._run.config.train, self._progress
         if progress.step >= self._last_step:
             if not self._is_sound():
                 return self._diverged("its last weights or outputs are not finite")
@@ -160,7 +156,7 @@ class Trainer:
 
     def _validate(self) -> None:
         run, progress = self._run, self._progress
-        over = SharedPass(self._feeder, run.processes, self._watch.ending)
+        over = SharedPass(self._loader, run.processes, self._interruptions.ending)
         try:
             with self._learner.averaged():
                 evaluation = self._validation.run(over)
@@ -170,7 +166,12 @@ class Trainer:
         if over.cut_short:  # A resumed run finds it still due.
             return
         self._outputs_are_finite = not evaluation.non_finite
-        progress.validated(evaluation, run.train.min_delta, run.optim.patience, run.optim.cooldown)
+        progress.validated(
+            evaluation,
+            run.config.train.min_delta,
+            run.config.optim.patience,
+            run.config.optim.cooldown,
+        )
         is_best = progress.best_step == progress.step
         self._reporter.evaluation(progress.step, evaluation, self._score_name, is_best)
         names = ["best.pt", "last.pt"] if is_best else ["last.pt"]
@@ -187,7 +188,7 @@ class Trainer:
         self._progress.seconds = self._saved_at - self._began_at
         if self._is_sound():
             state = {"progress": asdict(self._progress), **self._learner.state_dict()}
-            state |= {"config": self._run.config, "data": self._model.facts}
+            state |= {"config": self._run.stored, "data": self._record}
             state |= {"companions": self._run.companions}
             for name in names:
                 self._run.folder.write_checkpoint(name, state)
@@ -215,7 +216,7 @@ class Trainer:
             "seconds": round(time.monotonic() - self._began_at, 1),
             "run_dir": str(run.folder.path),
         }
-        self._reporter.hyperparameters(run.config, self._score_name, progress.best_score)
+        self._reporter.hyperparameters(run.stored, self._score_name, progress.best_score)
         self._reporter.close()
         say("\n".join(filter(None, [progress.table, *conclusion(summary)])))
         return run.folder.write_json("summary.json", summary)

@@ -16,15 +16,14 @@ from memfit.autoscale.errors import BudgetError, UnsplittableError
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule import stored
 from memfit.autoscale.schedule.search import OutOfTimeError, until
+from memfit.config.base import ADVICE_SECONDS
+from memfit.config.training import MemorySettings, TrainSettings
 from memfit.data.cache import Cache
 from memfit.errors import UserError
-from memfit.task.interface import Workload
 from memfit.task.remedies import over_budget
+from memfit.task.workload import Workload
 from memfit.training.processes import Processes
 from memfit.training.reporting import say
-from memfit.training.settings import MemorySettings, TrainSettings
-
-ADVICE_SECONDS = 20.0
 
 
 def as_dtype(batch: Any, dtype: torch.dtype) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memfit.config.upgrade import upgrade
 from memfit.errors import UserError
 from memfit.importing import import_extra
 from memfit.models import kraken_files
@@ -53,14 +54,15 @@ def _safetensors(file: Path) -> Pretrained:
         return kraken_files.read_safetensors(file, tensors, notes["kraken_meta"])
     if "memfit_format" not in notes:
         return Pretrained(str(file), tensors)
-    facts = {key: json.loads(text) for key, text in notes.items() if key != "format"}
-    return Pretrained(str(file), tensors, facts["class_names"], facts["bgr"], facts)
+    metadata = {key: json.loads(text) for key, text in notes.items() if key != "format"}
+    return Pretrained(str(file), tensors, metadata["class_names"], metadata["bgr"], metadata)
 
 
 def _pickled(file: Path, stage: str) -> Pretrained:
     with torch.serialization.safe_globals(_NUMBERS):
         content = torch.load(file, map_location="cpu", weights_only=True)
     if {"format", "model", "config", "data"} <= content.keys():
+        content = upgrade(content, file)
         content = content["companions"].get(stage, content)
         names, bgr = content["data"]["class_names"], content["config"]["data"].get("bgr", False)
         return Pretrained(str(file), content["model"], names, bgr, content["data"])

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from memfit.autoscale.device.torch_private import tree_flatten_with_path
 from memfit.autoscale.plan import format_bytes
-from memfit.bars import bar
+from memfit.progress_bars import progress_bar
 from memfit.task.validation import Evaluation
 from memfit.training import stopping
 from memfit.training.processes import is_first
@@ -64,7 +64,7 @@ class Reporter:
         self._board: SummaryWriter | None = None
         if folder.writes:  # Events past a resumed run's checkpoint are of steps that it lost.
             self._board = SummaryWriter(str(folder.path), purge_step=done + 1 if done else None)
-        self._bar = bar(
+        self._bar = progress_bar(
             None, "Training", steps, initial=done, unit="step", delay=0, disable=not folder.writes
         )
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,9 @@ from typing import Any
 
 import torch
 import yaml
+from filelock import FileLock, Timeout
 
+from memfit.config.upgrade import upgrade, upgrade_config
 from memfit.data.text import read_yaml
 from memfit.errors import UserError
 from memfit.files import FORMAT, replacing
@@ -40,26 +41,22 @@ class RunFolder:
             yield
             return
         was_there, path = self.path.exists(), self.path / ".lock"
-        lock = None
+        lock = FileLock(path, blocking=False)
         # The folder may be one that cannot be written to, or the system one without locks.
-        with suppress(OSError, ImportError, threading.ThreadError):
-            from fasteners import InterProcessLock
-
-            attempt = InterProcessLock(path)
-            attempt.acquire(blocking=False)
-            lock = attempt
-        if lock and not lock.acquired:
-            raise UserError(
-                f"run_dir: {self.path} is in use by another run. Wait for that to end, or choose "
-                "another folder."
-            )
+        with suppress(OSError, NotImplementedError):
+            try:
+                lock.acquire()
+            except Timeout:
+                raise UserError(
+                    f"run_dir: {self.path} is in use by another run. Wait for that to end, or "
+                    "choose another folder."
+                ) from None
         try:
             yield
         finally:
             with suppress(OSError):
                 path.unlink()
-            if lock:
-                lock.release()
+            lock.release()
             if not was_there:
                 with suppress(OSError):
                     self.path.rmdir()
@@ -75,7 +72,7 @@ class RunFolder:
                 f"run_dir: memfit did not write {path}, and a run there would replace it. Choose "
                 "another folder, or rename the file. A recipe is given as conf=FILE."
             )
-        return content
+        return upgrade_config(content, path)
 
     @contextmanager
     def announcing(self, config: dict[str, Any]) -> Iterator[None]:
@@ -94,9 +91,9 @@ class RunFolder:
         names = sorted(_CHECKPOINTS, key=lambda name: name != f"{prefer}.pt")
         return next((self.path / name for name in names if (self.path / name).exists()), None)
 
-    def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> None:
+    def begin(self, config: dict[str, Any], metadata: dict[str, Any]) -> None:
         self._write_config(config)
-        self.write_json("data.json", facts)
+        self.write_json("data.json", metadata)
         if self.writes:
             (self.path / "summary.json").unlink(missing_ok=True)
 
@@ -136,12 +133,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(content, dict) or not {"format", "model", "config"} <= content.keys():
         raise UserError(f"{path} is not a checkpoint of memfit's. To start from it, give weights=.")
-    if content["format"] != FORMAT:
-        raise UserError(
-            f"{path} has format {content['format']}, and this memfit reads format {FORMAT}. "
-            "Upgrade memfit."
-        )
-    return content
+    return upgrade(content, path)
 
 
 def _without_nan(content: Any) -> Any:

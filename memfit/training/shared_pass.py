@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
-from memfit.bars import bar
-from memfit.data.feeding import Feeder
+from memfit.data.loading import Loader
+from memfit.progress_bars import progress_bar
 from memfit.training.processes import Processes
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ T = TypeVar("T")
 class SharedPass:
     """Each item goes to exactly one process."""
 
-    feeder: Feeder
+    loader: Loader
     processes: Processes
     should_stop: Callable[[], object] = bool
     cut_short: bool = False
@@ -24,8 +24,8 @@ class SharedPass:
     def items(self, load: Callable[[int], T], count: int) -> Iterator[T]:
         numbers = range(self.processes.rank, count, self.processes.count)
         quiet = self.processes.rank > 0
-        with closing(self.feeder.feed(load, numbers)) as items:
-            for item in bar(items, "Validating", len(numbers), disable=quiet):
+        with closing(self.loader.feed(load, numbers)) as items:
+            for item in progress_bar(items, "Validating", len(numbers), disable=quiet):
                 if self.should_stop():
                     self.cut_short = True
                     return

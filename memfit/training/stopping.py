@@ -12,7 +12,7 @@ import psutil
 
 from memfit.autoscale.device.host import host_memory
 from memfit.autoscale.plan import format_bytes
-from memfit.data.feeding import Feeder
+from memfit.data.loading import Loader
 
 FINISHED = "finished"
 STOPPED_EARLY = "stopped early"
@@ -32,11 +32,11 @@ class Ending:
     reason: str
 
 
-class Watch:
+class Interruptions:
     """While it is entered, a first Ctrl-C or SIGTERM only asks the run to stop."""
 
-    def __init__(self, feeder: Feeder) -> None:
-        self._feeder = feeder
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
         self._ending: Ending | None = None
         self._handlers: dict[int, Any] = {}
 
@@ -63,8 +63,8 @@ class Watch:
                 f"the host has {format_bytes(max(0, available))} of memory left, and this run's "
                 f"processes hold {format_bytes(_held_by_our_processes())}"
             )
-            if self._feeder.workers:
-                self._feeder.shed_workers(cause)
+            if self._loader.workers:
+                self._loader.shed_workers(cause)
             else:
                 remedy = "close other programs or lower memory.budget"
                 self._ending = Ending(OUT_OF_HOST_MEMORY, f"{cause}; {remedy}")

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from memfit.autoscale.device.torch_private import tree_map_only
 from memfit.autoscale.plan import Plan
+from memfit.config.base import Config
 from memfit.data.geometry import rounded_up
 from memfit.data.order import seed_step
-from memfit.task.interface import Workload
-from memfit.training.optimisation import OptimSettings
+from memfit.task.workload import Workload
+from memfit.training.optimisation import build_optimizer
 from memfit.training.planning import Planning, as_dtype
 from memfit.training.processes import Processes
-from memfit.training.settings import MemorySettings, TrainSettings
 
 TOLERANCE = 1e-9
 _STEPS, _BATCH, _SIDE = 3, 5, 64
@@ -40,21 +40,15 @@ class Differences:
 class Verification:
     """At a small size the budget would not bind, so the smallest plan stands in for it."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        device: torch.device,
-        train: TrainSettings,
-        optim: OptimSettings,
-        memory: MemorySettings,
-    ) -> None:
+    def __init__(self, workload: Workload, device: torch.device, config: Config) -> None:
+        train, memory = config.train, config.memory
         side = min(max(_SIDE, 2 * workload.stride), min(workload.crop))
         self.crop = workload.smallest_crop or rounded_up((side, side), workload.stride)
         self.batch_size = min(train.batch_size, _BATCH)
         self._workload, self._device = replace(workload, crop=self.crop), device
         for module in (workload.model, workload.loss_fn):
             module.to(device, torch.float64).train()
-        self._optimizer = optim.build(workload.network)
+        self._optimizer = build_optimizer(config.optim, workload.network)
         micro = memory.options(train)["micro_batch"]
         micro = micro and min(micro, max(1, self.batch_size - 1))
         memory = replace(memory, budget="min", micro_batch=micro, accumulation_steps=None)

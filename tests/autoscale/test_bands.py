@@ -15,8 +15,8 @@ from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
 from memfit.autoscale.schedule.search import Search
 from memfit.models import FCHarDNet70, UNet
-from memfit.segmentation import IGNORE
-from memfit.segmentation.loss_settings import LossSettings
+from memfit.tasks.segmentation import IGNORE
+from memfit.tasks.segmentation.loss_settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.parity import assert_parity, assert_same, cross_entropy, images, labels, placed

@@ -20,7 +20,7 @@ from memfit.autoscale.ops.spec import spec_of
 from memfit.models import FCHarDNet70, HarDNetUNet, UNet
 from memfit.models.sleap_unet import SleapUNet
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
-from memfit.segmentation.loss_settings import LossSettings
+from memfit.tasks.segmentation.loss_settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.parity import assert_fully_split, cross_entropy, images, labels

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from memfit import Autoscaler
-from memfit.segmentation.losses import BootstrappedCrossEntropy, CrossEntropy, Dice, Focal
+from memfit.tasks.segmentation.losses import BootstrappedCrossEntropy, CrossEntropy, Dice, Focal
 from tests.autoscale.small import CLASSES, batch, net
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from memfit import Autoscaler
-from memfit.segmentation.losses import BootstrappedCrossEntropy, CrossEntropy
+from memfit.tasks.segmentation.losses import BootstrappedCrossEntropy, CrossEntropy
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_same, cross_entropy, plain_step, state_of
 

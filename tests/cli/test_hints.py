@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from memfit import bars
+from memfit import progress_bars as bars
 from memfit.cli.keys import all_keys, is_under, sections
 from memfit.cli.schema import USE_KEYS
 from memfit.cli.usage import usage_of

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from memfit.segmentation.recipe import SegmentationRecipe
+from memfit.tasks.segmentation.task import SegmentationRecipe
 from tests.runs import TINY, killed_afterwards, make_set, memfit, read_json, train, weights
 
 

@@ -12,11 +12,11 @@ from lxml import etree
 from torch.nn import functional as F
 
 from memfit.models.transfer import Pretrained, transfer
-from memfit.pages.arrangement import arranged
-from memfit.pages.layout import Layout, Shape
-from memfit.pages.readers import page_xml, read_documents
-from memfit.pages.targets import PageLoss
-from memfit.pages.writers import WRITERS
+from memfit.tasks.pages.arrangement import arranged
+from memfit.tasks.pages.layout import Layout, Shape
+from memfit.tasks.pages.readers import page_xml, read_documents
+from memfit.tasks.pages.targets import PageLoss
+from memfit.tasks.pages.writers import WRITERS
 from tests.pages.documents import SPEC, make_pages
 from tests.runs import check, config, memfit, pasted, read_json
 

@@ -10,11 +10,11 @@ from PIL import Image
 from torch.nn import functional as F
 
 from memfit.data import limits
-from memfit.pages.arrangement import arranged
-from memfit.pages.decoding import decoded
-from memfit.pages.layout import Layout, Shape
-from memfit.pages.scores import Scores, coverages
-from memfit.pages.targets import PageLoss, cell_counts, full_maps
+from memfit.tasks.pages.arrangement import arranged
+from memfit.tasks.pages.decoding import decoded
+from memfit.tasks.pages.layout import Layout, Shape
+from memfit.tasks.pages.scores import Scores, coverages
+from memfit.tasks.pages.targets import PageLoss, cell_counts, full_maps
 from tests.pages.documents import ALTO, PAGE, SPEC, make_pages
 from tests.runs import check, config
 
@@ -26,9 +26,9 @@ def targets(root, *overrides):
     recipe = config(f"data.root={root}", *overrides, conf="seg_pages").recipe()
     data = recipe.check()
     assert data.errors == []
-    rendering = recipe._rendering(data.facts)
+    rendering = recipe._rendering(data.metadata)
     pages = [(rendering.layout(page), rendering.view.size(page.size)) for page in data.entries]
-    return data.facts.class_names, [(*page, rendering.counts(*page)) for page in pages]
+    return data.metadata.class_names, [(*page, rendering.counts(*page)) for page in pages]
 
 
 def counts(root, *overrides):

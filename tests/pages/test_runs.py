@@ -9,7 +9,7 @@ import torch
 
 from memfit.models.kraken_files import read_coreml
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
-from memfit.pages.readers import read_documents
+from memfit.tasks.pages.readers import read_documents
 from tests.pages.documents import SPEC, baselines, make_pages
 from tests.parity import assert_parity
 from tests.runs import config, memfit, read_json, weights
@@ -28,7 +28,7 @@ def test_the_network_has_krakens_size():
 @pytest.mark.parametrize(("batch", "options"), [(1, {"budget": "min"}), (3, {"micro_batch": 2})])
 def test_the_step_is_staged_and_exact(batch, options):
     recipe = config(conf="seg_pages").recipe()
-    work = recipe.workload(recipe.assumed_facts()[0])
+    work = recipe.workload(recipe.assumed_metadata()[0])
     data = (tensor.double() for tensor in work.example(batch, (45, 30)))
     plan = assert_parity(
         work.model.double(), work.loss_fn, *data, checkpointing=True, **options
@@ -96,8 +96,8 @@ def test_fine_tuning_with_changed_classes(source):
     }
     for way, names in expected.items():
         memfit(*tuning, f"pages.resize={way}", f"run_dir={way}").succeeded()
-        facts = read_json(f"{way}/data.json")
-        assert (facts["class_names"][2:], facts["line_position"]) == (names, "top")
+        metadata = read_json(f"{way}/data.json")
+        assert (metadata["class_names"][2:], metadata["line_position"]) == (names, "top")
         assert torch.equal(weights(way)["7.weight"][-2], weights("run")["7.weight"][3])
 
 
@@ -110,7 +110,7 @@ def test_a_kraken_file_gives_the_same_maps():
     memfit("export", "run_dir=run", "output=model.mlmodel").succeeded()
     given, page, maps = read_coreml(Path("model.mlmodel")), torch.rand(1, 3, 40, 30), []
     for state in (given.tensors, weights("run")):
-        network = VGSLNetwork(Spec.parse(given.facts["spec"]), 4, 3).eval()
+        network = VGSLNetwork(Spec.parse(given.metadata["spec"]), 4, 3).eval()
         network.load_state_dict(state)
         maps.append(network(page))
     torch.testing.assert_close(*maps)

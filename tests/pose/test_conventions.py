@@ -15,8 +15,8 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from memfit.pose.readers import read_labels
-from memfit.pose.scores import Scores
+from memfit.tasks.pose.readers import read_labels
+from memfit.tasks.pose.scores import Scores
 from tests.pose.animals import NODES, TINY, animals, make_project
 from tests.runs import check, config, memfit, save
 
@@ -49,7 +49,7 @@ def test_a_run_from_before_the_settings_counted_keeps_its_labels():
     stored = recipe.check().record()
     del stored["reads_every_label"], stored["has_unlabelled"]
     Path("project/config.yaml").write_text("bodyparts: [nose]")
-    assert recipe.check().facts.skeleton.nodes == ["nose"]
+    assert recipe.check().metadata.skeleton.nodes == ["nose"]
     assert recipe.check(stored).frames("train")[0].points.shape == (1, 3, 2)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import sleap_io
 
-from memfit.pose.geometry import robust_reach
-from memfit.pose.tracking import Tracker
+from memfit.tasks.pose.geometry import robust_reach
+from memfit.tasks.pose.tracking import Tracker
 from tests.pose.animals import NODES, animals, make_slp
 from tests.pose.learnt import learnt_run
 from tests.runs import check, memfit, pasted

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from memfit.pose.readers import deeplabcut
-from memfit.pose.skeleton import Skeleton
+from memfit.tasks.pose.readers import deeplabcut
+from memfit.tasks.pose.skeleton import Skeleton
 from tests.pose.animals import NODES, animals, make_project, make_slp
 from tests.runs import check, config, memfit, save
 
@@ -63,9 +63,9 @@ def test_a_video_gives_the_frames_that_its_package_holds(shared_data):
         for data in (video, package)
     )
     for first, second in list(zip(*in_order, strict=True))[::-9]:
-        difference = video.facts.levels(first.frame.read(), "").astype(int) - second.frame.read()
+        difference = video.metadata.levels(first.frame.read(), "").astype(int) - second.frame.read()
         assert np.abs(difference).max() <= 2
-    assert (video.facts.channels, len(video.facts.skeleton.edges)) == (1, 23)
+    assert (video.metadata.channels, len(video.metadata.skeleton.edges)) == (1, 23)
 
 
 def missing_ear(number, points):
@@ -143,8 +143,8 @@ def test_one_misplaced_point_does_not_size_the_crop_and_no_crop_exceeds_the_fram
         points[0, 0] = (63, 47) if number == 0 else points[0, 0]
 
     make_project(count=2, change=misplaced)
-    assert checked("project", "model.max_stride=4").facts.crop[1] < 56
-    assert checked("project", "model.max_stride=4", "augment.scale_range=[1,9]").facts.crop == (
+    assert checked("project", "model.max_stride=4").metadata.crop[1] < 56
+    assert checked("project", "model.max_stride=4", "augment.scale_range=[1,9]").metadata.crop == (
         48,
         64,
     )
@@ -163,7 +163,7 @@ def test_in_coco_only_the_flag_marks_a_point_as_unlabelled():
     Path("labels.json").write_text(json.dumps(document))
     data = checked("labels.json")
     np.testing.assert_array_equal(points_of(data), [[[0, 0], [np.nan] * 2, [np.nan] * 2]])
-    assert data.facts.skeleton.edges == [(0, 1), (0, 2)]
+    assert data.metadata.skeleton.edges == [(0, 1), (0, 2)]
 
 
 def test_in_sleap_nan_is_unlabelled_whatever_its_flag_and_an_empty_instance_is_skipped():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from memfit.pose.targets import HardMining
+from memfit.tasks.pose.targets import HardMining
 from memfit.task.validation import Evaluation
 from memfit.training.progress import Progress
 from tests.pose.animals import make_project

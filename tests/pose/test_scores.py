@@ -3,7 +3,7 @@ import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from memfit.pose.scores import Scores, areas
+from memfit.tasks.pose.scores import Scores, areas
 
 
 def as_coco(annotations, frames):

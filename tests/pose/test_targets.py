@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from memfit.models.sleap_unet import SleapUNet
-from memfit.pose.estimator import Estimator, Stage
-from memfit.pose.facts import Facts
-from memfit.pose.geometry import anchors, factors, rescaled
-from memfit.pose.settings import DecodeSettings, PoseSettings
-from memfit.pose.skeleton import Skeleton
-from memfit.pose.targets import Grid, PoseLoss, affinity_fields, confidence_maps
-from memfit.task.interface import Model
+from memfit.tasks.pose.estimator import Estimator, Stage
+from memfit.tasks.pose.metadata import Metadata
+from memfit.tasks.pose.geometry import anchors, factors, rescaled
+from memfit.tasks.pose.settings import DecodeSettings, PoseSettings
+from memfit.tasks.pose.skeleton import Skeleton
+from memfit.tasks.pose.targets import Grid, PoseLoss, affinity_fields, confidence_maps
+from memfit.task.base import Model
 from tests.parity import assert_fully_split, assert_parity
 from tests.pose.animals import NODES, animals, make_project
 from tests.runs import config, save
@@ -33,7 +33,7 @@ def test_the_networks_have_sleaps_sizes(heads, width, count):
 
 def test_the_centroid_stage_is_that_network():
     recipe = config(conf="pose_topdown").stage("centroid").recipe()
-    network = recipe.workload(recipe.assumed_facts()[0]).network
+    network = recipe.workload(recipe.assumed_metadata()[0]).network
     assert sum(weight.numel() for weight in network.parameters()) == 1_953_105
 
 
@@ -92,10 +92,10 @@ def test_perfect_targets_decode_to_the_labels(stages, stride, scale):
     crop = (-(-int(220 * scale) // 8) * 8,) * 2
 
     def stage(name):
-        facts = Facts(name, Skeleton(NODES), LIMBS, None, 3, [[0, 1]], crop, 2, 100.0)
+        metadata = Metadata(name, Skeleton(NODES), LIMBS, None, 3, [[0, 1]], crop, 2, 100.0)
         network = Perfect(name, stride, points, size)
         return Stage(
-            nn.Linear(1, 1), 8, facts, PoseSettings(output_stride=stride), scale, lambda m: network
+            nn.Linear(1, 1), 8, metadata, PoseSettings(output_stride=stride), scale, lambda m: network
         )
 
     found = Estimator({name: stage(name) for name in stages}, DecodeSettings()).instances(image, "")
@@ -141,7 +141,7 @@ def test_a_cell_counts_more_the_higher_its_target():
 def test_every_step_is_split_and_exact(recipe, model):
     whole = config(*model, "data.num_nodes=3", "data.crop=16", conf=recipe)
     for stage in (whole.stage(name).recipe() for name in whole.stages()):
-        work = stage.workload(stage.assumed_facts()[0])
+        work = stage.workload(stage.assumed_metadata()[0])
         batch = (tensor.double() for tensor in work.example(5, work.crop))
         auto = assert_parity(work.model.double(), work.loss_fn, *batch, micro_batch=2)
         assert_fully_split(auto.plan, 2)
@@ -152,7 +152,7 @@ def samples(*overrides, conf="pose_single", stage=""):
     data = recipe.check()
     assert (
         Model(recipe, data.record(), recipe.workload(data.record())).workload.crop
-        == data.facts.crop
+        == data.metadata.crop
     )
     return recipe.training_set(data)
 

@@ -13,7 +13,7 @@ import pytest
 import sleap_io
 
 from memfit.data import video
-from memfit.pose.readers import read_labels
+from memfit.tasks.pose.readers import read_labels
 from tests.pose.animals import TINY, animals, make_project
 from tests.pose.videos import CODECS, number_of, numbered, project
 from tests.runs import check, memfit, save

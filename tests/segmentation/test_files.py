@@ -11,7 +11,7 @@ import tifffile
 from PIL import Image
 
 from memfit.data.images import read_image
-from memfit.segmentation import survey
+from memfit.tasks.segmentation import survey
 from tests.parity import assert_same
 from tests.runs import check, class_pixels, make_set, read_json, save, scene, train, weights
 

@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from memfit.segmentation.readers.cityscapes import CLASSES
-from memfit.segmentation.windows import SlidingLogits
+from memfit.tasks.segmentation.readers.cityscapes import CLASSES
+from memfit.tasks.segmentation.windows import SlidingLogits
 from tests.own_code import NET
 from tests.runs import TINY, make_set, memfit, read_json, save, scene, train, weights
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from memfit.segmentation import IGNORE
-from memfit.segmentation.loss_settings import LossSettings
+from memfit.tasks.segmentation import IGNORE
+from memfit.tasks.segmentation.loss_settings import LossSettings
 from tests.parity import images, labels
 
 WEIGHTS = [0.25, 1.0, 3.0, 2.0]

@@ -10,7 +10,7 @@ from PIL import Image
 from rasterio.control import GroundControlPoint
 
 from memfit.data import maps
-from memfit.segmentation import datasets
+from memfit.tasks.segmentation import datasets
 from tests.runs import config, make_set, memfit, scene, train
 
 PLACE = dict(
@@ -102,7 +102,7 @@ def test_crops_that_are_read_by_windows_are_the_same(monkeypatch):
     data = recipe.check()
     whole = [recipe.training_set(data).augmented(epoch, 0) for epoch in range(6)]
     monkeypatch.setattr(datasets, "_MOST_DECODED_WHOLE", 0)
-    monkeypatch.setattr("memfit.segmentation.corpus.read_raster", None)
+    monkeypatch.setattr("memfit.tasks.segmentation.corpus.read_raster", None)
     for epoch, expected in enumerate(whole):
         np.testing.assert_equal(recipe.training_set(data).augmented(epoch, 0), expected)
 

@@ -12,9 +12,9 @@ from memfit.data.images import read_image
 from memfit.errors import UserError
 from memfit.models.transfer import Pretrained, transfer
 from memfit.models.unet import UNet
-from memfit.segmentation.masks import NO_DATA, MaskFormat
-from memfit.segmentation.readers.legends import read_legend
-from memfit.segmentation.scores import Scores
+from memfit.tasks.segmentation.masks import NO_DATA, MaskFormat
+from memfit.tasks.segmentation.readers.legends import read_legend
+from memfit.tasks.segmentation.scores import Scores
 from tests.runs import check, class_pixels, config, make_set, memfit, read_json, save, scene, train
 
 
@@ -221,7 +221,7 @@ def test_predictions_are_numbered_as_the_masks_are():
 
 def test_an_ignored_class_that_a_recipe_counts_stays_out_of_the_mean():
     overrides = "data.ignore_index=0", "data.num_classes=4", f"data.root={make_set(classes=4)}"
-    classes = config(*overrides).recipe().check().facts.classes
+    classes = config(*overrides).recipe().check().metadata.classes
     scores = Scores(classes.names, classes.impossible)
     scores.add(np.array([[0, 1, 2, 3]]), np.array([[1, 1, 2, 3]]))
     assert scores.metrics()["miou"] == pytest.approx((0.5 + 1 + 1) / 3)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from memfit import IoU
-from memfit.segmentation.scores import Scores
+from memfit.tasks.segmentation.scores import Scores
 
 
 def test_an_absent_class_is_left_out_of_the_mean():

@@ -55,7 +55,7 @@ def test_it_trains_on_camvid_and_verifies(conf, camvid):
 
 def test_upernets_loss_is_transformers_own():
     recipe = config(*SMALL["seg_upernet"], conf="seg_upernet").recipe()
-    work = recipe.workload(recipe.assumed_facts()[0])
+    work = recipe.workload(recipe.assumed_metadata()[0])
     images, masks = torch.randn(2, 3, 64, 64), torch.randint(2, (2, 64, 64))
     torch.manual_seed(0)
     ours = work.loss_fn(work.model(images), masks)

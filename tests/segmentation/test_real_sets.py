@@ -1,4 +1,4 @@
-"""The sample sets are read with the facts that their notes give."""
+"""The sample sets are read with the metadata that their notes give."""
 
 import json
 
@@ -74,7 +74,7 @@ def test_instance_ids_are_refused_with_the_setting_that_makes_them_binary(shared
 def test_coco_is_drawn_as_pycocotools_draws_it(shared_data, root, file, classes):
     root = shared_data / "formats" / root
     coco, checked = COCO(root / file), config(f"data.root={root}").recipe().check()
-    assert (len(checked.corpus.samples), len(checked.facts.classes.names)) == (4, classes)
+    assert (len(checked.corpus.samples), len(checked.metadata.classes.names)) == (4, classes)
     for sample in checked.corpus.samples:
         values = sample.load(checked.masks)[1].values
         expected = np.zeros_like(values)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from memfit.data.feeding import Batches, Feeder
+from memfit.data.loading import Batches, Loader
 from memfit.data.geometry import automatic_crop
 from memfit.data.order import Steps
-from memfit.segmentation import IGNORE
-from memfit.segmentation.datasets import TrainingSet
+from memfit.tasks.segmentation import IGNORE
+from memfit.tasks.segmentation.datasets import TrainingSet
 from tests.runs import check, config, make_set, read_json, save, scene, train
 
 
@@ -26,7 +26,7 @@ def test_draws_differ_by_sample_and_epoch_and_not_by_workers():
     def draws(workers, seed=0):
         dataset = crops(root, "data.crop=16", f"seed={seed}")
         load = Batches(dataset, Steps(8, 4, seed, range(4)).keys)
-        return torch.cat([x for x, _ in Feeder(workers, False, print).feed(load, range(4))])
+        return torch.cat([x for x, _ in Loader(workers, False, print).feed(load, range(4))])
 
     assert len(draws(2).flatten(1).unique(dim=0)) == 16
     assert torch.equal(draws(2), draws(0))

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from memfit.autoscale.device import host
-from memfit.data import feeding
-from memfit.data.feeding import Feeder
+from memfit.data import loading
+from memfit.data.loading import Loader
 from memfit.errors import UserError
-from memfit.segmentation.scores import Scores
+from memfit.tasks.segmentation.scores import Scores
 from memfit.training import devices
 from tests.own_code import NET
 from tests.parity import assert_same
@@ -25,9 +25,9 @@ from tests.runs import TINY, make_set, memfit, read_json, train, weights
 
 def fed(load, workers, pin=False):
     notices = []
-    feeder = Feeder(workers, pin, notices.append)
-    assert [int(item[0]) for item in feeder.feed(load, range(3, 9))] == list(range(3, 9))
-    return feeder.workers, notices
+    loader = Loader(workers, pin, notices.append)
+    assert [int(item[0]) for item in loader.feed(load, range(3, 9))] == list(range(3, 9))
+    return loader.workers, notices
 
 
 def numbered(number, size=1):
@@ -43,7 +43,7 @@ def test_refused_pinning_costs_one_notice(monkeypatch):
                 )
             return super().__iter__()
 
-    monkeypatch.setattr(feeding, "DataLoader", Refusing)
+    monkeypatch.setattr(loading, "DataLoader", Refusing)
     assert fed(numbered, 1, pin=True) == (
         1,
         ["Going on without pinned memory, which the system refused."],
@@ -52,8 +52,8 @@ def test_refused_pinning_costs_one_notice(monkeypatch):
 
 @pytest.mark.parametrize(("shared", "workers"), [(64e6, 0), (210e6, 2)])
 def test_little_shared_memory_means_fewer_workers(monkeypatch, shared, workers):
-    monkeypatch.setattr(feeding, "_shared_memory", lambda: shared)
-    monkeypatch.setattr(feeding, "host_memory", lambda: (10**10, 10**10))
+    monkeypatch.setattr(loading, "_shared_memory", lambda: shared)
+    monkeypatch.setattr(loading, "host_memory", lambda: (10**10, 10**10))
     left, (notice,) = fed(partial(numbered, size=50 * 10**6), 4)
     assert left == workers
     assert "--shm-size" in notice
@@ -114,7 +114,7 @@ def test_spawned_workers_and_no_proc_give_the_same_run(monkeypatch):
         return opened(path, *args, **kwargs)
 
     monkeypatch.setattr(Path, "open", without_proc)
-    monkeypatch.setattr(feeding, "DataLoader", partial(DataLoader, multiprocessing_context="spawn"))
+    monkeypatch.setattr(loading, "DataLoader", partial(DataLoader, multiprocessing_context="spawn"))
     train("data", "spawned", *recipe, "data.workers=1").succeeded()
     assert_same(weights("spawned"), weights("forked"), tolerance=0)
     assert read_json("spawned/summary.json")["peak_bytes"] > 0

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from memfit import Autoscaler
 from memfit.data.splitting import folds_of
 from memfit.errors import UserError
-from memfit.segmentation import IGNORE
-from memfit.training.optimisation import OptimSettings
+from memfit.tasks.segmentation import IGNORE
+from memfit.config.training import OptimSettings
 from tests.pages.documents import SPEC, make_pages
 from tests.pose.animals import make_project
 from tests.runs import (
@@ -108,7 +108,7 @@ def test_an_output_without_a_loss_draws_a_warning_with_its_remedy():
 
 def test_the_auxiliary_loss_is_torchvisions():
     recipe = config(*TWO_HEADS, "loss.aux_weights=[0.4]", "loss.name=cross_entropy").recipe()
-    work = recipe.workload(recipe.assumed_facts()[0])
+    work = recipe.workload(recipe.assumed_metadata()[0])
     images, masks = work.example(2, (15, 17))
     outputs = work.network(F.pad(images, (0, 1, 0, 1), "replicate"))
     main, aux = (

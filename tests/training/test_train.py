@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import memfit as library
 from memfit.training import planning
 from memfit.training.learner import Learner
-from memfit.training.optimisation import OptimSettings
+from memfit.config.training import OptimSettings
 from tests.parity import assert_same
 from tests.runs import TINY, make_set, memfit, read_json, train, weights
 

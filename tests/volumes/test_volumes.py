@@ -11,11 +11,11 @@ import tifffile
 import torch
 from PIL import Image
 
-from memfit.volumes.facts import Facts
-from memfit.volumes.files import read_volume
-from memfit.volumes.segmenter import Segmenter
-from memfit.volumes.settings import WindowSettings
-from memfit.volumes.shapes import automatic_patch, levels_for, total_strides
+from memfit.tasks.volumes.metadata import Metadata
+from memfit.tasks.volumes.files import read_volume
+from memfit.tasks.volumes.segmenter import Segmenter
+from memfit.tasks.volumes.settings import WindowSettings
+from memfit.tasks.volumes.shapes import automatic_patch, levels_for, total_strides
 from tests.runs import check, config, memfit, read_json, weights
 
 SIZE = 20, 24, 16
@@ -140,8 +140,8 @@ class Threshold:
 
 def knowing_all(spacing):
     recipe = config("data.crop=16", "data.num_classes=3", conf="seg_volumes").recipe()
-    facts = recipe.assumed_facts()[0] | {"spacing": spacing, "windows": [[-999, 999, 0, 1]]}
-    return Segmenter(Threshold(), torch.float32, Facts.of(facts), WindowSettings(flip=True))
+    metadata = recipe.assumed_metadata()[0] | {"spacing": spacing, "windows": [[-999, 999, 0, 1]]}
+    return Segmenter(Threshold(), torch.float32, Metadata.of(metadata), WindowSettings(flip=True))
 
 
 @pytest.mark.parametrize("name", ["a.nii.gz", "a.nii", "a.tif"])
@@ -198,7 +198,7 @@ def test_patches_show_foreground_and_stay_in_line_with_their_labels():
     more = "augment.foreground_share=1", "augment.rotation=90", "augment.flip=0.5"
     recipe = config(*overrides, *more, conf="seg_volumes").recipe()
     data = recipe.check()
-    patches, (_, _, mean, deviation) = recipe.training_set(data), data.facts.windows[0]
+    patches, (_, _, mean, deviation) = recipe.training_set(data), data.metadata.windows[0]
     Path("data/images").rename("gone")  # Patches come from the cache alone.
     for epoch in range(20):
         image, labels = patches.augmented(epoch, 0)

@@ -6,11 +6,13 @@ from typing import Any
 
 from PIL import Image
 
-from memfit.cli.schema import Config
+from memfit.cli.schema import of_stage
+from memfit.config.base import Config
 from memfit.data.images import CONTACT_SHEET
 from memfit.errors import UserError, first_of, listed
+from memfit.task.base import task_of
 from memfit.task.checking import CheckedSet
-from memfit.task.interface import Recipe, Workload
+from memfit.task.workload import Workload
 from memfit.training.reporting import say, warn
 from memfit.training.run_folder import RunFolder
 
@@ -18,17 +20,17 @@ _MOST_WARNINGS = 20
 
 
 def check(config: Config, run_dir: Path) -> dict[str, Any]:
-    folder, recipe = RunFolder(run_dir), config.stage(config.stages()[-1]).recipe()
+    folder, task = RunFolder(run_dir), task_of(of_stage(config, config.stages()[-1]))
     try:
-        data: CheckedSet[Any, Any] = recipe.check()
+        data: CheckedSet[Any, Any] = task.check()
     except UserError as error:
-        nothing = {"samples": 0, **config.empty_report(), "errors": [str(error)], "warnings": []}
+        nothing = {"samples": 0, **task.empty_report, "errors": [str(error)], "warnings": []}
         folder.write_json("check.json", nothing)
         raise
     if not data.errors:
         try:
             sheet = io.BytesIO()
-            Image.fromarray(recipe.contact_sheet(data)).save(sheet, "PNG", compress_level=1)
+            Image.fromarray(task.samples(data).contact_sheet()).save(sheet, "PNG", compress_level=1)
         except UserError as error:
             data.errors.append(str(error))
         else:
@@ -56,10 +58,11 @@ def require_sound(data: CheckedSet[Any, Any], warned: set[str]) -> None:
         raise UserError(listed("The data has", data.errors))
 
 
-def workload_without_data(recipe: Recipe) -> tuple[Workload, list[str]]:
-    """And what had to be assumed. Data is read only if it is given and would settle that."""
-    if assumption := recipe.assumed_facts():
-        return recipe.workload(assumption[0]), assumption[1]
-    data = recipe.check()
+def workload_without_data(config: Config) -> tuple[Workload, list[str]]:
+    """It also returns what had to be assumed. Data is read only if it would settle that."""
+    task = task_of(config)
+    if assumption := task.assumed_metadata():
+        return task.build(assumption[0]).workload, assumption[1]
+    data = task.check()
     require_sound(data, set(data.warnings))
-    return recipe.workload(data.record()), []
+    return task.build(data.metadata).workload, []

@@ -8,10 +8,12 @@ import torch
 
 from memfit.autoscale.device.budget import Budget
 from memfit.cli.commands.check import workload_without_data
-from memfit.cli.schema import Config
+from memfit.cli.schema import of_stage
+from memfit.config.base import Config
 from memfit.data.geometry import shown
-from memfit.training.cards import ASSUMED_SIZE, cards_table, on_card, survey_cards
+from memfit.training.common_gpus import ASSUMED_SIZE, gpus_table, on_gpu, survey_gpus
 from memfit.training.devices import choose_device, count_of, describe_device, parse_device
+from memfit.training.optimisation import build_optimizer
 from memfit.training.planning import Planning
 from memfit.training.processes import Processes
 from memfit.training.reporting import say
@@ -23,7 +25,7 @@ def plan(config: Config, run_dir: Path) -> dict[str, Any]:
     for name in config.stages():
         if name:
             say(f"Stage {name}")
-        plans[name] = _plan_stage(config.stage(name))
+        plans[name] = _plan_stage(of_stage(config, name))
     largest = max(plans.values(), key=lambda plan: plan["peak_bytes"])
     return RunFolder(run_dir).write_json(
         "plan.json", largest | ({} if "" in plans else {"stages": plans})
@@ -32,20 +34,20 @@ def plan(config: Config, run_dir: Path) -> dict[str, Any]:
 
 def _plan_stage(config: Config) -> dict[str, Any]:
     deadline = time.monotonic() + config.plan.seconds
-    workload, assumed = workload_without_data(config.recipe())
+    workload, assumed = workload_without_data(config)
     device = parse_device(config.device)
     is_estimate = device.type == "cuda" and device.index >= count_of("cuda")
 
     def planning_on(place: torch.device) -> Planning:
         for module in (workload.model, workload.loss_fn):
             module.to(place, config.train.dtype).train()
-        optimizer = config.optim.build(workload.network)
+        optimizer = build_optimizer(config.optim, workload.network)
         return Planning(workload, optimizer, config.train, config.memory, Processes())
 
     if is_estimate:
         sized = Budget.parse(config.memory.budget).unit in ("auto", "%")
-        card = f"cuda of {ASSUMED_SIZE} GB" if sized else "cuda"
-        say(f"Device: {card}. An estimate, with no GPU here.")
+        kind = f"cuda of {ASSUMED_SIZE} GB" if sized else "cuda"
+        say(f"Device: {kind}. An estimate, with no GPU here.")
     else:
         device = (
             device if device.type == "cpu" else choose_device(config.device, config.train.dtype)
@@ -55,16 +57,16 @@ def _plan_stage(config: Config) -> dict[str, Any]:
     say(f"Recipe: batch {train.batch_size}, crop {shown(workload.crop)}, {train.precision}")
     if assumed:
         say(f"Without data, this assumes {' and '.join(assumed)}.")
-    planning = on_card(planning_on(torch.device("cpu"))) if is_estimate else planning_on(device)
+    planning = on_gpu(planning_on(torch.device("cpu"))) if is_estimate else planning_on(device)
     auto = planning.autoscaler()
     chosen = planning.plan(auto, deadline - time.monotonic())
     if config.plan.explain:
         say(auto.explain(*planning.example()))
     say(chosen)
-    cards, is_complete = survey_cards(planning_on(torch.device("cpu")), deadline)
-    if cards:
-        say(cards_table(cards))
+    gpus, is_complete = survey_gpus(planning_on(torch.device("cpu")), deadline)
+    if gpus:
+        say(gpus_table(gpus))
     if not is_complete:
-        say("There was no time to plan for every card. For that, set plan.seconds=600")
-    about = {"device": device.type, "estimate": is_estimate, "cards": cards}
+        say("There was no time to plan for every GPU. For that, set plan.seconds=600")
+    about = {"device": device.type, "estimate": is_estimate, "cards": gpus}
     return chosen.as_dict() | about

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from memfit.cli.commands.check import require_sound
-from memfit.cli.schema import Config
+from memfit.cli.schema import of_stage
 from memfit.cli.stored import require_replaceable, require_same_recipe, restored, stage_record
+from memfit.config.base import Config
 from memfit.errors import UserError
-from memfit.task.interface import Model
+from memfit.task.base import Model, task_of
 from memfit.training import stopping
-from memfit.training.devices import choose_device, default_workers
+from memfit.training.devices import choose_device
 from memfit.training.loop import Run, Trainer
 from memfit.training.pretrained import read_pretrained
 from memfit.training.processes import Processes, join
@@ -77,7 +78,7 @@ class _Pipeline:
 
     def _trainer(self, name: str, is_last: bool) -> Trainer:
         """Checked and planned."""
-        config, folder = self._config.stage(name), self._folder("" if is_last else name)
+        config, folder = of_stage(self._config, name), self._folder("" if is_last else name)
         if name:
             say(f"Stage {name}")
         # Only the first process writes, so on another machine the folder may not exist.
@@ -86,37 +87,24 @@ class _Pipeline:
         pretrained = None
         if config.weights and not checkpoint:
             pretrained = read_pretrained(Path(config.weights).expanduser(), name)
-        recipe, known = config.recipe(), checkpoint and checkpoint["data"]
-        data = recipe.check(known)
+        task, known = task_of(config), checkpoint and checkpoint["data"]
+        data = task.check(known)
         require_sound(data, self._warned)
-        if pretrained:
-            recipe.adopt(data, pretrained)
-        facts = data.record()
-        if known and known["training_digest"] != facts["training_digest"]:
+        if known and known["training_digest"] != data.record()["training_digest"]:
             raise UserError(
                 "The training samples are not those that the run began with. Restore them, or "
                 "start a new run from this one with weights=RUN_DIR."
             )
-        model = Model(recipe, facts, recipe.workload(facts, not (checkpoint or pretrained)))
         if pretrained:
-            say("Weights: " + "\n  ".join(recipe.start_from(pretrained, model)))
+            data.metadata = task.adapt_metadata(data, pretrained)
+        model = task.build(data.metadata, download=not (checkpoint or pretrained))
+        if pretrained:
+            say("Weights: " + "\n  ".join(task.start_from(pretrained, model)))
         model.companions = dict(self._models) if is_last else {}
         self._models[name] = model
 
-        workers = config.data.workers
-        run = Run(
-            folder,
-            self._device,
-            self._processes,
-            config.seed,
-            default_workers(self._device) if workers is None else workers,
-            config.train,
-            config.optim,
-            config.memory,
-            config.loggers,
-            self._config.stored(),
-            self._records if is_last else {},
-        )
+        companions = self._records if is_last else {}
+        run = Run(config, folder, self._device, self._processes, self._config.stored(), companions)
         trainer = Trainer(model, data, run, checkpoint)
         trainer.announce()
         return trainer

@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 
 from memfit.cli.commands.check import workload_without_data
-from memfit.cli.schema import Config
+from memfit.cli.schema import of_stage
+from memfit.config.base import Config
 from memfit.data.geometry import shown
 from memfit.errors import UserError
 from memfit.tables import table
@@ -16,13 +17,13 @@ from memfit.training.verification import TOLERANCE, Verification
 
 def verify(config: Config, run_dir: Path) -> None:
     for name in config.stages():
-        _verify_stage(config.stage(name))
+        _verify_stage(of_stage(config, name))
 
 
 def _verify_stage(config: Config) -> None:
-    workload, _ = workload_without_data(config.recipe())
+    workload, _ = workload_without_data(config)
     device = choose_device(config.device, torch.float64)
-    trial = Verification(workload, device, config.train, config.optim, config.memory)
+    trial = Verification(workload, device, config)
     name = type(workload.network).__name__
     say(f"{name} in float64, batch {trial.batch_size}, {shown(trial.crop)}")
     say(trial.plan)

@@ -1,0 +1,1 @@
+"""The keys that all tasks share. Nothing here loads torch or Hydra, so `--help` is quick."""

@@ -1,1 +1,0 @@
-"""Page segmentation: the baselines and regions of manuscripts and prints."""

@@ -1,1 +1,0 @@
-"""Pose estimation: the places of an animal's body parts. Whole coordinates are pixel centres."""

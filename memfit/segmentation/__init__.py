@@ -1,4 +1,0 @@
-"""Semantic segmentation: a class for every pixel."""
-
-IGNORE = -100
-"""The label of ignored pixels once a mask is decoded, whatever it is in the files."""

@@ -1,0 +1,3 @@
+"""Page segmentation: the baselines and regions of manuscripts and prints."""
+
+from memfit.tasks.pages.settings import Config as Config

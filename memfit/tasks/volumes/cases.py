@@ -1,0 +1,210 @@
+"""Finds the volumes under `data.root` with their labels, in any of the usual layouts."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from memfit.data import limits
+from memfit.data.cache import stamp_of
+from memfit.data.images import files_under
+from memfit.data.naming import MASK, OTHER, distinct_class_names, folder_meaning, stem_meaning
+from memfit.data.other_formats import other_format
+from memfit.data.text import folded, read_json
+from memfit.errors import UserError, existing_path, first_of, malformed_refused
+from memfit.tasks.segmentation import IGNORE
+from memfit.tasks.segmentation.corpus import Corpus, Legend
+from memfit.tasks.volumes.files import Volume, is_volume_file, read_volume, stem_of
+
+_DECATHLON = {
+    "imagestr": "images",
+    "labelstr": "labels",
+    "imagests": "images_test",
+    "labelsts": "labels_test",
+}
+_VOLUME = re.compile(r"^volume[_-](?=\d)", re.IGNORECASE)
+_MODALITY = re.compile(r"(.+)[_.-]([^_.-]+)")
+
+
+@dataclass(frozen=True)
+class Case:
+    images: tuple[Path, ...]
+    """A file for each modality, or one with them all."""
+    label: Path | None = None
+
+    @property
+    def image_name(self) -> str:
+        return str(self.images[0])
+
+    @property
+    def mask_name(self) -> str:
+        return str(self.label)
+
+    def stamp(self) -> str | None:
+        return stamp_of(*self.images, *filter(None, [self.label]))
+
+    def image(self) -> Volume:
+        first, *others = map(read_volume, self.images)
+        for other in others:
+            first.require_same_grid(other)
+        voxels = np.concatenate([each.voxels for each in (first, *others)], dtype=np.float32)
+        return replace(first, voxels=voxels)
+
+    def values(self, image: Volume, threshold: int | None) -> np.ndarray:
+        """What the label file stores."""
+        assert self.label is not None
+        labels = read_volume(self.label)
+        image.require_same_grid(labels)
+        if len(labels.voxels) > 1:
+            raise UserError(
+                f"{self.label} has {len(labels.voxels)} channels. Save one class index a voxel."
+            )
+        values: np.ndarray = labels.voxels[0]
+        if threshold is not None:
+            return np.ascontiguousarray(values >= threshold, np.uint8)
+        if values.dtype.kind == "f":  # NIfTI's scale factor leaves whole numbers a little off.
+            whole = np.rint(values)
+            if not (np.abs(values - whole) < 0.01).all():
+                raise UserError(
+                    f"{self.label} holds fractions. Save class indices, or set "
+                    "data.binary_threshold=1"
+                )
+            values = whole.astype(np.int32)
+        return np.ascontiguousarray(values)
+
+
+@dataclass
+class VolumeSet:
+    corpus: Corpus
+    modalities: list[str]
+    """As `dataset.json` names them, if it does."""
+    tags: list[str]
+    """What follows a case's name in each of its files."""
+
+
+def find_cases(given: str | None) -> VolumeSet:
+    if not given:
+        raise UserError(
+            "data.root is not set. Add data.root=FOLDER, with volumes and their labels."
+        )
+    root = existing_path("data.root", given)
+    if root.is_file() or folded(root.name) in _DECATHLON:
+        root = root.parent
+    corpus, files = Corpus("volumes", root), _Files(root)
+    if not files.labels:
+        found = "" if files.images else other_format(root)
+        raise UserError(
+            f"data.root: {root} has no volumes with labels. Put NIfTI files or TIFF stacks in "
+            f"folders named images and labels, under the same names.{found}"
+        )
+    tags = files.pair(corpus)
+    modalities = _read_description(root / "dataset.json", corpus)
+    return VolumeSet(corpus, modalities, tags)
+
+
+_Key = tuple[str, tuple[str, ...], str]
+"""A split, the folders that name neither that nor a role, and a stem."""
+
+
+class _Files:
+    def __init__(self, root: Path) -> None:
+        self.images: list[tuple[_Key, Path]] = []
+        self.labels: dict[_Key, list[Path]] = defaultdict(list)
+        for path in filter(is_volume_file, files_under(root)):
+            names = [_DECATHLON.get(folded(n), n) for n in path.relative_to(root).parent.parts]
+            meanings = [folder_meaning(name) for name in names]
+            roles = [role for _, role in meanings if role]
+            split = next((split for split, _ in meanings if split), "train")
+            place = tuple(n for n, meaning in zip(names, meanings, strict=True) if not any(meaning))
+            stem, own_role = stem_meaning(_VOLUME.sub("", stem_of(path)))
+            if (roles[-1] if roles else own_role) == MASK:
+                self.labels[split, place, stem].append(path)
+            elif OTHER not in roles:
+                self.images.append(((split, place, stem), path))
+
+    def pair(self, corpus: Corpus) -> list[str]:
+        """Adds the cases, and returns the tags of their modalities."""
+        cases: dict[_Key, dict[str, Path]] = defaultdict(dict)
+        for (split, place, stem), path in self.images:
+            name, tag = stem, ""
+            if (split, place, stem) not in self.labels:
+                match = _MODALITY.fullmatch(stem)
+                name, tag = (match[1], match[2]) if match else ("", stem)
+            if (split, place, name) in self.labels:
+                if (twin := cases[split, place, name].setdefault(tag, path)) != path:
+                    corpus.errors.append(f"{twin} and {path} have the same name. Remove one.")
+            elif split != "test":
+                corpus.unlabelled.append(
+                    f"{path} has no label file. Add one of the same name, remove the volume, or "
+                    "set data.skip_unlabelled=true."
+                )
+        kinds = [tuple(sorted(own)) for own in cases.values()]
+        tags = max(
+            dict.fromkeys(kinds), key=lambda kind: (kinds.count(kind), len(kind)), default=()
+        )
+        for key, (label, *others) in self.labels.items():
+            if others:
+                corpus.errors.append(f"{label} and {others[0]} have the same name. Remove one.")
+            elif key not in cases:
+                corpus.warnings.append(f"{label} has no image, and is left out.")
+            elif tuple(sorted(cases[key])) != tags:
+                corpus.errors.append(
+                    f"{label} goes with {first_of(cases[key].values())}, where the others have "
+                    f"the modalities {first_of(tags) or 'in one file'}. Add or remove one."
+                )
+            else:
+                case = Case(tuple(cases[key][tag] for tag in tags), label)
+                corpus.splits[key[0]].append(case)  # type: ignore[arg-type]
+        return list(tags)
+
+
+def _read_description(file: Path, corpus: Corpus) -> list[str]:
+    """The Decathlon's has names by value, and nnU-Net's values by name. Returns the modalities."""
+    if not file.is_file():
+        return []
+    content = read_json(file)
+    with malformed_refused(file, "the Decathlon's or nnU-Net"):
+        named = content.get("modality") or content.get("channel_names") or {}
+        modalities = [str(named[key]) for key in sorted(named, key=int)]
+        labels = content.get("labels") or {}
+        if any(isinstance(value, list) for value in labels.values()):
+            corpus.warnings.append(
+                f"{file} has overlapping regions. Each value is learnt as a class."
+            )
+            return modalities
+        by_value = all(key.isdecimal() for key in labels)
+        names = {int(a if by_value else b): str(b if by_value else a) for a, b in labels.items()}
+    limits.require_few_classes(file, len(names))
+    values = sorted(value for value, name in names.items() if name != "ignore")
+    if len(values) >= 2:
+        table = dict.fromkeys([*names, 255], IGNORE) | {value: k for k, value in enumerate(values)}
+        own = distinct_class_names([names[value] for value in values])
+        corpus.legend = Legend(str(file), own, None, table)
+    return modalities
+
+
+def cases_to_predict(source: Path, tags: list[str]) -> dict[Path, Case]:
+    """By each one's name, as a path below `source`. The modalities are named as in training."""
+    folder = source if source.is_dir() else source.parent
+    files = filter(
+        is_volume_file, files_under(source) if source.is_dir() else sorted(folder.iterdir())
+    )
+    found: dict[Path, dict[str, Path]] = defaultdict(dict)
+    for path in files:
+        match = _MODALITY.fullmatch(stem_of(path))
+        name, tag = match.groups() if match and folded(match[2]) in tags else (stem_of(path), "")
+        own = found[path.relative_to(folder).with_name(name)]
+        if (twin := own.setdefault(folded(tag), path)) != path:
+            own[folded(tag)] = source if source == path else twin
+            if source.is_dir():
+                raise UserError(f"{twin} and {path} have the same name. Remove one.")
+    cases = {
+        name: Case(tuple(own[tag] for tag in sorted(own)))
+        for name, own in found.items()
+        if source.is_dir() or source in own.values()
+    }
+    if not cases:
+        raise UserError(f"input: {source} holds no NIfTI file or TIFF stack. Check the path.")
+    return cases

@@ -1,0 +1,102 @@
+"""From a volume to its labels, on its own grid and inside the memory budget."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, combinations
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memfit.autoscale.errors import BudgetError
+from memfit.autoscale.plan import Plan
+from memfit.data.destinations import output_file, require_folder
+from memfit.errors import UserError
+from memfit.task.predicting import Predictions, one_file_each
+from memfit.task.remedies import over_budget
+from memfit.task.workload import Predictor
+from memfit.tasks.segmentation.metrics import IoU
+from memfit.tasks.volumes.cases import Case, cases_to_predict
+from memfit.tasks.volumes.files import NIFTI, TIFF, Volume, write_labels
+from memfit.tasks.volumes.metadata import Metadata, monai, resized
+from memfit.tasks.volumes.settings import WindowSettings
+
+
+@dataclass
+class Segmenter:
+    predictor: Predictor
+    dtype: torch.dtype
+    metadata: Metadata
+    settings: WindowSettings
+
+    def prepare(self) -> Plan:
+        window = torch.empty(1, self.metadata.channels, *self.metadata.crop, dtype=self.dtype)
+        try:
+            return self.predictor.prepare_predict(window)
+        except BudgetError as error:
+            raise over_budget("memory.budget is too small for one window.", error) from None
+
+    def labels(self, volume: Volume) -> np.ndarray:
+        """In int16. `IoU.NON_FINITE` stands where the logits were that."""
+        image = torch.from_numpy(self.metadata.prepared(volume)).to(self.dtype)[None]
+        logits = monai("inferers").sliding_window_inference(
+            image, self.metadata.crop, 1, self._logits, self.settings.overlap, "gaussian"
+        )[0]
+        del image
+        # A class at a time, as the volume's own grid may be much the finer.
+        labels, best = np.zeros(volume.size, np.int16), np.full(volume.size, -np.inf, np.float32)
+        is_finite = np.ones(volume.size, bool)
+        for label, plane in enumerate(logits):
+            own = resized(plane.float().numpy(), volume.size)
+            labels[own > best] = label
+            is_finite &= np.isfinite(own)
+            np.fmax(best, own, out=best)
+        labels[~is_finite] = IoU.NON_FINITE
+        return labels
+
+    def _logits(self, window: Tensor) -> Tensor:
+        counts = range(4 if self.settings.flip else 1)
+        mirrors = list(chain.from_iterable(combinations((2, 3, 4), count) for count in counts))
+        views = (
+            self.predictor.predict(window.flip(axes)).to(self.dtype).flip(axes) for axes in mirrors
+        )
+        total: Tensor = sum(views, torch.zeros(()))
+        return total / len(mirrors)
+
+    def predictions(self, source: Path, output: Path) -> Predictions[Path]:
+        cases, targets = {}, {}
+        for name, case in cases_to_predict(source, self.metadata.tags).items():
+            first = case.images[0]
+            suffixes = NIFTI if first.name.lower().endswith(NIFTI) else TIFF
+            if source.is_file():
+                targets[first] = output_file(output, suffixes, f"{name}{suffixes[0]}")
+            elif output == source or not (
+                first.is_relative_to(output) and output.is_relative_to(source)
+            ):
+                require_folder(source, output)
+                targets[first] = output / f"{name}{suffixes[0]}"
+            cases[first] = case
+        self.prepare()
+        return one_file_each(
+            targets, output, lambda first, target: self._write(cases[first], target)
+        )
+
+    def _write(self, case: Case, target: Path) -> Iterator[str]:
+        volume, metadata = case.image(), self.metadata
+        if len(volume.voxels) != metadata.channels:
+            raise UserError(
+                f"{case.image_name} has {len(volume.voxels)} modalities, and the run "
+                f"{metadata.channels}. Name each one's file as in training."
+            )
+        labels = self.labels(volume)
+        if unknown := int((labels < 0).sum()):
+            yield f"{case.image_name}: {unknown:,} voxels had non-finite logits, and have no class."
+        # Each class gets the value that the labels had for it.
+        stored = {
+            label: value
+            for value, label in sorted(metadata.classes.of_values.items(), reverse=True)
+        }
+        values = [stored.get(label, label) for label in range(len(metadata.classes.names))]
+        no_class, dtype = (255, "u1") if max(values) < 255 else (65535, "u2")
+        write_labels(np.array([*values, no_class], dtype)[labels], volume, target)

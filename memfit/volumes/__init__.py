@@ -1,1 +1,0 @@
-"""Segmentation of volumes. Its classes, losses and scores are those of `segmentation`."""
