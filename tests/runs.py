@@ -19,6 +19,8 @@ from PIL import Image
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
 from memfit.cli.main import main
+from memfit.cli.schema import of_stage
+from memfit.task.base import task_of
 from tests import hydra_shortcuts
 from tests.forks import process_context
 
@@ -98,6 +100,15 @@ def check(root, *overrides, conf="seg_folder"):
 
 def config(*overrides, conf="seg_folder"):
     return validated(*composed_from(conf, overrides))
+
+
+def task_for(*overrides, conf="seg_folder", stage=""):
+    return task_of(of_stage(config(*overrides, conf=conf), stage))
+
+
+def workload_of(task):
+    """It is built without data."""
+    return task.build(task.assumed_metadata()[0]).workload
 
 
 def read_json(path):

@@ -13,12 +13,12 @@ LAYERS = [
     {"cli", "nnunet"},
     {"run"},
     {"training"},
-    {"volumes"},
-    {"pages", "pose", "segmentation"},
+    {"tasks"},
     {"task"},
     {"models"},
     {"data"},
-    {"autoscale", "bars", "errors", "files", "importing", "tables"},
+    {"config"},
+    {"autoscale", "errors", "files", "importing", "progress_bars", "tables"},
 ]
 CORE = REPOSITORY / "memfit" / "autoscale"
 CORE_LAYERS = [
@@ -69,6 +69,31 @@ def test_every_part_has_a_layer_and_a_row_in_the_docs():
         assert {path.stem for path in parts} == set().union(*layers)
         assert all(f"`{path.name}/`" in described for path in parts if path.is_dir())
     assert len(list(CORE.glob("*.py"))) <= 6
+
+
+def test_a_task_builds_on_no_other_but_volumes_on_segmentation():
+    for folder in (CORE.parent / "tasks").glob("[a-z]*"):
+        modules = {module for file in folder.rglob("*.py") for module in imports(file)}
+        used = {m.split(".")[2] for m in modules if m.startswith("memfit.tasks.")} - {folder.name}
+        assert used == ({"segmentation"} if folder.name == "volumes" else set())
+
+
+def test_the_command_line_knows_no_task():
+    files = [*(CORE.parent / "cli").rglob("*.py"), *(CORE.parent / "training").rglob("*.py")]
+    assert not [m for file in files for m in imports(file) if m.startswith("memfit.tasks")]
+    names = r'"(segmentation|volumes|pose|pages|centroid|instance)[".]'
+    assert not [file.name for file in files if re.search(names, file.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.slow
+def test_segmentation_loads_nothing_that_only_the_other_tasks_need():
+    code = """
+import sys, memfit
+memfit.train(None, ["train.steps=1", "data.crop=16", "run_dir=run"])
+others = [f"memfit.tasks.{name}.task" for name in ("pose", "pages", "volumes")]
+print("Loaded:", *{"av", "sleap_io", "shapely", "skimage", "monai", *others} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("Loaded:\n")
 
 
 def test_the_product_mocks_nothing():

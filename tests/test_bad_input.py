@@ -15,7 +15,7 @@ from memfit.errors import UserError
 from tests.pages.documents import ALTO, SPEC, make_pages
 from tests.pose.animals import make_project
 from tests.pose.test_conventions import coco_with_crowds
-from tests.runs import REPOSITORY, config, make_set, memfit, save
+from tests.runs import REPOSITORY, config, make_set, memfit, save, task_for
 from tests.segmentation.test_tools import cvat, labelme, write, yolo
 
 _ODD = [
@@ -77,16 +77,16 @@ FILES = {
 @pytest.mark.parametrize("kind", FILES)
 def test_a_mutated_file(kind):
     file, root, conf = FILES[kind]()
-    recipe = config(f"data.root={root}", *[SPEC] * (conf == "seg_pages"), conf=conf).recipe()
+    task = task_for(f"data.root={root}", *[SPEC] * (conf == "seg_pages"), conf=conf)
     text = Path(file).read_text(encoding="utf-8")
-    assert recipe.check().errors == []
+    assert task.check().errors == []
 
     @QUICK
     @given(EDITS)
     def attempt(edits):
         Path(file).write_text(mutated(text, edits), encoding="utf-8")
         with suppress(UserError):
-            json.dumps(recipe.check().report())
+            json.dumps(task.check().report())
 
     attempt()
 

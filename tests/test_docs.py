@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from memfit.cli.jobs import JOBS
-from memfit.cli.keys import all_keys
+from memfit.cli.keys import all_keys, require_effective
 from memfit.cli.overrides import key_of, prepared
 from memfit.cli.usage import recipes
 from tests.runs import REPOSITORY, config
@@ -63,4 +62,4 @@ def test_the_commands_use_keys_that_they_accept():
             word for word in overrides if not re.match(r"conf=.*\.", word)
         ]  # A user's file.
         for override in prepared(overrides, sweep=True):
-            JOBS[command].require_effective(command, key_of(override))
+            require_effective(command, key_of(override))

@@ -45,7 +45,9 @@ class _Video:
             self._file = av.open(str(path), metadata_errors="ignore")
             self.stream: Any = self._file.streams.video[0]
         except (av.FFmpegError, IndexError):
-            raise UserError(f"{path} cannot be opened as a video. Restore it from a copy.") from None
+            raise UserError(
+                f"{path} cannot be opened as a video. Restore it from a copy."
+            ) from None
         self.stream.thread_count = 1
         self.rate = float(self.stream.guessed_rate or self.stream.average_rate or 1)
         self.ticks = 1 / (self.rate * float(self.stream.time_base or 1))

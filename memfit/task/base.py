@@ -83,9 +83,9 @@ class Task(ABC, Generic[C, D]):
     def inspect(self, data: D, is_new: bool) -> None:
         """Add the faults that show only once the set has its splits and its metadata."""
 
-    @abstractmethod
     def assumed_metadata(self) -> tuple[BaseMetadata, list[str]] | None:
         """Return some for planning without data, and what was assumed, or None to read the data."""
+        return None
 
     def adapt_metadata(self, data: D | None, given: Pretrained) -> Any:
         """Return the metadata for a run that starts from these weights, or for them alone."""

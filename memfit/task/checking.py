@@ -1,6 +1,5 @@
 """A set that has been read and checked: its splits, its faults and its report."""
 
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ E = TypeVar("E", bound=Entry)
 F = TypeVar("F")
 
 
-class CheckedSet(ABC, Generic[E, F]):
+class CheckedSet(Generic[E, F]):
     noun: str
     """What the task calls a sample."""
     metadata: F
@@ -42,13 +41,13 @@ class CheckedSet(ABC, Generic[E, F]):
         self.held_out: list[str] | None = None
         """The validation samples' names, if memfit chose them."""
 
-    @abstractmethod
     def overview(self) -> list[str]:
-        """The task's part of what `check` prints."""
+        """Return the task's part of what `check` prints."""
+        return []
 
-    @abstractmethod
     def details(self) -> Record:
-        """The task's part of the report on the whole set."""
+        """Return the task's part of the report on the whole set."""
+        return {}
 
     def counts(self, entries: list[E]) -> Record:
         """The task's part of the report on each split, and on all of them."""

@@ -67,7 +67,7 @@ class Trainer:
         run, work = self._run, self._model.workload
         weights = sum(weight.numel() for weight in work.network.parameters())
         say(f"Device: {describe_device(run.device)}")
-        say(f"Data: {self._data.summary()}, " + "\n  ".join(self._model.task.describe(self._data)))
+        say("\n  ".join([f"Data: {self._data.summary()}", *self._model.task.describe(self._data)]))
         if self._data.held_out:
             say(f"  memfit set the validation {self._data.noun}s aside; data.json lists them")
         say(f"Model: {type(work.network).__name__}, {weights:,} parameters")

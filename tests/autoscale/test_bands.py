@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from memfit.tasks.segmentation.loss_settings import LossSettings
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,7 +17,6 @@ from memfit.autoscale.device.hardware import CPU
 from memfit.autoscale.schedule.search import Search
 from memfit.models import FCHarDNet70, UNet
 from memfit.tasks.segmentation import IGNORE
-from memfit.tasks.segmentation.loss_settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.parity import assert_parity, assert_same, cross_entropy, images, labels, placed

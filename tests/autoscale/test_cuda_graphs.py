@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from memfit.tasks.segmentation.loss_settings import LossSettings
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -20,7 +21,6 @@ from memfit.autoscale.ops.spec import spec_of
 from memfit.models import FCHarDNet70, HarDNetUNet, UNet
 from memfit.models.sleap_unet import SleapUNet
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
-from memfit.tasks.segmentation.loss_settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.parity import assert_fully_split, cross_entropy, images, labels

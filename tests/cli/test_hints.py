@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from memfit import progress_bars as bars
-from memfit.cli.keys import all_keys, is_under, sections
-from memfit.cli.schema import USE_KEYS
-from memfit.cli.usage import usage_of
+from memfit.cli.keys import all_keys, sections
+from memfit.cli.usage import recipes, usage_of
+from memfit.models.settings import MODELS
 from memfit.training.reporting import Reporter
 from memfit.training.run_folder import RunFolder
 from tests.runs import (
@@ -102,13 +102,12 @@ def test_the_outputs_that_are_offered_are_written():
         assert not Path(output).exists()
 
 
-def test_help_lists_every_key_and_no_other():
-    listed = {
-        word
-        for block in re.findall(r"(?s)Keys .*?:\n(.*?)\n\n", usage_of("train"))
-        for word in block.split()
-    }
-    assert listed == {key for key in all_keys() if not is_under(key, USE_KEYS)} - sections()
+def test_help_explains_every_key_recipe_and_model():
+    text = "\n".join(map(usage_of, ("train", "plan", "eval", "predict")))
+    explained = set(re.findall(r"(?m)^  ([\w.]+)=\S* +\S", text))
+    assert explained == set(all_keys()) - sections() - {"model.name"}
+    assert {*recipes(), "unet_small", *MODELS} <= set(re.findall(r"(?m)^  (\w+)  +[A-Za-z]", text))
+    assert ("optim.lr" in usage_of("eval"), "predict.tile" in usage_of("train")) == (False, False)
 
 
 def test_help_loads_no_torch_and_bears_a_closed_pipe():

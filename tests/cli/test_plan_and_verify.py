@@ -3,7 +3,7 @@ import re
 import pytest
 
 from memfit.autoscale.ops.reductions import Sum
-from memfit.training import cards
+from memfit.training import common_gpus
 from tests.own_code import NET
 from tests.runs import memfit, read_json
 
@@ -12,8 +12,8 @@ from tests.runs import memfit, read_json
 @pytest.mark.parametrize(
     ("device", "budget", "offload"), [("cuda:7", 4e9, "false"), ("cuda:7", 2e9, "true")]
 )
-def test_cityscapes_fits_small_cards(device, budget, offload, monkeypatch):
-    monkeypatch.setattr(cards, "_SIZES", ())
+def test_cityscapes_fits_small_gpus(device, budget, offload, monkeypatch):
+    monkeypatch.setattr(common_gpus, "_SIZES", ())
     plan = f"device={device}", f"memory.budget={budget:.0f}", f"memory.offload={offload}"
     text = memfit("plan", "conf=seg_cityscapes", *plan, "run_dir=.").succeeded().text
     plan = read_json("plan.json")
@@ -35,7 +35,7 @@ def test_the_table_trades_time_for_memory_and_says_what_it_assumed():
 
 
 def test_explain_prints_the_graph_and_the_schedule(monkeypatch):
-    monkeypatch.setattr(cards, "_SIZES", ())
+    monkeypatch.setattr(common_gpus, "_SIZES", ())
     recipe = *NET, "data.crop=16", "memory.micro_batch=1", "run_dir=."
     assert "Graph:" not in memfit("plan", *recipe).succeeded().text
     text = memfit("plan", *recipe, "plan.explain=true").succeeded().text

@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from memfit.tasks.segmentation.task import SegmentationRecipe
+from memfit.tasks.segmentation.task import Segmentation
 from tests.runs import TINY, killed_afterwards, make_set, memfit, read_json, train, weights
 
 
@@ -16,7 +16,7 @@ from tests.runs import TINY, killed_afterwards, make_set, memfit, read_json, tra
 def test_a_second_run_is_refused_and_a_killed_one_resumes_from_step_0():
     command = "train", "conf=seg_folder", f"data.root={make_set()}", "run_dir=run", *TINY
     command += "train.steps=3", "data.workers=1"
-    with killed_afterwards(*command, waits_at=(SegmentationRecipe, "check", 1)) as process:
+    with killed_afterwards(*command, waits_at=(Segmentation, "check", 1)) as process:
         while not Path("run/config.yaml").exists():
             assert process.is_alive()
             time.sleep(0.01)

@@ -16,17 +16,17 @@ from memfit.tasks.pages.layout import Layout, Shape
 from memfit.tasks.pages.scores import Scores, coverages
 from memfit.tasks.pages.targets import PageLoss, cell_counts, full_maps
 from tests.pages.documents import ALTO, PAGE, SPEC, make_pages
-from tests.runs import check, config
+from tests.runs import check, task_for
 
 MERGED = "pages.merge_lines=line", "pages.merge_regions=region"
 
 
 def targets(root, *overrides):
     """Each page's layout and size at the network's input, and its counts."""
-    recipe = config(f"data.root={root}", *overrides, conf="seg_pages").recipe()
-    data = recipe.check()
+    task = task_for(f"data.root={root}", *overrides, conf="seg_pages")
+    data = task.check()
     assert data.errors == []
-    rendering = recipe._rendering(data.metadata)
+    rendering = task._rendering(data.metadata)
     pages = [(rendering.layout(page), rendering.view.size(page.size)) for page in data.entries]
     return data.metadata.class_names, [(*page, rendering.counts(*page)) for page in pages]
 

@@ -12,7 +12,7 @@ from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
 from memfit.tasks.pages.readers import read_documents
 from tests.pages.documents import SPEC, baselines, make_pages
 from tests.parity import assert_parity
-from tests.runs import config, memfit, read_json, weights
+from tests.runs import memfit, read_json, task_for, weights, workload_of
 
 RECIPE = "train", "conf=seg_pages", "data.root=pages", "device=cpu", "train.val_every=1000"
 
@@ -27,8 +27,8 @@ def test_the_network_has_krakens_size():
 
 @pytest.mark.parametrize(("batch", "options"), [(1, {"budget": "min"}), (3, {"micro_batch": 2})])
 def test_the_step_is_staged_and_exact(batch, options):
-    recipe = config(conf="seg_pages").recipe()
-    work = recipe.workload(recipe.assumed_metadata()[0])
+    task = task_for(conf="seg_pages")
+    work = workload_of(task)
     data = (tensor.double() for tensor in work.example(batch, (45, 30)))
     plan = assert_parity(
         work.model.double(), work.loss_fn, *data, checkpointing=True, **options

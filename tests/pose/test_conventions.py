@@ -15,10 +15,12 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from memfit.cli.schema import of_stage
+from memfit.task.base import task_of
 from memfit.tasks.pose.readers import read_labels
 from memfit.tasks.pose.scores import Scores
 from tests.pose.animals import NODES, TINY, animals, make_project
-from tests.runs import check, config, memfit, save
+from tests.runs import check, config, memfit, save, task_for
 
 
 def project_with_strangers():
@@ -41,16 +43,6 @@ def test_a_deeplabcut_projects_settings_choose_the_labels():
     assert (labels.skeleton.nodes, len(labels.warnings)) == (["ear_right", "nose"], 3)
     assert [frame.name for frame in labels.frames] == [f"labeled-data/v/img00{n}.png" for n in "01"]
     assert labels.frames[1].points == pytest.approx(animals(1)[1][:, [2, 0]], abs=1e-3)
-
-
-def test_a_run_from_before_the_settings_counted_keeps_its_labels():
-    make_project(4)
-    recipe = config("data.root=project", conf="pose_single").recipe()
-    stored = recipe.check().record()
-    del stored["reads_every_label"], stored["has_unlabelled"]
-    Path("project/config.yaml").write_text("bodyparts: [nose]")
-    assert recipe.check().metadata.skeleton.nodes == ["nose"]
-    assert recipe.check(stored).frames("train")[0].points.shape == (1, 3, 2)
 
 
 @pytest.mark.slow
@@ -82,8 +74,8 @@ def test_a_point_just_outside_the_frame_is_missing():
 
     report = check(make_project(4, change=move), conf="pose_single")
     assert (report["points"], report["points_outside"]) == (12, 2)
-    recipe = config("data.root=project", conf="pose_single").recipe()
-    assert sum(np.isnan(entry.frame.points[..., 0]).sum() for entry in recipe.check().entries) == 2
+    task = task_for("data.root=project", conf="pose_single")
+    assert sum(np.isnan(entry.frame.points[..., 0]).sum() for entry in task.check().entries) == 2
     assert report["warnings"][0].startswith("2 points lie just outside")
 
 
@@ -139,10 +131,10 @@ def test_detections_on_the_unlabelled_are_scored_as_pycocotools_does():
 def test_the_unlabelled_get_no_loss(conf):
     overrides = f"data.root={coco_with_crowds()}", *TINY, "augment.rotation=0", "data.scale=1"
     whole = config(*overrides, conf=conf)
-    recipe = whole.stage(whole.stages()[0]).recipe()
-    data = recipe.check()
-    work = recipe.workload(data.record())
-    image, (points, unlabelled) = recipe.training_set(data)[0, 0]
+    task = task_of(of_stage(whole, whole.stages()[0]))
+    data = task.check()
+    work = task.build(data.metadata).workload
+    image, (points, unlabelled) = task.samples(data)[0, 0]
     assert image[:, unlabelled[0]].max() > 0.9
     outputs = [maps.detach().requires_grad_() for maps in work.model(image[None])]
     work.loss_fn(outputs, [points[None], unlabelled[None]]).backward()

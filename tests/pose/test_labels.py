@@ -11,11 +11,11 @@ import pytest
 from memfit.tasks.pose.readers import deeplabcut
 from memfit.tasks.pose.skeleton import Skeleton
 from tests.pose.animals import NODES, animals, make_project, make_slp
-from tests.runs import check, config, memfit, save
+from tests.runs import check, memfit, save, task_for
 
 
 def checked(root, *overrides, conf="pose_topdown"):
-    return config(f"data.root={root}", *overrides, conf=conf).recipe().check()
+    return task_for(f"data.root={root}", *overrides, conf=conf).check()
 
 
 def points_of(data):

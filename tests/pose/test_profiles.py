@@ -7,8 +7,9 @@ import pytest
 import torch
 import yaml
 
-from memfit.tasks.pose.targets import HardMining
+from memfit.cli.schema import of_stage
 from memfit.task.validation import Evaluation
+from memfit.tasks.pose.targets import HardMining
 from memfit.training.progress import Progress
 from tests.pose.animals import make_project
 from tests.runs import config, memfit, read_json
@@ -93,7 +94,7 @@ def test_sleap_nns_yaml():
 )
 def test_a_pair_is_top_down(length):
     pair = f"[{old('centered_instance', 'b.json', {'filters': 6})},{old('centroid', epochs=3)}]"
-    stages = [config(conf=pair).stage(name) for name in ("centroid", "instance")]
+    stages = [of_stage(config(conf=pair), name) for name in ("centroid", "instance")]
     assert [(s.model.width, s.data.scale, s.train.epochs) for s in stages] == [
         (4, 0.5, 3),
         (6, 1, 2),
@@ -102,7 +103,7 @@ def test_a_pair_is_top_down(length):
     memfit("train", f"conf={pair}", *place, *length).succeeded()
     summary = read_json("run/summary.json")
     assert (summary["steps"], summary["earlier_stages"]["centroid"]["steps"]) == (1, 1)
-    assert config(conf="b.json").stage("instance").model.width == 6
+    assert of_stage(config(conf="b.json"), "instance").model.width == 6
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import sleap_io
 import torch
 
+from memfit.cli.schema import of_stage
 from memfit.training.learner import Learner
 from tests.parity import assert_same
 from tests.pose.animals import NODES, TINY, animals, make_project, make_slp, make_video
@@ -83,7 +84,7 @@ def test_it_learns_and_predicts_on_a_video_and_on_images(recipe, count):
 def test_a_key_for_one_stage_beats_a_shared_one_which_beats_the_recipes():
     def both(key, *overrides):
         whole = config(*overrides, conf="pose_topdown")
-        return [attrgetter(key)(whole.stage(name)) for name in whole.stages()]
+        return [attrgetter(key)(of_stage(whole, name)) for name in whole.stages()]
 
     assert both("data.scale") == [0.5, 1]
     assert both("data.scale", "data.scale=0.25") == [0.25, 0.25]

@@ -3,19 +3,19 @@
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
+from memfit.cli.schema import of_stage
 from memfit.models.sleap_unet import SleapUNet
+from memfit.task.base import task_of
 from memfit.tasks.pose.estimator import Estimator, Stage
-from memfit.tasks.pose.metadata import Metadata
 from memfit.tasks.pose.geometry import anchors, factors, rescaled
+from memfit.tasks.pose.metadata import Metadata
 from memfit.tasks.pose.settings import DecodeSettings, PoseSettings
 from memfit.tasks.pose.skeleton import Skeleton
 from memfit.tasks.pose.targets import Grid, PoseLoss, affinity_fields, confidence_maps
-from memfit.task.base import Model
 from tests.parity import assert_fully_split, assert_parity
 from tests.pose.animals import NODES, animals, make_project
-from tests.runs import config, save
+from tests.runs import config, save, task_for, workload_of
 
 LIMBS = [(0, 1), (1, 2)]
 
@@ -32,8 +32,8 @@ def test_the_networks_have_sleaps_sizes(heads, width, count):
 
 
 def test_the_centroid_stage_is_that_network():
-    recipe = config(conf="pose_topdown").stage("centroid").recipe()
-    network = recipe.workload(recipe.assumed_metadata()[0]).network
+    task = task_for(conf="pose_topdown", stage="centroid")
+    network = workload_of(task).network
     assert sum(weight.numel() for weight in network.parameters()) == 1_953_105
 
 
@@ -94,9 +94,7 @@ def test_perfect_targets_decode_to_the_labels(stages, stride, scale):
     def stage(name):
         metadata = Metadata(name, Skeleton(NODES), LIMBS, None, 3, [[0, 1]], crop, 2, 100.0)
         network = Perfect(name, stride, points, size)
-        return Stage(
-            nn.Linear(1, 1), 8, metadata, PoseSettings(output_stride=stride), scale, lambda m: network
-        )
+        return Stage(network, torch.float32, 8, metadata, PoseSettings(output_stride=stride), scale)
 
     found = Estimator({name: stage(name) for name in stages}, DecodeSettings()).instances(image, "")
     assert np.abs(found[np.argsort(found[:, 0, 0]), :, :2] - truth).max() < 0.01
@@ -140,21 +138,18 @@ def test_a_cell_counts_more_the_higher_its_target():
 @pytest.mark.parametrize("recipe", ["pose_single", "pose_topdown", "pose_bottomup"])
 def test_every_step_is_split_and_exact(recipe, model):
     whole = config(*model, "data.num_nodes=3", "data.crop=16", conf=recipe)
-    for stage in (whole.stage(name).recipe() for name in whole.stages()):
-        work = stage.workload(stage.assumed_metadata()[0])
+    for stage in (task_of(of_stage(whole, name)) for name in whole.stages()):
+        work = workload_of(stage)
         batch = (tensor.double() for tensor in work.example(5, work.crop))
         auto = assert_parity(work.model.double(), work.loss_fn, *batch, micro_batch=2)
         assert_fully_split(auto.plan, 2)
 
 
 def samples(*overrides, conf="pose_single", stage=""):
-    recipe = config("data.root=project", *overrides, conf=conf).stage(stage).recipe()
-    data = recipe.check()
-    assert (
-        Model(recipe, data.record(), recipe.workload(data.record())).workload.crop
-        == data.metadata.crop
-    )
-    return recipe.training_set(data)
+    task = task_for("data.root=project", *overrides, conf=conf, stage=stage)
+    data = task.check()
+    assert task.build(data.metadata).workload.crop == data.metadata.crop
+    return task.samples(data)
 
 
 def test_a_flip_swaps_left_and_right_and_keeps_every_slot():

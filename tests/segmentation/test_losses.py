@@ -5,7 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from memfit.tasks.segmentation import IGNORE
-from memfit.tasks.segmentation.loss_settings import LossSettings
+from memfit.tasks.segmentation.loss_building import build_loss
+from memfit.tasks.segmentation.settings import LossSettings
 from tests.parity import images, labels
 
 WEIGHTS = [0.25, 1.0, 3.0, 2.0]
@@ -16,7 +17,7 @@ VALID = MASKS != IGNORE
 
 
 def loss(pixels=(1, 1, 1, 1), logits=LOGITS, masks=MASKS, **settings):
-    return LossSettings(**settings).build(pixels).double()(logits, masks.short())
+    return build_loss(LossSettings(**settings), pixels).double()(logits, masks.short())
 
 
 def test_weighted_cross_entropy():

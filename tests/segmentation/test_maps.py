@@ -11,7 +11,7 @@ from rasterio.control import GroundControlPoint
 
 from memfit.data import maps
 from memfit.tasks.segmentation import datasets
-from tests.runs import config, make_set, memfit, scene, train
+from tests.runs import make_set, memfit, scene, task_for, train
 
 PLACE = dict(
     crs="EPSG:31982", transform=rasterio.Affine(0.35, 0.01, 500_000, 0.02, -0.35, 7_000_000)
@@ -98,13 +98,13 @@ def test_crops_that_are_read_by_windows_are_the_same(monkeypatch):
         image[:30] = -9999
         write(f"data/images/{number}.tif", image, nodata=-9999)
         write(f"data/masks/{number}.tif", mask)
-    recipe = config("data.root=data", "data.crop=32", "augment.max_class_share=0.4").recipe()
-    data = recipe.check()
-    whole = [recipe.training_set(data).augmented(epoch, 0) for epoch in range(6)]
+    task = task_for("data.root=data", "data.crop=32", "augment.max_class_share=0.4")
+    data = task.check()
+    whole = [task.samples(data).augmented(epoch, 0) for epoch in range(6)]
     monkeypatch.setattr(datasets, "_MOST_DECODED_WHOLE", 0)
     monkeypatch.setattr("memfit.tasks.segmentation.corpus.read_raster", None)
     for epoch, expected in enumerate(whole):
-        np.testing.assert_equal(recipe.training_set(data).augmented(epoch, 0), expected)
+        np.testing.assert_equal(task.samples(data).augmented(epoch, 0), expected)
 
 
 @pytest.mark.slow

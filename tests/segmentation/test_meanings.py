@@ -15,7 +15,17 @@ from memfit.models.unet import UNet
 from memfit.tasks.segmentation.masks import NO_DATA, MaskFormat
 from memfit.tasks.segmentation.readers.legends import read_legend
 from memfit.tasks.segmentation.scores import Scores
-from tests.runs import check, class_pixels, config, make_set, memfit, read_json, save, scene, train
+from tests.runs import (
+    check,
+    class_pixels,
+    make_set,
+    memfit,
+    read_json,
+    save,
+    scene,
+    task_for,
+    train,
+)
 
 
 def write_tiff(path, pixels, no_data=None, metadata=None, **options):
@@ -221,7 +231,7 @@ def test_predictions_are_numbered_as_the_masks_are():
 
 def test_an_ignored_class_that_a_recipe_counts_stays_out_of_the_mean():
     overrides = "data.ignore_index=0", "data.num_classes=4", f"data.root={make_set(classes=4)}"
-    classes = config(*overrides).recipe().check().metadata.classes
+    classes = task_for(*overrides).check().metadata.classes
     scores = Scores(classes.names, classes.impossible)
     scores.add(np.array([[0, 1, 2, 3]]), np.array([[1, 1, 2, 3]]))
     assert scores.metrics()["miou"] == pytest.approx((0.5 + 1 + 1) / 3)
@@ -238,8 +248,8 @@ def test_antialiasing_smooths_what_scale_jitter_shrinks():
         "augment.steps=[]",
     )
     for choice, deviation in (("false", 49), ("true", 33)):
-        recipe = config(*overrides, f"augment.antialias={choice}").recipe()
-        image, _ = recipe.training_set(recipe.check()).augmented(0, 0)
+        task = task_for(*overrides, f"augment.antialias={choice}")
+        image, _ = task.samples(task.check()).augmented(0, 0)
         assert image.std() == pytest.approx(deviation, abs=2)
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from memfit.errors import UserError
-from tests.runs import config, make_set, memfit, pasted, read_json
+from memfit.training.optimisation import build_optimizer
+from tests.runs import config, make_set, memfit, pasted, read_json, task_for, workload_of
 
 SMALL = {
     "seg_segformer": [
@@ -54,8 +55,8 @@ def test_it_trains_on_camvid_and_verifies(conf, camvid):
 
 
 def test_upernets_loss_is_transformers_own():
-    recipe = config(*SMALL["seg_upernet"], conf="seg_upernet").recipe()
-    work = recipe.workload(recipe.assumed_metadata()[0])
+    task = task_for(*SMALL["seg_upernet"], conf="seg_upernet")
+    work = workload_of(task)
     images, masks = torch.randn(2, 3, 64, 64), torch.randint(2, (2, 64, 64))
     torch.manual_seed(0)
     ours = work.loss_fn(work.model(images), masks)
@@ -66,7 +67,7 @@ def test_upernets_loss_is_transformers_own():
 def test_segformers_groups_are_mmsegmentations():
     whole = config(conf="seg_segformer")
     network = whole.model.build(19, 3)
-    groups = whole.optim.build(network).param_groups
+    groups = build_optimizer(whole.optim, network).param_groups
     own = {w: (g["lr_mult"], g["weight_decay"]) for g in groups for w in g["params"]}
     for name, weight in network.named_parameters():
         is_norm = isinstance(network.get_submodule(name.rpartition(".")[0]), torch.nn.LayerNorm)

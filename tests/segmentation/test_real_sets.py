@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.runs import check, config, memfit, read_json
+from tests.runs import check, memfit, read_json, task_for
 
 
 def present(report):
@@ -73,7 +73,7 @@ def test_instance_ids_are_refused_with_the_setting_that_makes_them_binary(shared
 )
 def test_coco_is_drawn_as_pycocotools_draws_it(shared_data, root, file, classes):
     root = shared_data / "formats" / root
-    coco, checked = COCO(root / file), config(f"data.root={root}").recipe().check()
+    coco, checked = COCO(root / file), task_for(f"data.root={root}").check()
     assert (len(checked.corpus.samples), len(checked.metadata.classes.names)) == (4, classes)
     for sample in checked.corpus.samples:
         values = sample.load(checked.masks)[1].values

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from memfit.data.loading import Batches, Loader
 from memfit.data.geometry import automatic_crop
+from memfit.data.loading import Batches, Loader
 from memfit.data.order import Steps
 from memfit.tasks.segmentation import IGNORE
-from memfit.tasks.segmentation.datasets import TrainingSet
-from tests.runs import check, config, make_set, read_json, save, scene, train
+from tests.runs import check, make_set, read_json, save, scene, task_for, train
 
 
 def crops(root, *overrides):
-    recipe = config(f"data.root={root}", *overrides).recipe()
-    return TrainingSet(recipe.check(), recipe.data, recipe.augment, recipe.seed)
+    task = task_for(f"data.root={root}", *overrides)
+    return task.samples(task.check())
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ def test_spawned_workers_and_no_proc_give_the_same_run(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_card_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
+def test_a_gpu_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
     listing = subprocess.CompletedProcess([], 0, "GPU 0: NVIDIA GeForce RTX 3070 (UUID: GPU-1)\n")
     monkeypatch.setattr(devices.shutil, "which", lambda name: name)
     monkeypatch.setattr(devices.subprocess, "run", lambda *args, **kwargs: listing)
@@ -142,7 +142,7 @@ def test_a_card_beside_a_cpu_only_torch_stops_the_run(monkeypatch):
         ((9, 4), ["gfx942"], None),
     ],
 )
-def test_a_card_that_torch_has_no_kernels_for_stops_the_run(capability, built, remedy, monkeypatch):
+def test_a_gpu_that_torch_has_no_kernels_for_stops_the_run(capability, built, remedy, monkeypatch):
     monkeypatch.setattr(devices, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)

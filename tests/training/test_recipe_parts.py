@@ -12,10 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from memfit import Autoscaler
+from memfit.config.training import OptimSettings
 from memfit.data.splitting import folds_of
 from memfit.errors import UserError
 from memfit.tasks.segmentation import IGNORE
-from memfit.config.training import OptimSettings
+from memfit.training.optimisation import build_optimizer
 from tests.pages.documents import SPEC, make_pages
 from tests.pose.animals import make_project
 from tests.runs import (
@@ -28,8 +29,10 @@ from tests.runs import (
     read_json,
     save,
     scene,
+    task_for,
     train,
     weights,
+    workload_of,
 )
 
 TWO_HEADS = f"model._target_={__name__}.TwoHeads", "model.stride=2"
@@ -52,7 +55,7 @@ def train_two_heads(run, *overrides):
 
 
 def rates(network, **settings):
-    optimizer = OptimSettings(lr=1, weight_decay=1, **settings).build(network)
+    optimizer = build_optimizer(OptimSettings(lr=1, weight_decay=1, **settings), network)
     own = {w: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for w in g["params"]}
     return {name: own.get(weight) for name, weight in network.named_parameters()}
 
@@ -107,8 +110,8 @@ def test_an_output_without_a_loss_draws_a_warning_with_its_remedy():
 
 
 def test_the_auxiliary_loss_is_torchvisions():
-    recipe = config(*TWO_HEADS, "loss.aux_weights=[0.4]", "loss.name=cross_entropy").recipe()
-    work = recipe.workload(recipe.assumed_metadata()[0])
+    task = task_for(*TWO_HEADS, "loss.aux_weights=[0.4]", "loss.name=cross_entropy")
+    work = workload_of(task)
     images, masks = work.example(2, (15, 17))
     outputs = work.network(F.pad(images, (0, 1, 0, 1), "replicate"))
     main, aux = (
@@ -216,10 +219,8 @@ def test_a_crop_is_drawn_again_while_one_class_fills_it():
     save("data/masks/0.png", mask)
     shares = []
     for limit in (1, 0.9):
-        recipe = config(
-            "data.root=data", "data.crop=16", f"augment.max_class_share={limit}"
-        ).recipe()
-        crops = recipe.training_set(recipe.check())
+        task = task_for("data.root=data", "data.crop=16", f"augment.max_class_share={limit}")
+        crops = task.samples(task.check())
         shares.append(np.mean([0.05 < crops.augmented(n, 0)[1].mean() < 0.95 for n in range(60)]))
     assert shares[0] < 0.5
     assert shares[1] > 0.9

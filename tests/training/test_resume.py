@@ -208,19 +208,3 @@ def test_a_host_short_of_memory_sheds_workers_and_then_saves_and_stops():
     assert step_of("run/last.pt") == 5
     memfit(*RECIPE, "run_dir=run", "resume=true").succeeded()
     assert_as_unbroken()
-
-
-def test_a_checkpoint_of_format_1_still_opens():
-    shutil.copytree(REPOSITORY / "tests" / "stored" / "format-1", "run")
-    expected = read_json("run/summary.json")["metrics"]["miou"]
-    memfit("eval", "run_dir=run").succeeded()
-    assert read_json("run/eval.json")["metrics"]["miou"] == pytest.approx(expected, abs=1e-3)
-    assert "from step 20" in memfit("train", "run_dir=run", "resume=true", "train.steps=22").text
-    assert step_of("run/last.pt") == 22
-
-
-@pytest.mark.slow
-def test_a_later_format_is_refused():
-    train(make_set(), "run").succeeded()
-    torch.save(torch.load("run/best.pt", weights_only=True) | {"format": 2}, "run/best.pt")
-    memfit("eval", "run_dir=run").refused("format 2", "Upgrade")

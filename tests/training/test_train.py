@@ -9,9 +9,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import memfit as library
+from memfit.config.training import OptimSettings
 from memfit.training import planning
 from memfit.training.learner import Learner
-from memfit.config.training import OptimSettings
 from tests.parity import assert_same
 from tests.runs import TINY, make_set, memfit, read_json, train, weights
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel
@@ -11,12 +12,11 @@ import tifffile
 import torch
 from PIL import Image
 
-from memfit.tasks.volumes.metadata import Metadata
 from memfit.tasks.volumes.files import read_volume
 from memfit.tasks.volumes.segmenter import Segmenter
 from memfit.tasks.volumes.settings import WindowSettings
 from memfit.tasks.volumes.shapes import automatic_patch, levels_for, total_strides
-from tests.runs import check, config, memfit, read_json, weights
+from tests.runs import check, memfit, read_json, task_for, weights
 
 SIZE = 20, 24, 16
 TINY = "conf=seg_volumes", "model.width=4", "data.crop=16", "device=cpu"
@@ -122,7 +122,7 @@ def test_faults_are_named():
 def test_a_label_that_is_stored_the_other_way_round_is_on_the_same_grid():
     make_volumes()
     flipped = nibabel.load("data/labelsTr/c0.nii.gz").slicer[::-1]
-    before = config("data.root=data", conf="seg_volumes").recipe().check().entries
+    before = task_for("data.root=data", conf="seg_volumes").check().entries
     expected = [entry.sample.values(entry.sample.image(), None) for entry in before]
     nibabel.save(flipped, "data/labelsTr/c0.nii.gz")
     np.testing.assert_equal([e.sample.values(e.sample.image(), None) for e in before], expected)
@@ -139,9 +139,9 @@ class Threshold:
 
 
 def knowing_all(spacing):
-    recipe = config("data.crop=16", "data.num_classes=3", conf="seg_volumes").recipe()
-    metadata = recipe.assumed_metadata()[0] | {"spacing": spacing, "windows": [[-999, 999, 0, 1]]}
-    return Segmenter(Threshold(), torch.float32, Metadata.of(metadata), WindowSettings(flip=True))
+    task = task_for("data.crop=16", "data.num_classes=3", conf="seg_volumes")
+    metadata = replace(task.assumed_metadata()[0], spacing=spacing, windows=[[-999, 999, 0, 1]])
+    return Segmenter(Threshold(), torch.float32, metadata, WindowSettings(flip=True))
 
 
 @pytest.mark.parametrize("name", ["a.nii.gz", "a.nii", "a.tif"])
@@ -196,9 +196,9 @@ def test_patches_show_foreground_and_stay_in_line_with_their_labels():
         save(f"data/labels/{number}.nii", labels)
     overrides = "data.root=data", "data.crop=16", "data.window=[0,200]", "augment.intensity=0"
     more = "augment.foreground_share=1", "augment.rotation=90", "augment.flip=0.5"
-    recipe = config(*overrides, *more, conf="seg_volumes").recipe()
-    data = recipe.check()
-    patches, (_, _, mean, deviation) = recipe.training_set(data), data.metadata.windows[0]
+    task = task_for(*overrides, *more, conf="seg_volumes")
+    data = task.check()
+    patches, (_, _, mean, deviation) = task.samples(data), data.metadata.windows[0]
     Path("data/images").rename("gone")  # Patches come from the cache alone.
     for epoch in range(20):
         image, labels = patches.augmented(epoch, 0)

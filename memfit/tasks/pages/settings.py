@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memfit.config import base
-from memfit.config.data import TwoRootSettings, WarpSettings
+from memfit.config.data import TwoRootSettings
 from memfit.config.keys import (
     FRACTION,
     POSITIVE,
@@ -16,6 +16,7 @@ from memfit.config.keys import (
     like,
     one_of,
 )
+from memfit.data.augment_keys import WarpSettings
 
 _MERGE = Rule("one name for all types, or {old:new}", lambda merge: isinstance(merge, str | dict))
 _PADDING = Rule("[sideways,vertical]", lambda sides: len(sides) == 2 and min(sides) >= 0)

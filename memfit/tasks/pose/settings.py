@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memfit.config import base
-from memfit.config.data import SIZE, TwoRootSettings, WarpSettings, sides_of
+from memfit.config.data import SIZE, TwoRootSettings, sides_of
 from memfit.config.keys import (
     BELOW_ONE,
     POSITIVE,
@@ -19,6 +19,7 @@ from memfit.config.keys import (
     key,
     one_of,
 )
+from memfit.data.augment_keys import WarpSettings
 from memfit.errors import UserError
 from memfit.files import Record
 from memfit.tasks.pose import profiles

@@ -117,7 +117,7 @@ class Pose(Task[Config, Checked]):
     def describe(self, data: Checked) -> list[str]:
         metadata = data.metadata
         kind = "grey" if metadata.channels == 1 else "colour"
-        lines = [f"in {kind}, {len(metadata.skeleton.nodes)} nodes"]
+        lines = [f"{kind} frames, {len(metadata.skeleton.nodes)} nodes"]
         if self.config.data.crop_size not in (None, metadata.crop):
             lines.append(f"data.crop is rounded up to fit the model's stride of {self._stride}")
         return lines

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memfit.config import base, data
-from memfit.config.data import SCALE_RANGE, SIZE, require_valid_steps, sides_of
+from memfit.config.data import SIZE, sides_of
 from memfit.config.keys import (
     BELOW_ONE,
     POSITIVE,
@@ -21,6 +21,7 @@ from memfit.config.keys import (
     one_of,
 )
 from memfit.data import limits
+from memfit.data.augment_keys import SCALE_RANGE, require_valid_steps
 from memfit.errors import require_pattern
 
 _LONGEST_SIDE = 4

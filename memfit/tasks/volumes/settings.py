@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from memfit.config import base
-from memfit.config.data import WarpSettings, sides_of
+from memfit.config.data import sides_of
 from memfit.config.keys import (
     BELOW_ONE,
     POSITIVE,
@@ -18,6 +18,7 @@ from memfit.config.keys import (
     like,
     one_of,
 )
+from memfit.data.augment_keys import WarpSettings
 from memfit.errors import UserError
 from memfit.tasks.segmentation.settings import LabelSettings, LossSettings
 
