@@ -1,54 +1,29 @@
-"""The measured peak against the budget and against the prediction, over models and budgets."""
-
-import argparse
-import sys
+"""Sets the measured peak against the budget and the prediction, for each model and share."""
 
 from benchmarks import measure
 from benchmarks.cases import MODELS, Problem, Variant
-from benchmarks.devices import default_device
+from benchmarks.session import Session
 from memfit import BudgetError
 
-MIB = 2**20
-_SHARES_OF_THE_PLAIN_PEAK = (1 / 2, 1 / 3, 1 / 5, 1 / 8)
-_LARGEST_ERROR = 0.1
+_SAVINGS = 2, 3, 5, 8
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", choices=MODELS, nargs="+", default=list(MODELS))
-    parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--size", type=int, default=384)
-    parser.add_argument("--device", default=default_device())
-    parser.add_argument("--precision", choices=["bf16", "fp16"])
-    args = parser.parse_args()
-
-    print("| Model | Budget, MiB | Predicted | Measured | Error | Offloaded | Planning, s |")
-    print("|---|---|---|---|---|---|---|")
-    misses = 0
-    for model in args.models:
-        problem = Problem(model, args.batch, args.size, args.device, args.precision)
-        context = measure.context_bytes(problem)
+def shares(session: Session) -> None:
+    """Each peak must keep to its budget, and each prediction must be within 10%."""
+    headings = "Model", *(f"1/{less}" for less in _SAVINGS)
+    session.columns = dict.fromkeys(headings, "") | {"Prediction too high by at most": ".1%"}
+    for model, _ in session.chosen(MODELS):
+        problem = Problem(model, 16, 384, session.device, session.precision)
+        context, cells, errors, holds = measure.context_bytes(problem), [], [], True
         plain = measure.predicted_plain_peak(problem) - context
-        for share in _SHARES_OF_THE_PLAIN_PEAK:
-            budget = int(plain * share) + context
+        for budget in (plain // less + context for less in _SAVINGS):
             try:
                 memory = measure.memory(problem, Variant("memfit", {"budget": budget}))
             except BudgetError as refusal:
-                misses, least = misses + 1, refusal.minimum_bytes / MIB
-                print(f"| {model} | {budget / MIB:,.0f} | {least:,.0f} | REFUSED | | | |")
-                continue
-            peak, plan = memory.peak + context, memory.plan
-            error = plan.peak_bytes / peak - 1
-            missed = peak > budget or abs(error) > _LARGEST_ERROR
-            misses += missed
-            print(
-                f"| {model} | {budget / MIB:,.0f} | {plan.peak_bytes / MIB:,.0f} "
-                f"| {peak / MIB:,.0f} | {error:+.1%}{' MISSED' * missed} "
-                f"| {plan.offloaded_bytes / MIB:,.0f} | {memory.planning:.1f} |",
-                flush=True,
-            )
-    return int(misses > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+                peak, verb = refusal.minimum_bytes, "needs "
+            else:
+                peak, verb = memory.peak + context, ""
+                errors.append(memory.plan.peak_bytes / peak - 1)
+            cells.append(f"{verb}{peak / 2**20:,.0f} of {budget / 2**20:,.0f}")
+            holds &= peak <= budget and all(abs(error) <= 0.1 for error in errors)
+        session.add(model, *cells, max(errors, default=None), meets_target=holds)

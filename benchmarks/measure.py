@@ -39,7 +39,6 @@ class Memory:
 @dataclass(frozen=True)
 class Time:
     step: float
-    planning: float
     flops: int
     calls: int
 
@@ -62,8 +61,8 @@ class Work(private.TorchDispatchMode):
         return result
 
 
-def memory(problem: Problem, variant: Variant) -> Memory:
-    return in_fresh_process(FOR_MEMORY, _memory, problem, variant)
+def memory(problem: Problem, variant: Variant, steps: int = 2) -> Memory:
+    return in_fresh_process(FOR_MEMORY, _memory, problem, variant, steps)
 
 
 def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Time]:
@@ -138,7 +137,7 @@ def warm_up(problem: Problem, variant: Variant) -> None:
     gc.collect()
 
 
-def _memory(problem: Problem, variant: Variant) -> Memory:
+def _memory(problem: Problem, variant: Variant, steps: int) -> Memory:
     warm_up(problem, variant)
     model, batch = problem.build(), problem.data()
     step = Stepper(problem, variant, model)
@@ -150,7 +149,7 @@ def _memory(problem: Problem, variant: Variant) -> Memory:
     if step.auto:
         step.auto.prepare(*batch)
     planning = time.perf_counter() - start
-    for _ in range(2):
+    for _ in range(steps):
         step(*batch)
     return Memory(gauge.peak(), step.auto and step.auto.plan, planning)
 
@@ -166,10 +165,10 @@ def _times(problem: Problem, variants: list[Variant], rounds: int) -> list[Time]
     batch = problem.data()
     models = [problem.build() for _ in variants]
     seconds: list[list[float]] = [[] for _ in variants]
-    steps, planning, counts = [], [], []
+    steps, counts = [], []
     for variant, model in zip(variants, models, strict=True):
         steps.append(Stepper(problem, variant, model))
-        planning.append(timed(steps[-1].prepare))
+        steps[-1].prepare(*batch)
         with Work() as work:  # This is also the warm-up.
             steps[-1](*batch)
         model.zero_grad()
@@ -178,4 +177,4 @@ def _times(problem: Problem, variants: list[Variant], rounds: int) -> list[Time]
         for step, model, record in zip(steps, models, seconds, strict=True):
             record.append(timed(step))
             model.zero_grad()
-    return [Time(min(s), p, *c) for s, p, c in zip(seconds, planning, counts, strict=True)]
+    return [Time(min(each), *count) for each, count in zip(seconds, counts, strict=True)]

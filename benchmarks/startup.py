@@ -1,15 +1,15 @@
-"""How long a first and a second run of one recipe take to reach their first step."""
+"""Times a first and a second run of one recipe, from the command to the first step."""
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
+
+from benchmarks.session import Session
 
 _LAST_LINE = "Validation:"
-"""Of those that a run prints before its first step."""
+"""A run prints this just before its first step."""
 
 
 def seconds_to_start(overrides: list[str], cache: str) -> float:
@@ -26,18 +26,9 @@ def seconds_to_start(overrides: list[str], cache: str) -> float:
     return seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--budgets", nargs="+", default=["auto", "400MB", "200MB"])
-    args = parser.parse_args()
-    print("| Budget | First run, s | Second, s |\n|---|---|---|")
-    for budget in args.budgets:
-        recipe = ["conf=seg_camvid", f"data.root={args.data / 'camvid'}", f"memory.budget={budget}"]
+def budgets(session: Session) -> None:
+    session.columns = {"Budget": "", "First run, s": ".1f", "Second, s": ".1f"}
+    for budget in ("auto", "400MB", "200MB"):
+        keys = ["conf=seg_camvid", f"data.root={session.data / 'camvid'}", f"memory.budget={budget}"]
         with tempfile.TemporaryDirectory() as cache:
-            first, second = (seconds_to_start(recipe, cache) for _ in range(2))
-        print(f"| {budget} | {first:.1f} | {second:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            session.add(f"`{budget}`", *(seconds_to_start(keys, cache) for _ in range(2)))

@@ -9,6 +9,7 @@ import pytest
 from memfit.cli.keys import all_keys, require_effective
 from memfit.cli.overrides import key_of, prepared
 from memfit.cli.usage import recipes
+from tests import key_tables
 from tests.runs import REPOSITORY, config
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
@@ -22,6 +23,11 @@ def blocks(language):
     return [
         code for page in PAGES for code in re.findall(f"(?s)```{language}\n(.*?)```", text(page))
     ]
+
+
+def test_the_tables_of_keys_are_made_from_the_fields():
+    page = text(key_tables.PAGE)
+    assert page == key_tables.updated(page), "Run: python -m tests.key_tables"
 
 
 def test_every_key_and_recipe_is_described():

@@ -1,6 +1,7 @@
 """Each tool's requirements, and its command for so many steps and one validation."""
 
 import json
+import shutil
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +12,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from benchmarks.nnunet import lay_out
-
 _HERE = Path(__file__).resolve().parent
+NNUNET_TRAIN = "nnUNetv2_train 4 3d_fullres 0 -device cpu -tr Brief"
 
 
 @dataclass
@@ -80,17 +80,31 @@ def _yolo(task: str, job: Job) -> list[object]:
     ]
 
 
-def _nnunet(job: Job) -> list[object]:
-    job.environment |= lay_out(job.data / "hippocampus", job.folder, 5)
+def prepare_nnunet(job: Job, cases: int) -> Path:
+    """Lay out and preprocess so many hippocampus volumes, and return the folder of the result."""
+    raw = job.folder / "raw" / "Dataset004_Hippocampus"
+    for kind, ending in (("imagesTr", "_0000.nii.gz"), ("labelsTr", ".nii.gz")):
+        (raw / kind).mkdir(parents=True)
+        for file in sorted((job.data / "hippocampus" / kind).iterdir())[:cases]:
+            shutil.copy(file, raw / kind / file.name.replace(".nii.gz", ending))
+    labels = {"background": 0, "anterior": 1, "posterior": 2}
+    metadata = dict(channel_names={"0": "MRI"}, labels=labels, file_ending=".nii.gz")
+    (raw / "dataset.json").write_text(json.dumps(metadata | {"numTraining": cases}))
+    for name in ("raw", "preprocessed", "results"):
+        job.environment[f"nnUNet_{name}"] = str(job.folder / name)
     job.environment |= dict(nnUNet_extTrainer=str(_HERE / "trainers"), nnUNet_def_n_proc="1")
     plan = "nnUNetv2_plan_and_preprocess -d 4 -c 3d_fullres -np 1 -npfp 1"
     subprocess.run(plan.split(), env=job.environment, check=True, capture_output=True)
-    (file,) = (job.folder / "preprocessed").glob("*/nnUNetPlans.json")
+    job.environment |= dict(STEPS=str(job.steps), nnUNet_n_proc_DA="0")  # Workers have no seed.
+    return job.folder / "preprocessed" / raw.name
+
+
+def _nnunet(job: Job) -> list[object]:
+    file = prepare_nnunet(job, 5) / "nnUNetPlans.json"
     plans = json.loads(file.read_text())
     plans["configurations"]["3d_fullres"] |= {"patch_size": [80, 96, 80], "batch_size": 2}
     file.write_text(json.dumps(plans))
-    job.environment |= dict(STEPS=str(job.steps), nnUNet_n_proc_DA="0")  # Workers have no seed.
-    return ["nnUNetv2_train", "4", "3d_fullres", "0", "-device", "cpu", "-tr", "Brief"]
+    return NNUNET_TRAIN.split()
 
 
 def _script(name: str, data: str, job: Job) -> list[object]:

@@ -11,7 +11,7 @@ from memfit.tasks.segmentation.loss_settings import LossSettings
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.metering import Metering
+from tests.metering import Metering
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
 from memfit.autoscale.schedule.search import Search

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.metering import Metering
-from benchmarks.replay import planned, replay
+from tests.metering import Metering
+from tests.replay import planned, replay
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from benchmarks.verdict.parity import ROUTES
 from memfit.autoscale.device.hardware import GPU

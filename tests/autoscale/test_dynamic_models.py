@@ -4,8 +4,8 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from benchmarks.models import EXACT, parity
-from benchmarks.stock import STOCK
+from tests.stock_parity import EXACT, parity
+from tests.stock import STOCK
 
 WHOLLY = ["SegFormer", "UperNet", "DPT", "BEiT", "ViTPose", "BERT", "DynUNet", "SwinUNETR"]
 IN_PART = ["Mask2Former", "DETR", "Mask R-CNN", "Keypoint R-CNN", "RetinaNet"]

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from benchmarks.metering import Metering
+from tests.metering import Metering
 from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
 from memfit.models.vgsl import AxisLSTM

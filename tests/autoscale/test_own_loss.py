@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.metering import Metering
+from tests.metering import Metering
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch, net

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from benchmarks.metering import Metering
+from tests.metering import Metering
 from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch

@@ -34,7 +34,7 @@ class NoiseSettings(Settings):
 @dataclass
 class Config(base.Config):
     implementation = "memfit.tasks.brightness:Brightness"
-    noise: NoiseSettings = key(NoiseSettings)  # noqa: RUF009
+    noise: NoiseSettings = key(NoiseSettings)
 
 
 @dataclass(frozen=True)

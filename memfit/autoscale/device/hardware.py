@@ -34,7 +34,7 @@ class Allocator:
 
 
 EXACT = Allocator(factor=1.01)
-# The two ways of torch's caching allocators. The figures are from benchmarks/allocator.py.
+# The two ways of torch's caching allocators. test_caching_allocator.py simulates them.
 EXPANDABLE_SEGMENTS = Allocator(factor=1.03, gaps=0.7, most_gap_bytes=400 * MB, page_bytes=20 << 20)
 FIXED_SEGMENTS = Allocator(factor=1.05, gaps=0.85, most_gap_bytes=1000 * MB)
 

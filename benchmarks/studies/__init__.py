@@ -1,0 +1,1 @@
+"""These train on real labelled sets, and report accuracy."""
