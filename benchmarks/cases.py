@@ -46,7 +46,7 @@ class Problem:
     device: str
     precision: str | None = None
     bootstrapped: bool = False
-    """With the loss of `seg_cityscapes`, in place of cross-entropy."""
+    """It uses the loss of `seg_cityscapes`, in place of cross-entropy."""
 
     def __str__(self) -> str:
         shape = f"{self.batch} × {self.size} × {self.size}"
@@ -57,7 +57,7 @@ class Problem:
         return MODELS[self.model]().to(device_named(self.device))
 
     def data(self) -> tuple[Tensor, Tensor]:
-        """On the host, as a loader gives it."""
+        """Return a batch on the host, as a loader gives it."""
         torch.manual_seed(1)
         images = torch.randn(self.batch, 3, self.size, self.size)
         return images, torch.randint(CLASSES, (self.batch, self.size, self.size))
@@ -72,7 +72,7 @@ CITYSCAPES = Problem("hardnet", 16, 1024, "cpu", bootstrapped=True)
 @dataclass(frozen=True)
 class Variant:
     method: str
-    """One of plain, channels-last, accumulation, checkpointing, compile, memfit and wrap."""
+    """It is plain, channels-last, accumulation, checkpointing, compile, memfit or wrap."""
     options: dict[str, Any] = field(default_factory=dict)
     keeps_logits: bool = False
     """The loop still holds them when its backward pass ends."""
@@ -136,7 +136,7 @@ def _compiled(function: Callable[..., Tensor], share: float, backend: str = "ind
 
 
 def _offloading(function: Callable[..., Tensor], device: torch.device) -> Callable[..., Tensor]:
-    """With torch's `save_on_cpu`. A CPU would save nothing so, and gets memfit's scratch file."""
+    """Use torch's `save_on_cpu`. A CPU would save nothing so, and gets memfit's scratch file."""
     store = FileStore(device)
 
     def pack(tensor: Tensor) -> tuple[Value, Any]:
@@ -158,7 +158,7 @@ def _offloading(function: Callable[..., Tensor], device: torch.device) -> Callab
 
 
 def _checkpointed(model: nn.Module, outer_only: bool) -> list[nn.Module]:
-    """What a user would wrap in torch's `checkpoint`. The outer blocks have the largest maps."""
+    """Return the blocks that a user would checkpoint. The outer ones have the largest maps."""
     if isinstance(model, FCHarDNet70):
         blocks = [model.stem, *model.encoder, *model.transitions, *model.decoder]
     elif isinstance(model, UNet):

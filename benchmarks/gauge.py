@@ -36,7 +36,7 @@ class GpuGauge:
 
 
 class HostGauge:
-    """The growth of a Linux process that was started with `FOR_MEMORY`."""
+    """Measures the growth of a Linux process that was started with `FOR_MEMORY`."""
 
     def start(self, held: int = 0) -> None:
         """`held` counts too, though it is in memory already."""
@@ -64,5 +64,5 @@ def gauge_for(device: str) -> Gauge:
 
 
 def bytes_of(model: torch.nn.Module) -> int:
-    """Each tensor once. nnU-Net's `state_dict` lists one under up to four names."""
+    """Count each tensor once. nnU-Net's `state_dict` lists one under up to four names."""
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))

@@ -66,7 +66,7 @@ def memory(problem: Problem, variant: Variant, steps: int = 2) -> Memory:
 
 
 def times(problem: Problem, variants: list[Variant], rounds: int = 3) -> list[Time]:
-    """Interleaved on a CPU. On a GPU each is alone, or the others would count against its cap."""
+    """A CPU interleaves the variants. A GPU takes each alone, as the others would use its cap."""
     groups = [variants] if problem.device == "cpu" else [[variant] for variant in variants]
     return [
         time
@@ -90,7 +90,7 @@ def _predicted_plain_peak(problem: Problem) -> int:
 
 
 def context_bytes(problem: Problem) -> int:
-    """What a budget covers and a GPU's reserved bytes leave out."""
+    """Return what a budget covers and a GPU's reserved bytes leave out."""
     return _off_the_gpu(context_here, problem)
 
 
@@ -100,7 +100,7 @@ def context_here(problem: Problem) -> int:
 
 
 def gradient_error(problem: Problem, variant: Variant) -> float:
-    """Relative to the plain step's gradient. For the exact ways, in float64 on small images."""
+    """Return the relative error. The exact ways are compared in float64, on small images."""
     problem, dtype = replace(problem, precision=None), torch.float64
     if variant.method == "accumulation":  # Small maps would exaggerate its error.
         dtype = torch.float32

@@ -29,6 +29,10 @@ def seconds_to_start(overrides: list[str], cache: str) -> float:
 def budgets(session: Session) -> None:
     session.columns = {"Budget": "", "First run, s": ".1f", "Second, s": ".1f"}
     for budget in ("auto", "400MB", "200MB"):
-        keys = ["conf=seg_camvid", f"data.root={session.data / 'camvid'}", f"memory.budget={budget}"]
+        keys = [
+            "conf=seg_camvid",
+            f"data.root={session.data / 'camvid'}",
+            f"memory.budget={budget}",
+        ]
         with tempfile.TemporaryDirectory() as cache:
             session.add(f"`{budget}`", *(seconds_to_start(keys, cache) for _ in range(2)))

@@ -1,4 +1,4 @@
-"""The error for a fault that the user can mend."""
+"""Defines the error for a fault that the user can mend."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def require_pattern(subject: str, pattern: str) -> None:
 
 
 def existing_path(key: str, given: str, remedy: str = "Check the path.") -> Path:
-    """Absolute, with its links not followed."""
+    """Return the path made absolute, without following its links."""
     path = Path(os.path.abspath(os.path.expanduser(given)))
     if not path.exists():
         raise UserError(f"{key}: {path} does not exist. {remedy}")
@@ -38,7 +38,7 @@ def existing_path(key: str, given: str, remedy: str = "Check the path.") -> Path
 
 @contextmanager
 def malformed_refused(file: object, kind: str) -> Iterator[None]:
-    """For code that walks a parsed file, and expects the entries and types of its format."""
+    """Report the errors of code that walks a parsed file as faults of that file."""
     try:
         yield
     except UserError:
@@ -49,7 +49,7 @@ def malformed_refused(file: object, kind: str) -> Iterator[None]:
 
 
 def pasteable(key: str, value: object) -> str:
-    """An override as a shell takes it."""
+    """Return an override as a shell takes it."""
     return shlex.quote(f"{key}={value}")
 
 
@@ -63,7 +63,7 @@ def listed(subject: str, problems: list[str], most: int = 20) -> str:
 
 
 def first_of(items: Iterable[object], most: int = 8) -> str:
-    """On one line, with a count of those left out."""
+    """List the first items on one line, with a count of those left out."""
     texts = list(map(str, items))
     shown = ", ".join(texts[:most])
     return f"{shown} and {len(texts) - most} more" if len(texts) > most else shown

@@ -9,7 +9,7 @@ from typing import IO, Any
 from memfit.errors import UserError
 
 Record = dict[str, Any]
-"""In JSON's types."""
+"""A record holds only JSON's types."""
 
 FORMAT = 2
 """This is the version of a run's files. `upgrade.py` brings earlier ones up to it."""
@@ -32,7 +32,7 @@ def replacing(path: Path, key: str) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def replacing_path(path: Path, key: str) -> Iterator[Path]:
-    """For libraries that write only to a path."""
+    """Yield a path to write to, which then replaces the file in one move."""
     partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

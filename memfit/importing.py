@@ -1,4 +1,4 @@
-"""The user's own classes, named by `_target_`, and libraries that come with an extra."""
+"""Imports the user's own classes, named by `_target_`, and libraries that come with an extra."""
 
 import importlib
 import inspect
@@ -43,7 +43,7 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 def call_target(
     section: str, function: Callable[..., Any], args: dict[str, Any], offered: dict[str, Any]
 ) -> Any:
-    """With the user's `args`, and those of the `offered` ones that it has a parameter for."""
+    """Call it with the user's `args`, and those `offered` ones that it has a parameter for."""
     arguments = {name: value for name, value in offered.items() if takes(function, name)} | args
     signature = inspect.signature(function)
     try:

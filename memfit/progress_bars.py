@@ -1,4 +1,4 @@
-"""Progress, as a bar on a terminal and as a line now and then in a file."""
+"""Shows progress, as a bar on a terminal and as a line now and then in a file."""
 
 import sys
 import time

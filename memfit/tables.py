@@ -1,4 +1,4 @@
-"""Tables for the terminal, and for spreadsheets."""
+"""Makes tables for the terminal, and for spreadsheets."""
 
 import csv
 import io
@@ -32,5 +32,5 @@ def write_csv(out: IO[bytes], rows: Iterable[Iterable[object]]) -> None:
 
 
 def as_typed(cell: str) -> str:
-    """Without the apostrophe that `write_csv` may have added."""
+    """Return the cell without the apostrophe that `write_csv` may have added."""
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell

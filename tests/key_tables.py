@@ -29,7 +29,9 @@ def tables():
         "recipes": named("`conf=`", usage.choices("conf")),
         "models": named("`model=`", usage.models()),
         "model keys": table(("`model=`", *headings), own),
-    } | {name or "shared": table(headings, map(key_row, keys)) for name, keys in usage.keys_by_task()}
+    } | {
+        name or "shared": table(headings, map(key_row, keys)) for name, keys in usage.keys_by_task()
+    }
 
 
 def updated(page):

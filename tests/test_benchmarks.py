@@ -42,5 +42,7 @@ def test_a_run_stores_its_machine_rewrites_the_manual_and_fails_on_a_miss(monkey
     assert machine["cores"] >= 1
     text = page.read_text()
     assert "| Case | Time |\n|---|---|\n| fast | 1.00 |\n| slow | 2.50 |\n" in text
-    assert machine["torch"] in text and "old" not in text and text.endswith("B")
+    assert machine["torch"] in text
+    assert "old" not in text
+    assert text.endswith("B")
     assert (tmp_path / "memory-and-time.png").exists()

@@ -32,7 +32,7 @@ def _heads(stage: dict) -> dict:
 
 
 def _train(stage: dict, folder: Path) -> float:
-    """Returns the median seconds from one step's start to the next."""
+    """Return the median seconds from one step's start to the next."""
     model, optim, turn = stage["model"], stage["optim"], stage["augment"]["rotation"]
     epochs, starts = stage["train"]["steps"] // _STEPS_AN_EPOCH, []
     unet = dict(filters=model["width"], filters_rate=model["rate"], max_stride=model["max_stride"])

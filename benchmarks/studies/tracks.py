@@ -20,7 +20,7 @@ _TRAINING = [
 
 
 def followers(truth: np.ndarray, found: np.ndarray) -> list[list[int]]:
-    """For each animal, its track in each frame that has it. Both are frames, tracks and points."""
+    """Return each animal's track in each frame that has it. Both are frames, tracks and points."""
     tracks: list[list[int]] = [[] for _ in truth[0]]
     for animals, instances in zip(truth, found, strict=True):
         distances = np.ma.masked_invalid(np.linalg.norm(animals[:, None] - instances, axis=3))

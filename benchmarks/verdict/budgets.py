@@ -72,7 +72,7 @@ class _RefusedError(Exception):
 
 
 def _train(budget: int, problem: Problem, setup: Setup) -> Result:
-    """Many steps with their updates, so that fragmentation shows."""
+    """Take many steps with their updates, so that fragmentation shows."""
     gauge = setup.gauge()
     measure.warm_up(problem, Variant("memfit"))
     model, batch = problem.build(), setup.loaded(problem.data())

@@ -29,7 +29,7 @@ class Setup:
     device: str
     small: bool
     earlier: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The figures of the part's checks so far."""
+    """These are the figures of the part's checks so far."""
 
     @property
     def is_gpu(self) -> bool:
@@ -149,7 +149,7 @@ def _serve(connection: Connection) -> None:
 
 @contextmanager
 def memfits_warnings() -> Iterator[list[str]]:
-    """Such as that a step was repeated, or skipped."""
+    """Return memfit's warnings, such as that a step was repeated or skipped."""
     messages: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:

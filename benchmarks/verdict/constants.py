@@ -56,7 +56,7 @@ def _versions(setup: Setup) -> Result:
 
 
 def _rates(setup: Setup) -> Result:
-    """Twice: the first call also loads the libraries, which a step would have to do anyway."""
+    """Measure twice, as the first call also loads the libraries."""
     if not setup.is_gpu:
         raise NotApplicableError("a CPU's plans use fixed rates")
     seconds = []
@@ -77,7 +77,7 @@ def _rates(setup: Setup) -> Result:
 
 
 class Workspaces(private.TorchDispatchMode):
-    """For each operator, the call that most exceeds the cost model's workspace."""
+    """Finds, for each operator, the call that most exceeds the cost model's workspace."""
 
     def __init__(self, gauge: Gauge, hardware: Hardware) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ def _excess(call: dict[str, int]) -> int:
 
 
 def _workspace(setup: Setup) -> Result:
-    """Without a tight cap, under which cuDNN would make do with less."""
+    """Measure without a tight cap, under which cuDNN would make do with less."""
     name, size = ("unet", 64) if setup.small else ("hardnet", 512)
     problem = Problem(name, 4, size, setup.device, bootstrapped=True)
     steps = [
@@ -127,7 +127,7 @@ def _workspace(setup: Setup) -> Result:
 
 
 def _context(setup: Setup) -> Result:
-    """After the steps above have loaded their kernels."""
+    """Measure after the steps above have loaded their kernels."""
     if not (accelerator := setup.accelerator):
         raise NotApplicableError("only a GPU has one")
     free, total = accelerator.memory.free_and_total()

@@ -14,7 +14,7 @@ def _block(channels: int, activation: nn.Module) -> nn.Module:
 
 
 class _Attention(nn.Module):
-    """Over 7 × 7 tokens, so that the rows of a mask are not aligned."""
+    """It has 7 × 7 tokens, so that the rows of a mask are not aligned."""
 
     def __init__(self, masked: bool) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class _Attention(nn.Module):
 
 
 class Mixed(nn.Module):
-    """BatchNorm, dropout, attention, an LSTM, pooling and resizing.
+    """It has BatchNorm, dropout, attention, an LSTM, pooling and resizing.
 
     It is smooth, so that rounding flips no ReLU and no maximum, and tolerances can be tight.
 
@@ -62,7 +62,7 @@ class Mixed(nn.Module):
 
 
 class Specialised(nn.Module):
-    """The layers for which some GPUs pick operators that the CPU does not have."""
+    """It has the layers for which some GPUs pick operators that the CPU does not have."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class Specialised(nn.Module):
 
 
 class Volumetric(nn.Module):
-    """A UNet in 3-D, with InstanceNorm as in nnU-Net."""
+    """This is a UNet in 3-D, with InstanceNorm as in nnU-Net."""
 
     def __init__(self) -> None:
         super().__init__()

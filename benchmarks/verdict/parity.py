@@ -53,7 +53,7 @@ class Route:
     predicts: bool = False
     batch: dict[str, int] = field(default_factory=dict)
     wraps: bool = False
-    """Whether it goes through `wrap`, whose backward pass runs on autograd's thread for the GPU."""
+    """It goes through `wrap`, whose backward pass runs on autograd's thread for the GPU."""
 
 
 def _is_split(plan: Plan) -> bool:
@@ -215,7 +215,7 @@ def _non_blocking_copy(setup: Setup) -> Result:
 
 
 class _Plain:
-    """The step as people write it."""
+    """Takes the step as people write it."""
 
     def __init__(self, route: Route, precision: str, setup: Setup) -> None:
         setup.require(precision)
@@ -230,7 +230,7 @@ class _Plain:
         return copy.deepcopy(self.model).to(self.device)  # This also compacts an LSTM's weights.
 
     def step(self, seed: int, noise: float = 0.0) -> dict[str, Tensor]:
-        """With `noise`, on images that differ by so much, as if they had been rounded otherwise."""
+        """With `noise`, the images differ by so much, as if they had been rounded otherwise."""
         model, (images, masks) = self.twin(), self.batch
         images = images * (1 + noise * torch.randn_like(images))
         torch.manual_seed(seed)

@@ -16,7 +16,7 @@ FORMAT = 1
 
 
 def run(setup: Setup, parts: dict[str, dict[str, Check]], output: Path, timeout: float) -> int:
-    """Returns the exit status."""
+    """Return the exit status."""
     began, statuses = time.monotonic(), Counter[str]()
     record: dict[str, Any] = {"format": FORMAT, "device": setup.device, "small": setup.small}
     record |= {"passed": None, "seconds": 0, "parts": {}}
@@ -43,12 +43,12 @@ def run(setup: Setup, parts: dict[str, dict[str, Check]], output: Path, timeout:
 
 
 def _in_ascii(text: str) -> str:
-    """So that any console can print it."""
+    """Return a text that any console can print."""
     return text.replace("×", "x").encode("ascii", "backslashreplace").decode()
 
 
 def _write(record: dict[str, Any], output: Path) -> None:
-    """Whole or not at all, as the run may be stopped at any moment."""
+    """Write the file whole or not at all, as the run may be stopped at any moment."""
     strict = tree_map_only(float, lambda number: number if math.isfinite(number) else None, record)
     output.parent.mkdir(parents=True, exist_ok=True)
     partial = output.with_name(f"{output.name}.part")

@@ -33,7 +33,7 @@ def checks(setup: Setup) -> dict[str, Check]:
 
 
 def _problem(precision: str | None, setup: Setup) -> Problem:
-    """With a batch at which the plain step fits the GPU."""
+    """Return a problem with a batch at which the plain step fits the GPU."""
     setup.require(precision)
     if setup.small:
         return Problem("unet", 32, 96, setup.device, precision)
@@ -79,7 +79,7 @@ def _against(plain: dict[str, Any], figures: dict[str, Any]) -> str:
 
 
 def _measured(variant: Variant, precision: str | None, setup: Setup) -> dict[str, Any]:
-    """The peak over planning and all the steps, and the best time after the first step."""
+    """Return the peak over planning and all the steps, and the best time after the first step."""
     problem, gauge = _problem(precision, setup), setup.gauge()
     measure.warm_up(problem, variant)
     model, batch = problem.build(), setup.loaded(problem.data())

@@ -1,1 +1,1 @@
-"""The commands and their configuration. No other part of memfit imports Hydra."""
+"""Holds the commands and their configuration. No other part of memfit imports Hydra."""

@@ -1,4 +1,4 @@
-"""The `train` command as a function."""
+"""Offers the `train` command as a function."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ def train(conf: str | os.PathLike[str] | None = None, overrides: Overrides = ())
 def composed_from(
     conf: str | os.PathLike[str] | None, overrides: Overrides
 ) -> tuple[DictConfig, list[str]]:
-    """And the keys that were set."""
+    """Return the composed configuration, and the keys that were set."""
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_spelt(value)}" for key, value in overrides.items()]
     elif isinstance(overrides, str):

@@ -1,4 +1,4 @@
-"""The command line as Hydra is to see it."""
+"""Writes the command line as Hydra is to see it."""
 
 from collections.abc import Sequence
 from pathlib import Path

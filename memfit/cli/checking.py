@@ -1,4 +1,4 @@
-"""From a composed configuration to a typed one, with the checks that Hydra does not make."""
+"""Turns a composed configuration into a typed one, with the checks that Hydra does not make."""
 
 from collections.abc import Collection
 from dataclasses import fields

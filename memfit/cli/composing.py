@@ -22,7 +22,7 @@ _DECIDING = ("conf", "model", "task", "model._target_", "optim.name", "optim.sch
 
 
 def composed(overrides: Sequence[str]) -> tuple[DictConfig, list[str]]:
-    """And the keys that were set."""
+    """Return the composed configuration, and the keys that were set."""
     register()
     arguments = prepared(overrides)
     state = GlobalHydra.instance()

@@ -1,4 +1,4 @@
-"""From a composed configuration to a command's result."""
+"""Settles a job's configuration, and runs its command."""
 
 import pkgutil
 from collections.abc import Collection

@@ -1,4 +1,4 @@
-"""Which keys exist."""
+"""Lists which keys exist."""
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator
@@ -104,7 +104,7 @@ class UnknownKeyError(UserError):
         super().__init__(key, where)
         self.key, self._where = key, where
         self.offers = _likely_meant(key)
-        """The likeliest first. Whoever knows the recipe removes those that it would refuse."""
+        """The likeliest comes first. Code that knows the recipe removes those that it refuses."""
 
     def __str__(self) -> str:
         hint = f"Did you mean {self.offers[0]}?" if self.offers else "--help lists the keys."
@@ -112,7 +112,7 @@ class UnknownKeyError(UserError):
 
 
 def _likely_meant(key: str) -> list[str]:
-    """Those that differ by a slip of the pen, by their section, or by another tool's word."""
+    """Return the keys that differ by a slip of the pen, a section, or another tool's word."""
     section, _, name = key.lower().rpartition(".")
     name = _OTHER_NAMES.get(name, name)
 

@@ -40,7 +40,7 @@ def launch(command: str, arguments: Sequence[str]) -> int:
     sweep, endings = uuid.uuid4().hex, []
 
     def job(composed: DictConfig) -> float:
-        """Returns the best score, for a sweeper that searches."""
+        """Return the best score, for a sweeper that searches."""
         state = HydraConfig.get()
         in_sweep, folder = state.mode is RunMode.MULTIRUN, Path(state.runtime.output_dir)
         overrides = [o for o in state.overrides.task if not key_of(o).startswith("hydra")]

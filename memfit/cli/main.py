@@ -1,4 +1,4 @@
-"""`python -m memfit COMMAND [conf=RECIPE] key=value ...`"""
+"""Starts `python -m memfit COMMAND [conf=RECIPE] key=value ...`"""
 
 import os
 import sys

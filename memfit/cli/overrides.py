@@ -38,7 +38,7 @@ def quoted(text: str) -> str:
 def prepared(
     overrides: Iterable[str], sweep: bool = False, more_recipes: bool = False
 ) -> list[str]:
-    """Checks each key, quotes paths and loads recipe files.
+    """Check each key, quote paths and load recipe files.
 
     Args:
         sweep: Commas separate the values of several jobs.
@@ -81,7 +81,7 @@ def _require_shallow(key: str, value: str) -> None:
 
 
 def _alternatives(key: str, value: str, sweep: bool) -> list[str]:
-    """Commas part them, or one of Hydra's functions lists them."""
+    """Return a sweep's values, which commas part or one of Hydra's functions lists."""
     if not sweep or os.path.exists(os.path.expanduser(value)):
         return [value]
     if not re.fullmatch(r"(choice|glob|sort|shuffle|range|tag)\(.*\)", value):
@@ -99,7 +99,7 @@ def _alternatives(key: str, value: str, sweep: bool) -> list[str]:
 
 
 def sweeps_by_itself(recipe: str) -> bool:
-    """Whether it is a file that sets Hydra's mode."""
+    """Say whether it is a file that sets Hydra's mode."""
     path = Path(recipe.strip("'\"")).expanduser()
     if not (recipe.strip("'\"").lower().endswith(_YAML_SUFFIXES) and os.path.isfile(path)):
         return False
@@ -179,7 +179,7 @@ def _register(tree: dict[Any, Any], path: Path) -> str:
 
 
 def explained(error: BaseException) -> str:
-    """Hydra's message with its cause, and without the advice to force a key in with a plus."""
+    """Return Hydra's message and its cause, without the advice to force a key in with a plus."""
     lines = [line for line in str(error).splitlines() if not line.startswith("To append")]
     text = "\n".join(lines).partition("Config search path")[0].strip()
     cause = str(error.__cause__ or "").partition("\n")[0]

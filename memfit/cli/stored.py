@@ -1,4 +1,4 @@
-"""The configuration that a run has stored, and what may be changed when it is used again."""
+"""Reads the configuration that a run has stored, and what may be changed when it is used again."""
 
 import os
 from collections.abc import Collection
@@ -34,7 +34,7 @@ def checkpoint_of(run_dir: Path, prefer: str) -> Path:
 
 
 def stage_record(path: Path, stage: str) -> dict[str, Any]:
-    """One stage of a pipeline, from a run's folder or one of its checkpoints."""
+    """Return one stage of a pipeline, from a run's folder or one of its checkpoints."""
     checkpoint = read_checkpoint(path if path.is_file() else checkpoint_of(path, "best"))
     record = checkpoint["companions"].get(stage, checkpoint)
     if record["data"].get("stage") != stage:
@@ -45,7 +45,7 @@ def stage_record(path: Path, stage: str) -> dict[str, Any]:
 def restored(
     record: dict[str, Any], device: torch.device, dtype: torch.dtype, config: Config | None = None
 ) -> Model:
-    """From a checkpoint or a stage's record, under its own configuration unless one is given."""
+    """Build the model of a checkpoint or a stage's record, by default under its own keys."""
     task = task_of(of_stage(config or validated(record["config"]), record["data"].get("stage", "")))
     model = task.build(task.metadata_class.of(record["data"]))
     model.workload.model.to(device, dtype)
@@ -55,7 +55,7 @@ def restored(
 
 
 def stored_recipe(run_dir: Path) -> dict[str, Any] | None:
-    """From a checkpoint, or for a run that was killed before its first, from `config.yaml`."""
+    """Return the checkpoint's recipe, or `config.yaml`'s if the run was killed before its first."""
     folders = [RunFolder(run_dir), *(RunFolder(run_dir / name) for name in stage_names())]
     for folder in folders:
         if path := folder.checkpoint():
@@ -89,7 +89,7 @@ def _holds_a_users_recipe(folder: RunFolder) -> bool:
 def over_stored(
     stored: dict[str, Any], composed: DictConfig, overridden: Collection[str]
 ) -> Config:
-    """A run's configuration, with the keys that the command line has set."""
+    """Return a run's configuration, with the keys that the command line has set."""
     # The device that trained a run is not likely to be the one that uses it.
     tree = OmegaConf.create(stored | {"device": stored["device"] if composed.resume else "auto"})
     for key in sorted(overridden):

@@ -1,4 +1,4 @@
-"""The record that each job of a sweep leaves, and the ranking that is made of them."""
+"""Records each job of a sweep, and ranks them."""
 
 import io
 import json
@@ -26,7 +26,7 @@ _COLUMNS = ("score", "ended", "steps", "folder", "reason")
 def record_job(
     folder: Path, sweep: str, overrides: Iterable[str], summary: Any, error: str | None
 ) -> None:
-    """Through a file, because a launcher may run the job on another machine."""
+    """Write a job's record to a file, because a launcher may run the job on another machine."""
     summary = summary or {}
     settings = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in overrides)}
     record = {
@@ -73,7 +73,7 @@ class Ranking(Callback):
 
 
 def _summarise_folds(folder: Path, records: list[dict[str, Any]], varied: list[str]) -> None:
-    """For each setting of the other keys. A fold that did not end well has no part in the mean."""
+    """Average the folds for each setting of the other keys, without those that ended badly."""
     scores: dict[tuple[str, ...], list[float | None]] = defaultdict(list)
     for record in records:
         own = scores[tuple(record["overrides"].get(key, "") for key in varied)]

@@ -1,4 +1,4 @@
-"""What `--help` prints. It loads neither torch nor Hydra."""
+"""Writes what `--help` prints. It loads neither torch nor Hydra."""
 
 import json
 import textwrap

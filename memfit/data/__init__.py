@@ -1,1 +1,1 @@
-"""What the tasks share: reading images, cropping, augmenting and loading."""
+"""Holds what the tasks share: reading images, cropping, augmenting and loading."""

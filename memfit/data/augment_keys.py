@@ -1,4 +1,4 @@
-"""The `augment.*` keys that several tasks have."""
+"""Defines the `augment.*` keys that several tasks have."""
 
 import math
 from dataclasses import dataclass

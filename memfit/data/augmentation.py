@@ -1,4 +1,4 @@
-"""Random changes to a training sample, drawn from that sample's own seed."""
+"""Makes random changes to a training sample, drawn from that sample's own seed."""
 
 import difflib
 import inspect
@@ -26,7 +26,7 @@ def require_valid_steps(steps: list[Any], moving: bool) -> None:
 
 
 class Augmentation:
-    """The flips and the user's steps, on a crop."""
+    """Applies the flips and the user's steps to a crop."""
 
     def __init__(self, steps: list[Any], flips: tuple[float, float], ignore: int) -> None:
         self._listed, self._ignore = steps, ignore
@@ -42,7 +42,7 @@ class Augmentation:
         return result["image"], result["mask"]
 
     def try_on(self, image: np.ndarray, mask: np.ndarray) -> None:
-        """Each step with certainty, so that a rare one cannot fail hours into a run."""
+        """Try each step with certainty, so that a rare one cannot fail hours into a run."""
         for step in _leaves(self._listed):
             where = f"augment.steps: {step['name']}"
             pipeline = A.Compose([_transform(step | {"p": 1.0}, self._ignore)], seed=0)

@@ -57,7 +57,7 @@ def destinations(source: Path, output: Path, suffixes: Sequence[str]) -> dict[Pa
 
 
 def is_somebodys(path: Path) -> bool:
-    """Whether a file is there that memfit did not write."""
+    """Say whether a file is there that memfit did not write."""
     if not path.exists():
         return False
     with (

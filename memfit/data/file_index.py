@@ -17,7 +17,7 @@ def as_written(name: str) -> PurePosixPath:
 
 
 def agreement(name: str, path: Path | PurePosixPath) -> int:
-    """How many parts, counted from the end, a written name and a path have in common."""
+    """Return how many parts, counted from the end, a written name and a path have in common."""
     pairs = zip(reversed(as_written(name).parts), reversed(path.parts), strict=False)
     same = [folded(written) == folded(real) for written, real in pairs]
     return same.index(False) if False in same else len(same)
@@ -61,11 +61,11 @@ class FileIndex:
         return found or (Path(os.path.abspath(above)) if os.path.isfile(above) else None)
 
     def find_with_any_suffix(self, name: str, but: Path | None = None) -> Path | None:
-        """For images that were converted after the list was made."""
+        """Find an image that was converted after the list was made."""
         return next((path for path in self._alike(as_written(name)) if path != but), None)
 
     def find_anywhere(self, name: str) -> list[Path]:
-        """The files of that name whose folders agree best with the written ones."""
+        """Return the files of that name whose folders agree best with the written ones."""
         written = as_written(name)
         found = self._by_name.get(folded(written.name), [])
         best = max((agreement(name, path) for path in found), default=0)
@@ -79,7 +79,7 @@ class FileIndex:
 
     @cached_property
     def has_splits(self) -> bool:
-        """Whether the images lie in folders for more than one split."""
+        """Say whether the images lie in folders for more than one split."""
         return len(set(filter(None, map(split_in, self._folders)))) > 1
 
     def _alike(self, written: PurePosixPath) -> Iterator[Path]:

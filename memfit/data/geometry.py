@@ -1,4 +1,4 @@
-"""Resizing and cropping that keep an image and its mask in line."""
+"""Resizes and crops an image and its mask, and keeps them in line."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 Size = tuple[int, int]
-"""Height, width."""
+"""A size is a height and a width."""
 
 
 def shown(size: Sequence[int]) -> str:
@@ -19,13 +19,13 @@ def scaled(size: Sequence[int], factor: float) -> Size:
 
 
 def rounded_up(size: Sequence[int], stride: int) -> Size:
-    """To what a network of this stride takes. Normalisation needs two cells at its lowest level."""
+    """Round up to whole strides. Normalisation needs two cells at a network's lowest level."""
     height, width = (-(-side // stride) * stride for side in size)
     return height, max(width, 2 * stride) if height == stride else width
 
 
 def automatic_crop(sizes: Sequence[Size], stride: int) -> Size:
-    """The median image, cut down to the stride, and to what such a network sees at once."""
+    """Return the median image, cut down to the stride, and to what such a network sees at once."""
     most = min(max(16 * stride, 256), 768)
     sides = np.median(sizes, axis=0) if sizes else (most, most)
     height, width = (max(2, int(min(side, most)) // stride) * stride for side in sides)
@@ -33,7 +33,7 @@ def automatic_crop(sizes: Sequence[Size], stride: int) -> Size:
 
 
 def resize_image(image: np.ndarray, size: Size, smooth: bool = True) -> np.ndarray:
-    """Bilinear. With `smooth`, a smaller image averages the pixels it covers."""
+    """Resize bilinearly. With `smooth`, a smaller image averages the pixels that it covers."""
     if image.shape[:2] == size:
         return image
     method = cv2.INTER_AREA if smooth and size[0] < image.shape[0] else cv2.INTER_LINEAR
@@ -51,19 +51,19 @@ def resize_mask(mask: np.ndarray, size: Size) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Window:
-    """A crop of a rescaled image, found without rescaling the rest of the image."""
+    """Describes a crop of a rescaled image, so that the rest need not be rescaled."""
 
     crop: Size
     source: tuple[slice, slice]
-    """The part of the original that the crop shows."""
+    """This is the part of the original that the crop shows."""
     target: tuple[slice, slice]
-    """Where in the crop it lies. The rest is padding."""
+    """This says where in the crop it lies. The rest is padding."""
 
     @classmethod
     def draw(
         cls, size: Size, factor: float, crop: Size, rng: np.random.Generator, showing: Size | None
     ) -> "Window":
-        """Uniform over the places where the crop is inside the image, or the image inside it.
+        """Draw a place at which the crop is inside the image, or the image inside the crop.
 
         Args:
             showing: A pixel of the original that the crop must include.
@@ -87,7 +87,7 @@ class Window:
         return rows.stop - rows.start, columns.stop - columns.start
 
     def image(self, source: np.ndarray, smooth: bool) -> np.ndarray:
-        """The crop, from the image's `source` part."""
+        """Return the crop, from the image's `source` part."""
         return self._padded(resize_image(source, self._shown, smooth), 0)
 
     def mask(self, source: np.ndarray, padding: int) -> np.ndarray:

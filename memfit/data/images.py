@@ -12,11 +12,11 @@ SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
 )
 CONTACT_SHEET = "contact_sheet.png"
-"""Ours, and nobody's data, even where a run's folder lies inside a set."""
+"""This file is ours, and is not read as data even where a run's folder lies inside a set."""
 
 
 def is_image_file(path: Path) -> bool:
-    """Hidden files are not, such as the `._name.png` that macOS leaves in archives."""
+    """Hidden files do not count, such as the `._name.png` that macOS leaves in archives."""
     is_litter = path.name.startswith(".") or path.name == CONTACT_SHEET
     return path.suffix.lower() in SUFFIXES and not is_litter
 
@@ -26,7 +26,7 @@ def images_under(root: Path) -> Iterator[Path]:
 
 
 def files_under(root: Path) -> Iterator[Path]:
-    """In a fixed order, through links to folders too, and without the hidden ones."""
+    """Yield the files that are not hidden, in a fixed order, and through links to folders too."""
     for folder, children, names in os.walk(root, followlinks=True):
         here = Path(folder)
         loops = here.is_symlink() and here.resolve() in (p.resolve() for p in here.parents)
@@ -38,5 +38,5 @@ def files_under(root: Path) -> Iterator[Path]:
 
 
 def read_image(path: Path) -> np.ndarray:
-    """Height, width and channels, without alpha."""
+    """Return an array of height, width and channels, without alpha."""
     return read_raster(path).shades()

@@ -1,4 +1,4 @@
-"""How large an input may be. docs/limits.md lists the same figures."""
+"""Says how large an input may be. docs/limits.md lists the same figures."""
 
 from memfit.errors import UserError
 
@@ -6,12 +6,12 @@ JSON_BYTES = 2 * 10**9
 XML_BYTES = 500 * 10**6
 PAGE_BYTES = 64 * 10**6
 TABLE_BYTES = 256 * 10**6
-"""Of a list or a CSV file."""
+"""This limits a list or a CSV file."""
 LIST_LINE = 4096
 LEGEND_LINE = 1000
-"""In characters, as a list's is."""
+"""Lines are measured in characters."""
 SETTINGS_BYTES = 10**6
-"""Of a YAML file or a legend."""
+"""This limits a YAML file or a legend."""
 SETTINGS_VALUES = 100_000
 NESTING = 32
 CLASSES = 2000

@@ -18,7 +18,7 @@ from memfit.autoscale.plan import format_bytes
 from memfit.errors import UserError
 
 _WORKER_BYTES = 400 * 10**6
-"""A worker that is spawned, and so shares no memory with us, before it loads anything."""
+"""A spawned worker shares no memory with us, and takes this much before it loads anything."""
 _PINNING_FAULTS = ("pin memory", "error: out of memory")
 _WORKER_FAULTS = (
     "exited unexpectedly",
@@ -34,7 +34,7 @@ _WORKER_FAULTS = (
 
 @dataclass
 class Items(Dataset[Any]):
-    """The things to load, by number."""
+    """Loads items by their numbers."""
 
     load: Callable[[int], Any]
 
@@ -85,7 +85,7 @@ class Loader:
             del items
 
     def _fit(self, size: int) -> int:
-        """Lowers the workers to what there is room for. Returns how far each may run ahead."""
+        """Lower the workers to what there is room for, and return how far each may run ahead."""
         neighbours = processes_here()
         shared, free = _shared_memory() / neighbours, host_memory()[0] / 2 / neighbours
 

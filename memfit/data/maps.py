@@ -1,4 +1,4 @@
-"""GeoTIFFs, read and written by windows through rasterio."""
+"""Reads and writes GeoTIFFs by windows, through rasterio."""
 
 import importlib.util
 import warnings
@@ -20,7 +20,7 @@ from memfit.importing import import_extra
 Part = tuple[slice, slice]
 
 _GEOREFERENCES = (33550, 33922, 34264, 50844)
-"""The tags for a pixel's size, tie points, a matrix, and rational polynomials."""
+"""These are the tags for a pixel's size, tie points, a matrix, and rational polynomials."""
 _GREY_RGB_OR_PALETTE = (0, 1, 2, 3)
 _WORLD_FILES = (".tfw", ".tifw", ".wld")
 _GDAL = dict(GDAL_CACHEMAX=128, GDAL_PAM_ENABLED="NO")
@@ -31,7 +31,7 @@ def has_rasterio() -> bool:
 
 
 def is_map(path: Path) -> bool:
-    """Whether it is georeferenced, and can be read by windows."""
+    """Say whether it is georeferenced, and can be read by windows."""
     tags = _tags_if_plain(path)
     if tags is None:
         return False
@@ -83,7 +83,7 @@ class Map:
         return replace(self._meaning, pixels=np.ascontiguousarray(pixels), has_alpha=has_alpha)
 
     def masked(self, part: Part) -> np.ndarray | None:
-        """The pixels that a mask band of the file's own leaves out."""
+        """Return the pixels that a mask band of the file's own leaves out."""
         if [flag.name for flag in self._file.mask_flag_enums[0]] != ["per_dataset"]:
             return None
         with self._faults_refused():
@@ -91,7 +91,7 @@ class Map:
 
     @contextmanager
     def twin(self, path: Path, bands: int, dtype: Any, no_data: float) -> Iterator[Any]:
-        """A new file that lies exactly over this one."""
+        """Open a new file that lies exactly over this one."""
         source, (height, width) = self._file, self.size
         points, points_crs = source.gcps
         place = dict(crs=source.crs, transform=source.transform, rpcs=source.rpcs)
@@ -127,7 +127,7 @@ class Map:
 
 
 def copy_as_png(source: Path, target: Path) -> None:
-    """A row at a time."""
+    """Copy a map a row at a time."""
     rasterio = import_extra("rasterio", "geo", "Writing maps")
     with replacing_path(target, "output") as partial, rasterio.Env(**_GDAL):
         copy = import_extra("rasterio.shutil", "geo", "Writing maps").copy

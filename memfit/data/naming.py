@@ -1,4 +1,4 @@
-"""What the names of folders, files and classes usually mean."""
+"""Says what the names of folders, files and classes usually mean."""
 
 import re
 from collections import Counter
@@ -32,7 +32,7 @@ _WORD_IN_FRONT = r"(?:{words})(?:{gap}|(?=\d))(.+)"
 
 
 def distinct_class_names(names: list[str]) -> list[str]:
-    """One that is empty, or that several classes have, gets its class's number."""
+    """A name that is empty, or that several classes have, gets its class's number."""
     counts = Counter(names)
     return [
         name if name and counts[name] == 1 else f"{name or 'class'} {label}"
@@ -41,7 +41,7 @@ def distinct_class_names(names: list[str]) -> list[str]:
 
 
 def split_in(name: str) -> str | None:
-    """The split that a file's name mentions, as `instances_val2017` does."""
+    """Return the split that a file's name mentions, as `instances_val2017` does."""
     for split, words in _SPLITS.items():
         if re.search(f"(?<![a-z])({words})(?![a-z])", folded(name)):
             return split
@@ -50,7 +50,7 @@ def split_in(name: str) -> str | None:
 
 @lru_cache(4096)
 def folder_meaning(name: str) -> tuple[str | None, str | None]:
-    """The split and the role of a folder such as `val`, `masks`, `trainannot` or `images_train`."""
+    """Return the split and the role of a folder such as `val`, `masks` or `trainannot`."""
     name = folded(name).strip()
     for split, words in _SPLITS.items():
         word = rf"(?:{words})(?:{_GAP}?(?:\d{{4}}|set|data))?"
@@ -62,7 +62,7 @@ def folder_meaning(name: str) -> tuple[str | None, str | None]:
 
 
 def split_of_folders(path: Path, root: Path) -> str | None:
-    """That of the first folder between the two which names one."""
+    """Return the split of the first folder between the two that names one."""
     folders = path.relative_to(root).parent.parts
     return next(filter(None, (folder_meaning(name)[0] for name in folders)), None)
 
@@ -72,7 +72,7 @@ def _folder_role(name: str) -> str | None:
 
 
 def stem_meaning(stem: str) -> tuple[str, str | None]:
-    """The stem without a word such as `_mask` or `img`, and the role that the word gives."""
+    """Return the stem without a word such as `_mask` or `img`, and the role that the word gives."""
     stem = folded(stem).strip()
     for shape in (_WORD_AT_THE_END, _WORD_IN_FRONT):
         for role, words in _AFFIX_ROLES.items():

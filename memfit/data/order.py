@@ -1,4 +1,4 @@
-"""A step's samples and random numbers, which depend on the seed and the step alone."""
+"""Decides a step's samples and random numbers, which depend on the seed and the step alone."""
 
 import random
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ _ORDER, _AUGMENTATION, _STEP = range(3)
 
 
 def sample_generator(seed: int, epoch: int, index: int) -> np.random.Generator:
-    """Also seeds the global generators, which a user's own `Dataset` may draw from."""
+    """Return a sample's generator, and seed the global ones, which a user's `Dataset` may use."""
     _seed_host(_number(seed, _AUGMENTATION, epoch, index))
     return np.random.default_rng([seed, _AUGMENTATION, epoch, index])
 
 
 def seed_step(seed: int, step: int, device: torch.device) -> None:
-    """For dropout and the like, so that a checkpoint needs no generator's state."""
+    """Seed dropout and the like, so that a checkpoint needs no generator's state."""
     number = _number(seed, _STEP, step)
     _seed_host(number)
     if device.type != "cpu":
@@ -47,9 +47,9 @@ class Steps:
     batch_size: int
     seed: int
     share: range
-    """The places in each batch that this process takes."""
+    """These are the places in each batch that this process takes."""
 
     def keys(self, step: int) -> list[tuple[int, int]]:
-        """The `(epoch, index)` of each sample."""
+        """Return the `(epoch, index)` of each sample."""
         places = (divmod(step * self.batch_size + place, self.samples) for place in self.share)
         return [(epoch, int(_order(self.seed, epoch, self.samples)[at])) for epoch, at in places]

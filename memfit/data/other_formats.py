@@ -42,7 +42,7 @@ _TEXTS = (".json", ".xml", ".yaml", ".csv")
 
 
 def other_format(root: Path) -> str:
-    """Sentences for a message, with a space in front. Empty if nothing is recognised."""
+    """Return sentences for a message, with a space in front, or nothing if no format is known."""
     for file in islice(files_under(root) if root.is_dir() else [root], _MOST_FILES):
         name, start = file.name.lower(), b""
         if name.endswith(_TEXTS):

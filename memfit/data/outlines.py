@@ -1,4 +1,4 @@
-"""Polygons and run lengths, drawn as pycocotools draws them."""
+"""Draws polygons and run lengths as pycocotools does."""
 
 import warnings
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Runs:
 
 
 def outline_of(segmentation: Any) -> Polygons | Runs | None:
-    """From the `segmentation` of one of COCO's annotations."""
+    """Read the `segmentation` of one of COCO's annotations."""
     if isinstance(segmentation, dict):
         return Runs(segmentation)
     if segmentation and not isinstance(segmentation[0], list):
@@ -67,7 +67,7 @@ def unpacked(runs: Any, rows: int, columns: int) -> np.ndarray:
 
 
 def _run_lengths(text: str) -> list[int]:
-    """Five bits a character. From the fourth on, a length is stored less that of two before."""
+    """A character has five bits. From the fourth on, a length is stored less that of two before."""
     lengths: list[int] = []
     value = shift = 0
     for code in (ord(character) - 48 for character in text):

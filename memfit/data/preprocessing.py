@@ -1,4 +1,4 @@
-"""From a file's pixels to the numbers that a network takes."""
+"""Turns a file's pixels into the numbers that a network takes."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,9 @@ class Preprocessing:
 
     channels: int
     chosen: list[int] | None = None
-    """Which of a file's channels to use."""
+    """This says which of a file's channels to use."""
     window: list[list[float]] | None = None
-    """The intensities of a deep image that become 0 and 1."""
+    """These are the intensities of a deep image that become 0 and 1."""
     given_mean: list[float] | None = None
     given_std: list[float] | None = None
     bgr: bool = False
@@ -46,7 +46,7 @@ class Preprocessing:
         return self.given_std or (_IMAGENET_STD if self.channels == 3 else [0.225] * self.channels)
 
     def fault(self, name: object, channels: int, dtype: str) -> str | None:
-        """Why an image cannot go through, if it cannot."""
+        """Return why an image cannot go through, if it cannot."""
         if self.chosen and max(self.chosen) >= channels:
             return f"{name} has {channels} channels, too few for data.channels={self.chosen}."
         if not self.chosen and channels != self.channels and (channels, self.channels) != (1, 3):
@@ -60,7 +60,7 @@ class Preprocessing:
         return None
 
     def levels(self, image: np.ndarray) -> np.ndarray:
-        """The chosen channels, in 8 bits or else in float32 from 0 to 1."""
+        """Return the chosen channels, in 8 bits or else in float32 from 0 to 1."""
         if self.chosen:
             image = np.ascontiguousarray(image[..., self.chosen])
         if image.shape[2] == 1:
@@ -72,7 +72,7 @@ class Preprocessing:
         return scaled.clip(0, 1, out=scaled)
 
     def tensor(self, levels: np.ndarray) -> Tensor:
-        """Normalised, with the channels first."""
+        """Return the levels normalised, with the channels first."""
         order, full = slice(None, None, -1 if self.bgr else 1), 255 if levels.dtype == "u1" else 1
         planes = np.array(levels.transpose(2, 0, 1)[order], np.float32, order="C")
         planes -= full * np.array(self.mean[order], np.float32).reshape(-1, 1, 1)
@@ -81,13 +81,13 @@ class Preprocessing:
 
 
 def as_rgb(levels: np.ndarray) -> np.ndarray:
-    """For looking at: the first three channels, in 8 bits."""
+    """Return the first three channels in 8 bits, for a picture."""
     shown = levels[..., np.arange(3) % levels.shape[2]]
     return np.ascontiguousarray(shown if shown.dtype == np.uint8 else shown * 255, np.uint8)
 
 
 def intensity_range(image: np.ndarray, void: np.ndarray | None = None) -> list[list[float]] | None:
-    """Per channel, the range that holds all but the extreme thousandths of the pixels with data."""
+    """Return each channel's range, without the extreme thousandths of the pixels with data."""
     step = max(1, round((image.shape[0] * image.shape[1] / 2**18) ** 0.5))
     sparse = image[::step, ::step]
     if void is not None:
@@ -99,7 +99,7 @@ def intensity_range(image: np.ndarray, void: np.ndarray | None = None) -> list[l
 
 
 def common_window(ranges: list[list[list[float]]]) -> list[list[float]]:
-    """One window for all images, which a few odd ones cannot stretch."""
+    """Return one window for all images, which a few odd ones cannot stretch."""
     lows, highs = np.moveaxis(np.array(np.broadcast_arrays(*ranges)), -1, 0)
     low = np.percentile(lows, 5, axis=0, method="lower")
     high = np.percentile(highs, 95, axis=0, method="higher")

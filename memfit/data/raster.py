@@ -1,4 +1,4 @@
-"""What an image file stores, and what its tags say that the values mean."""
+"""Holds what an image file stores, and what its tags say that the values mean."""
 
 from dataclasses import dataclass
 
@@ -8,21 +8,21 @@ import numpy as np
 @dataclass(frozen=True)
 class Raster:
     pixels: np.ndarray
-    """Height, width, channels: the stored values, which in a mask are the labels."""
+    """These are the stored values, by height, width and channel. In a mask they are the labels."""
     palette: np.ndarray | None = None
     has_alpha: bool = False
-    """Whether the last channel is opacity."""
+    """This says whether the last channel is opacity."""
     lossy: bool = False
     highest: int | None = None
-    """For whole numbers of fewer bits than their type has."""
+    """This is the highest value of whole numbers that have fewer bits than their type."""
     negative: bool = False
-    """Whether 0 is white."""
+    """This says whether 0 is white."""
     no_data: float | None = None
     units: str = ""
-    """The scales and offsets that turn the values into measurements, if any are declared."""
+    """These are any declared scales and offsets, which turn the values into measurements."""
 
     def shades(self) -> np.ndarray:
-        """The picture, without alpha. A missing floating-point value is NaN."""
+        """Return the picture, without alpha. A missing floating-point value is NaN."""
         if self.palette is not None:
             colours: np.ndarray = self.palette[self.pixels[..., 0]]
             return colours
@@ -38,7 +38,7 @@ class Raster:
         return pixels
 
     def void(self) -> np.ndarray | None:
-        """The pixels without data, if there are any."""
+        """Return the pixels without data, if there are any."""
         bands = self._bands
         if self.no_data is None and bands.dtype.kind != "f":
             return None
@@ -67,7 +67,7 @@ class Raster:
 
 
 def resizable(pixels: np.ndarray) -> np.ndarray:
-    """In one of the types that OpenCV resizes."""
+    """Return the pixels in one of the types that OpenCV resizes."""
     if pixels.dtype in (np.uint8, np.uint16, np.float32):
         return pixels
     return pixels.astype(np.uint16 if pixels.dtype.str == ">u2" else np.float32)

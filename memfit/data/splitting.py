@@ -18,7 +18,7 @@ SPLITS = ("train", "val", "test")
 def held_out(
     names: Sequence[str], keys: Sequence[str], digests: Sequence[str], data: DataSettings
 ) -> set[str]:
-    """The names to validate on. Empty if the samples cannot be parted.
+    """Return the names to validate on, which are none if the samples cannot be parted.
 
     Samples with the same key stay on one side, and so do those with the same digest. The choice
     depends on the keys and the seed alone, whatever the machine or the files' order.
@@ -67,7 +67,7 @@ def _shuffled_groups(
 
 
 def _joined(keys: Sequence[str], digests: Sequence[str]) -> list[str]:
-    """For each sample, the least of the keys that equal digests connect with its own."""
+    """Return for each sample the least of the keys that equal digests connect with its own."""
     distinct = sorted(set(keys))
     number = {key: index for index, key in enumerate(distinct)}
     own = [number[key] for key in keys]

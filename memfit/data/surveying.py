@@ -17,7 +17,7 @@ from memfit.progress_bars import progress_bar
 
 S = TypeVar("S")
 Found = dict[str, Any]
-"""In JSON's types, with the image's `size`, or else an `error`."""
+"""A finding is in JSON's types, and has the image's `size` or else an `error`."""
 
 _LARGE_PIXELS = 1 << 25
 

@@ -24,7 +24,7 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def read_text(path: Path, most_bytes: int = limits.TABLE_BYTES) -> str:
-    """In UTF-8, UTF-16 or Windows' Western encoding, with any line ends made newlines."""
+    """Read UTF-8, UTF-16 or Windows' Western encoding, and make all line ends newlines."""
     try:
         text = ftfy.guess_bytes(read_bytes(path, most_bytes))[0]
         is_text = "\0" not in text
@@ -49,7 +49,7 @@ def read_json(path: Path) -> Any:
 
 
 def yaml_text(path: Path) -> str:
-    """Without the tabs that editors put in its indentation, where YAML forbids them."""
+    """Return the text without tabs in its indentation, where YAML forbids them."""
     lines = read_text(path, limits.SETTINGS_BYTES).split("\n")
     return "\n".join(re.sub(r"^\s+", lambda gap: gap[0].expandtabs(2), s.rstrip()) for s in lines)
 
@@ -68,7 +68,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def read_xml(path: Path, most_bytes: int = limits.XML_BYTES) -> Any:
-    """The root element, with entities, DTDs and the network off."""
+    """Return the root element, with entities, DTDs and the network off."""
     parser = etree.XMLParser(
         resolve_entities=False, no_network=True, load_dtd=False, huge_tree=False
     )
@@ -101,5 +101,5 @@ def _require_shallow(path: Path, content: Any, most_values: int) -> None:
 
 
 def folded(name: str) -> str:
-    """The same for names that Windows or macOS would take to be one."""
+    """Return a text that is the same for names that Windows or macOS would take to be one."""
     return unicodedata.normalize("NFC", name).casefold()

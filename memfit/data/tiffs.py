@@ -25,7 +25,7 @@ _SCALING = re.compile(r'role="(scale|offset)"[^>]*>([^<]+)<')
 
 
 def read_tiff(path: Path) -> Raster | None:
-    """None for the colour spaces that Pillow converts."""
+    """Return None for the colour spaces that Pillow converts."""
     with tifffile.TiffFile(path) as file:
         series = next((s for s in file.series if not s.keyframe.is_reduced), file.series[0])
         page, shape = series.keyframe, series.shape
@@ -49,7 +49,7 @@ def read_tiff(path: Path) -> Raster | None:
 
 
 def meaning_of(page: Any) -> Raster:
-    """What its tags say, without any pixels."""
+    """Return what its tags say, without any pixels."""
     is_short = page.dtype.kind == "u" and page.bitspersample < 8 * page.dtype.itemsize
     no_data = page.tags.valueof(_GDAL_NO_DATA)
     return Raster(

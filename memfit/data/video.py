@@ -1,4 +1,4 @@
-"""Frames of video files. A frame's number is its place among those that decode in turn."""
+"""Reads frames of video files. A frame's number is its place among those that decode in turn."""
 
 import os
 import shlex
@@ -26,7 +26,7 @@ _open: dict[int, OrderedDict[Hashable, Any]] = {}
 
 
 def opened(key: Hashable, open_it: Callable[[], Any]) -> Any:
-    """A reader of this process's own. One that a forked worker inherits would hang if touched."""
+    """Return this process's own reader. One that a forked worker inherits would hang if touched."""
     readers = _open.setdefault(os.getpid(), OrderedDict())
     readers[key] = readers.pop(key) if key in readers else open_it()
     if len(readers) > _MOST_OPEN:
@@ -100,7 +100,7 @@ def frames_of(path: Path) -> Iterator[np.ndarray]:
 
 
 def encoding_advice(path: Path) -> str:
-    """A copy that keeps the frames' numbers, at a constant rate, in which seeking is exact."""
+    """Return a command for a copy that keeps the frames' numbers, and in which seeking is exact."""
     old, new = (shlex.quote(str(each)) for each in (path, path.with_name(f"{path.stem}.even.mp4")))
     return f"ffmpeg -r 30 -i {old} -an -c:v libx264 -pix_fmt yuv420p -crf 18 {new}"
 

@@ -1,4 +1,4 @@
-"""Networks. They are plain modules and know nothing of memory plans."""
+"""The networks are plain modules, and know nothing of memory plans."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""FC-HarDNet-70, from "HarDNet: A Low Memory Traffic Network" (Chao et al., 2019)."""
+"""Defines FC-HarDNet-70, from "HarDNet: A Low Memory Traffic Network" (Chao et al., 2019)."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -63,7 +63,7 @@ class HarmonicBlock(nn.Module):
 
 
 class FCHarDNet70(nn.Module):
-    """Logits at the input's size, for any input of at least `stride` pixels a side.
+    """This gives logits at the input's size, for any input of at least `stride` pixels a side.
 
     `xavier` draws the weights as the authors do. Torch's own are smaller, and learn sooner.
     """

@@ -1,4 +1,4 @@
-"""The HarDNet classifiers as the encoder of a UNet."""
+"""Defines the HarDNet classifiers as the encoder of a UNet."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -18,10 +18,10 @@ class Variant:
     stem: tuple[int, int]
     widening: float
     levels: tuple[tuple[tuple[int, int, int], ...], ...]
-    """At each resolution, each block's growth rate and layers, and the width of its 1x1 unit."""
+    """Each resolution lists its blocks: the growth rate, the layers and the 1x1 unit's width."""
     depthwise: bool = False
     dropout: float = 0.0
-    """Before the last 1x1 unit."""
+    """It comes before the last 1x1 unit."""
 
 
 VARIANTS = {
@@ -62,7 +62,7 @@ def _separable(in_channels: int, out_channels: int) -> nn.Sequential:
 
 
 class HarDNetEncoder(nn.Module):
-    """Features at strides 2, 4, 8, 16 and 32."""
+    """This gives features at strides 2, 4, 8, 16 and 32."""
 
     def __init__(self, variant: str, in_channels: int = 3) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ class HarDNetEncoder(nn.Module):
 
 
 class HarDNetUNet(nn.Module):
-    """Logits at the input's size. `variant` is "39ds", "68" or "85"."""
+    """This gives logits at the input's size. `variant` is "39ds", "68" or "85"."""
 
     stride = 32
 

@@ -1,4 +1,4 @@
-"""Segmentation models of the transformers library."""
+"""Builds segmentation models of the transformers library."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""kraken's model files: CoreML, which every version of it reads, and version 7's safetensors."""
+"""Reads and writes kraken's CoreML files, and reads its version 7's safetensors."""
 
 import json
 import logging
@@ -19,7 +19,7 @@ SEPARATORS = ["start separator", "end separator"]
 _GROUPS = {"baselines": "line", "regions": "region"}
 _POSITIONS = {False: "base", True: "top", None: "centre"}
 _GATES = ("inputGate", "forgetGate", "blockInput", "outputGate")
-"""In torch's order."""
+"""They are in torch's order."""
 _LSTM_TENSORS = dict(weight_ih="WeightMatrix", weight_hh="RecursionMatrix", bias_hh="BiasVector")
 
 
@@ -29,7 +29,7 @@ def _empty_model() -> Any:
 
 
 def _described(file: Path, text: str, meta: dict[str, Any]) -> tuple[Spec, Pretrained]:
-    """Without the tensors."""
+    """Return what a file's notes say of its model, which has no tensors yet."""
     if not (mapping := meta.get("class_mapping")):
         raise UserError(
             f"weights: {file} is not a segmentation model, and gives no map of the page."
@@ -66,7 +66,7 @@ def read_safetensors(file: Path, tensors: Tensors, notes: str) -> Pretrained:
 
 
 def _slots(spec: Spec, layers: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Each of our tensors, with the lists of numbers that hold its rows in the file."""
+    """Yield each of our tensors, with the lists of numbers that hold its rows in the file."""
     for index, block in enumerate(spec.blocks):
         if block.kind[0] == "C":
             conv = layers[f"{block.name}_conv"].convolution
@@ -106,7 +106,7 @@ def read_coreml(file: Path) -> Pretrained:
 
 
 def _add_layers(layers: Any, spec: Spec, state: dict[str, Tensor]) -> None:
-    """With their shapes, and without their numbers."""
+    """Add the layers with their shapes, and without their weights."""
 
     def add_convolution(name: str, weight: Tensor) -> None:
         conv = layers.add(name=f"{name}_conv").convolution

@@ -1,4 +1,4 @@
-"""What the tasks make of any network's output."""
+"""Finds the maps in any network's output."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from memfit.errors import UserError
 
 
 def named_outputs(output: Any, sides: int = 2) -> dict[str, Any]:
-    """The main one first. They may stand in a sequence or a dict, or be stacked, as MONAI's are."""
+    """Name the outputs of a sequence, a dict or MONAI's stack, with the main one first."""
     if isinstance(output, Mapping):
         main = next((key for key in ("out", "logits") if key in output), next(iter(output)))
         return {str(key): output[key] for key in (main, *output)}
@@ -37,7 +37,7 @@ def main_output(output: Any, channels: int, sides: int = 2) -> Tensor:
 
 
 def class_tensors(network: nn.Module, classes: int, build: Callable[[int], nn.Module]) -> set[str]:
-    """The names of the tensors that have a row for each class. `build` takes a count of classes."""
+    """Name the tensors that have a row for each class. `build` takes a count of classes."""
     with torch.random.fork_rng(devices=[]):
         other = build(classes + 1).state_dict()
     return {

@@ -1,4 +1,4 @@
-"""The `model.*` keys of each choice of the `model` group. A class's docstring is its help."""
+"""Defines the `model.*` keys of each model. A class's docstring is its help."""
 
 import math
 from abc import ABC, abstractmethod

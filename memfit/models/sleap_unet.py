@@ -1,4 +1,4 @@
-"""SLEAP's UNet (Pereira et al., 2022): no normalisation, and heads at their own strides."""
+"""Defines SLEAP's UNet (Pereira et al., 2022): no normalisation, and heads at their own strides."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -18,7 +18,7 @@ def _block(in_channels: int, out_channels: int) -> nn.Sequential:
 
 
 class SleapUNet(nn.Module):
-    """A list of maps, one for each head. The input's sides are multiples of `max_stride`.
+    """Gives a list of maps, one for each head. The input's sides are multiples of `max_stride`.
 
     Args:
         heads: The channels and the stride of each.

@@ -14,7 +14,7 @@ from memfit.models.hardnet import FCHarDNet70
 Tensors = dict[str, Tensor]
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-"""What torch puts into the keys of any block that it compiles, checkpoints or distributes."""
+"""Torch puts these into the keys of any block that it compiles, checkpoints or distributes."""
 _NEGLIGIBLE = 1e-20
 """Decay leaves such weights. Their products are denormal, which slows a CPU several times."""
 _LEAST_SHARE_BY_ORDER = 0.9
@@ -27,7 +27,7 @@ class Pretrained:
     class_names: list[str] | None = None
     bgr: bool | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    """What else is known of the model."""
+    """This is what else is known of the model."""
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""A UNet with padded convolutions and bilinear upsampling."""
+"""Defines a UNet with padded convolutions and bilinear upsampling."""
 
 import math
 from collections.abc import Callable
@@ -26,7 +26,7 @@ def double_conv(in_channels: int, out_channels: int, norm: str) -> nn.Sequential
 
 
 class UNet(nn.Module):
-    """Logits at the input's size, for any input of at least `stride` pixels a side.
+    """This gives logits at the input's size, for any input of at least `stride` pixels a side.
 
     Args:
         num_classes: Channels of the output.

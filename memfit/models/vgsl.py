@@ -1,4 +1,4 @@
-"""Networks from a VGSL string, as kraken's baseline segmenter has them."""
+"""Builds networks from a VGSL string, as kraken's baseline segmenter has them."""
 
 import math
 import re
@@ -33,7 +33,7 @@ class Block:
 
     @property
     def window(self) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The kernel and the stride of a convolution or a pooling."""
+        """Return the kernel and the stride of a convolution or a pooling."""
         y, x, *rest = map(int, self.numbers)
         stride = (rest[1:] or [1, 1]) if self.kind[0] == "C" else (rest or [y, x])
         return (y, x), (stride[0], stride[1])
@@ -49,7 +49,7 @@ class Spec:
     height: int
     channels: int
     blocks: tuple[Block, ...]
-    """Without the output layer."""
+    """The output layer is not among them."""
     output_name: str
 
     @classmethod
@@ -120,7 +120,7 @@ class AxisLSTM(nn.Module):
 
 
 class VGSLNetwork(nn.Sequential):
-    """Logits at the spec's strides. Layer i is block i, and the last is the output."""
+    """This gives logits at the spec's strides. Layer i is block i, and the last is the output."""
 
     def __init__(self, spec: Spec, maps: int, in_channels: int) -> None:
         super().__init__()

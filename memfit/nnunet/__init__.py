@@ -1,1 +1,1 @@
-"""The folder that `nnUNet_extTrainer` is to name. `python -m memfit.nnunet` prints it."""
+"""`nnUNet_extTrainer` must name this folder, which `python -m memfit.nnunet` prints."""

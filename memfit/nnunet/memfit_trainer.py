@@ -1,4 +1,4 @@
-"""nnU-Net's own trainer, inside the budget that the variable MEMFIT_BUDGET gives."""
+"""Runs nnU-Net's own trainer, inside the budget that the variable MEMFIT_BUDGET gives."""
 
 import os
 from typing import Any
@@ -21,7 +21,7 @@ class _WithLoss(nn.Module):
 
 
 class _Postponed(nn.Module):
-    """Has a network's parameters, and leaves the work to the loss."""
+    """Holds a network's parameters, and leaves the work to the loss."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""What every task implements, and the work that they share."""
+"""Holds what every task implements, and the work that they share."""

@@ -1,4 +1,4 @@
-"""A set that has been read and checked: its splits, its faults and its report."""
+"""Holds a set that has been read and checked: its splits, its faults and its report."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,15 +14,15 @@ _FEW_SAMPLES = 10
 
 @dataclass(eq=False)
 class Entry:
-    """A sample that has been decoded once. A task adds what it found."""
+    """Describes a sample that has been decoded once. A task adds what it found."""
 
     name: str
-    """The same wherever the set is moved to."""
+    """This stays the same wherever the set is moved to."""
     location: str
-    """As a message gives it."""
+    """Messages name the sample by this."""
     size: Size
     digest: str
-    """Of its pixels. Empty if they could not be read."""
+    """This is a hash of its pixels, and is empty if they could not be read."""
 
 
 E = TypeVar("E", bound=Entry)
@@ -31,15 +31,15 @@ F = TypeVar("F")
 
 class CheckedSet(Generic[E, F]):
     noun: str
-    """What the task calls a sample."""
+    """This is what the task calls a sample."""
     metadata: F
-    """What was learnt from the data."""
+    """This is what was learnt from the data."""
 
     def __init__(self, layout: str, errors: list[str], warnings: list[str]) -> None:
         self.layout, self.errors, self.warnings = layout, errors, warnings
         self.splits: dict[str, list[E]] = {name: [] for name in SPLITS}
         self.held_out: list[str] | None = None
-        """The validation samples' names, if memfit chose them."""
+        """These are the validation samples' names, if memfit chose them."""
 
     def overview(self) -> list[str]:
         """Return the task's part of what `check` prints."""
@@ -50,7 +50,7 @@ class CheckedSet(Generic[E, F]):
         return {}
 
     def counts(self, entries: list[E]) -> Record:
-        """The task's part of the report on each split, and on all of them."""
+        """Return the task's part of the report on each split, and on all of them."""
         return {}
 
     def size_name(self, size: Sequence[int]) -> str:
@@ -79,7 +79,7 @@ class CheckedSet(Generic[E, F]):
         return f"{self.count('train')} training and {self.count('val')} validation {self.noun}s"
 
     def report(self) -> Record:
-        """What `check.json` holds."""
+        """Return what `check.json` holds."""
         entries = self.entries
         sizes = Counter(entry.size for entry in entries if entry.digest)
         return {

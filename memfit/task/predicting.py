@@ -1,4 +1,4 @@
-"""The loop of `predict`, in which one bad file does not cost the others their results."""
+"""Runs the loop of `predict`, in which one bad file does not cost the others their results."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What to tell a user whose budget holds no plan."""
+"""Decides what to tell a user whose budget holds no plan."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,6 @@ def over_budget(cause: str, error: BudgetError, changes: Sequence[str] = ()) -> 
 
 
 def too_large(what: str, size: Size, error: BudgetError, changes: Sequence[str] = ()) -> UserError:
-    """For one input to predict on. `what` has its article, as in "a page"."""
+    """Return the error for one input of a prediction. `what` has its article, as in "a page"."""
     cause = f"memory.budget is too small for {what} of {size[1]}x{size[0]} at this data.scale."
     return over_budget(cause, error, changes)

@@ -1,4 +1,4 @@
-"""The training samples of any task, which depend on the seed, the epoch and the index alone."""
+"""Makes any task's training samples, from the seed, the epoch and the index alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -69,13 +69,17 @@ class Samples(Dataset[Any], ABC, Generic[S]):
         return image
 
     def contact_sheet(self) -> np.ndarray:
-        """Draw samples from all over the set on white, in cells as large as the largest."""
+        """Draw samples from all over the set."""
         rows, columns = self.sheet_shape
         keys = ((n, n * len(self) // (rows * columns)) for n in range(rows * columns))
-        cells = [self.draw(self.augmented(*key)) for key in keys]
-        height, width = (max(cell.shape[axis] for cell in cells) + 8 for axis in (0, 1))
-        canvas = np.full((height * rows, width * columns, 3), 255, np.uint8)
-        for number, cell in enumerate(cells):
-            top, left = height * (number // columns) + 4, width * (number % columns) + 4
-            canvas[top : top + cell.shape[0], left : left + cell.shape[1]] = cell
-        return canvas
+        return sheet([self.draw(self.augmented(*key)) for key in keys], columns)
+
+
+def sheet(pictures: list[np.ndarray], columns: int) -> np.ndarray:
+    """Lay the pictures out on white, in cells as large as the largest."""
+    height, width = (max(picture.shape[axis] for picture in pictures) + 8 for axis in (0, 1))
+    canvas = np.full((height * len(pictures) // columns, width * columns, 3), 255, np.uint8)
+    for number, picture in enumerate(pictures):
+        top, left = height * (number // columns) + 4, width * (number % columns) + 4
+        canvas[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
+    return canvas

@@ -1,4 +1,4 @@
-"""The loop that scores a model on a split."""
+"""Runs the loop that scores a model on a split."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,12 +25,12 @@ class Evaluation:
     metrics: Record
     table: str
     non_finite: str | None
-    """A warning, if any output was not finite."""
+    """This is a warning, if any output was not finite."""
     pictures: list[np.ndarray] = field(default_factory=list)
 
 
 class Scores(Protocol):
-    """What one process has counted so far."""
+    """This holds what one process has counted so far."""
 
     def merge(self, other: Self) -> None: ...
 
@@ -38,13 +38,13 @@ class Scores(Protocol):
 
 
 class Pass(Protocol):
-    """One pass over a set, of which each process takes a part."""
+    """Goes once over a set, of which each process takes a part."""
 
     def items(self, load: Callable[[int], T], count: int) -> Iterator[T]:
         """This process's part of `load(0)` to `load(count - 1)`. Workers may call `load`."""
 
     def gathered(self, result: T) -> list[T]:
-        """Every process's result."""
+        """Return every process's result."""
 
 
 L = TypeVar("L")
@@ -61,14 +61,14 @@ class Validation(ABC, Generic[L, S]):
 
     @abstractmethod
     def prepare(self) -> Plan:
-        """Plans for the largest input, or raises a `UserError` with the remedies."""
+        """Plan for the largest input, or raise a `UserError` with the remedies."""
 
     @abstractmethod
     def empty_scores(self) -> S: ...
 
     @abstractmethod
     def score(self, scores: S, index: int, loaded: L) -> Drawing:
-        """Adds a sample to the scores, and returns how to draw it beside its labels."""
+        """Add a sample to the scores, and return how to draw it beside its labels."""
 
     def run(self, over: Pass) -> Evaluation:
         scores = self.empty_scores()

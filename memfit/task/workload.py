@@ -1,4 +1,4 @@
-"""What a task hands to the training loop, the validation and the export."""
+"""Holds what a task hands to the training loop, the validation and the export."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

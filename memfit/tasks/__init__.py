@@ -1,1 +1,1 @@
-"""The tasks. Each is a module or a package whose `Config` is light, and names its `Task`."""
+"""Each task is a module or a package whose `Config` is light, and names its `Task`."""

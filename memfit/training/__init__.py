@@ -1,1 +1,1 @@
-"""The training loop, and what surrounds it."""
+"""Holds the training loop, and what surrounds it."""

@@ -1,4 +1,4 @@
-"""A moving average of the weights and the statistics."""
+"""Keeps a moving average of the weights and the statistics."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

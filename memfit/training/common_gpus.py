@@ -1,4 +1,4 @@
-"""What a recipe would need on CUDA GPUs of common sizes, worked out without one."""
+"""Works out what a recipe would need on CUDA GPUs of common sizes, without one."""
 
 import math
 from dataclasses import replace
@@ -28,7 +28,7 @@ def on_gpu(planning: Planning, gib: int = ASSUMED_SIZE) -> Planning:
 
 
 def survey_gpus(planning: Planning, deadline: float) -> tuple[list[dict[str, Any]], bool]:
-    """Up to the first GPU that has room to spare, and whether the time sufficed for all."""
+    """Return plans up to the first GPU with room to spare, and whether the time sufficed."""
     free = replace(planning.memory, budget="auto", micro_batch=None, accumulation_steps=None)
     rows: dict[int, dict[str, Any]] = {}
     roomy, is_complete = math.inf, True

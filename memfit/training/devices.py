@@ -1,4 +1,4 @@
-"""The `device` key."""
+"""Reads the `device` key."""
 
 import os
 import re
@@ -118,8 +118,8 @@ def describe_device(device: torch.device) -> str:
     memory = memory_of(device)
     if memory is None:
         return str(device)
-    metadata = getattr(memory.properties(), "name", None), format_bytes(memory.free_and_total()[1])
-    return f"{device} ({', '.join(filter(None, metadata))})"
+    details = getattr(memory.properties(), "name", None), format_bytes(memory.free_and_total()[1])
+    return f"{device} ({', '.join(filter(None, details))})"
 
 
 def loader_workers(given: int | None, device: torch.device) -> int:

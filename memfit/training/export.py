@@ -1,4 +1,4 @@
-"""A trained model in the forms that other programs load."""
+"""Writes a trained model in the forms that other programs load."""
 
 import json
 import logging
@@ -64,7 +64,7 @@ class _Deployed(nn.Module):
 
 
 def _write_onnx(path: Path, model: Model) -> str:
-    """Only once onnxruntime has given torch's outputs, at another size than the traced one."""
+    """Write it only once onnxruntime has given torch's outputs, at a size that was not traced."""
     import_extra("onnxscript", "export", "ONNX export")
     runtime = import_extra("onnxruntime", "export", "ONNX export")
     exportable, stride = model.task.exportable(model), model.workload.stride
@@ -122,7 +122,7 @@ def _exported(deployed: _Deployed, example: Tensor, outputs: list[str]) -> Any:
 
 
 def write_model(path: Path, model: Model) -> str:
-    """In the format of the path's suffix. Returns a remark on the result."""
+    """Write the format of the path's suffix, and return a remark on the result."""
     suffix = path.suffix.lower()
     if suffix in SUFFIXES:
         return _write_onnx(path, model) if suffix == ".onnx" else _write_safetensors(path, model)

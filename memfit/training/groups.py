@@ -1,4 +1,4 @@
-"""Which weights train, and with what share of the rate and of the decay."""
+"""Decides which weights train, and with what share of the rate and of the decay."""
 
 import re
 from collections import defaultdict
@@ -34,7 +34,7 @@ def freeze(network: nn.Module, patterns: list[str]) -> None:
 def multipliers(
     network: nn.Module, rules: list[Rule], layer_decay: float, decays_vectors: bool
 ) -> dict[tuple[float, float], list[nn.Parameter]]:
-    """The weights that train, by their factors for the rate and the decay."""
+    """Return the weights that train, by their factors for the rate and the decay."""
     rule_of: dict[str, Rule] = {}
     for rule in reversed(rules):  # The first that matches counts.
         rule_of |= dict.fromkeys(_matching("optim.groups", rule.match, network), rule)

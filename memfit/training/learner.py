@@ -1,4 +1,4 @@
-"""A model with its optimiser, and the step that changes them."""
+"""Joins a model with its optimiser, and the step that changes them."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -69,7 +69,7 @@ class Learner:
         return self._auto.plan
 
     def step(self, batch: Any, rate: float) -> tuple[float, bool]:
-        """Returns the loss, and whether the step was skipped as non-finite."""
+        """Return the loss, and whether the step was skipped as non-finite."""
         batch = as_dtype(batch, self._train.dtype)
         for group in self._optimizer.param_groups:
             group["lr"] = rate * group.get("lr_mult", 1)

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""Runs the training loop."""
 
 import time
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Run:
     stored: dict[str, Any]
     """This is the whole run's configuration in plain types. It is stored with the weights."""
     companions: dict[str, dict[str, Any]]
-    """The `config`, `data` and `model` of a pipeline's other stages, which are stored too."""
+    """The `config`, `data` and `model` of a pipeline's other stages are stored too."""
 
 
 class Trainer:
@@ -63,7 +63,7 @@ class Trainer:
         self._outputs_are_finite = True
 
     def announce(self) -> None:
-        """Also makes both plans, so that whatever does not fit is known before step 1."""
+        """Describe the run and make both plans, so that what does not fit shows before step 1."""
         run, work = self._run, self._model.workload
         weights = sum(weight.numel() for weight in work.network.parameters())
         say(f"Device: {describe_device(run.device)}")
@@ -80,7 +80,7 @@ class Trainer:
         say(f"Validation: {format_bytes(peak)} predicted for the largest image")
 
     def fit(self) -> dict[str, Any]:
-        """Returns what `summary.json` holds."""
+        """Return what `summary.json` holds."""
         run, progress = self._run, self._progress
         run.folder.begin(run.stored, self._record)
         self._saved_at = time.monotonic()
@@ -178,12 +178,12 @@ class Trainer:
         self._try_to_save(*names)
 
     def _is_sound(self) -> bool:
-        """One skipped step may be one bad batch. More, and the weights are in doubt."""
+        """One skipped step may be one bad batch. After more, the weights are in doubt."""
         few_skipped = self._progress.skipped_in_a_row < min(2, max(1, self._progress.step))
         return few_skipped and self._outputs_are_finite and self._learner.is_finite()
 
     def _save(self, *names: str) -> None:
-        """Never over a good checkpoint with a doubtful one."""
+        """Save, but never replace a good checkpoint with a doubtful one."""
         self._saved_at = time.monotonic()
         self._progress.seconds = self._saved_at - self._began_at
         if self._is_sound():

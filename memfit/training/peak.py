@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class PeakMemory:
-    """On a GPU, the allocator's peak over the run. On a CPU, that of the `measured` blocks."""
+    """Reports a GPU allocator's peak over the run, or a CPU's over the `measured` blocks."""
 
     def __init__(self, device: torch.device) -> None:
         self._memory, self._peak = memory_of(device), 0
@@ -86,7 +86,7 @@ def _polled() -> Iterator[list[int]]:
 
 @contextmanager
 def _freed_memory_returned() -> Iterator[None]:
-    """Else glibc keeps freed tensors for reuse, and the process's size says little."""
+    """Stop glibc from keeping freed tensors for reuse, which would hide the process's real size."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return

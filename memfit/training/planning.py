@@ -45,7 +45,7 @@ class Planning:
         return self.kind(model, self.workload.loss_fn, optimizer=self.optimizer, **options)
 
     def example(self) -> Any:
-        """Inputs and targets in the shape of this process's batches."""
+        """Return inputs and targets in the shape of this process's batches."""
         count = len(self.processes.shard_of(self.train.batch_size))
         with torch.random.fork_rng(devices=[]):
             return as_dtype(self.workload.example(count, self.workload.crop), self.train.dtype)
@@ -60,7 +60,7 @@ class Planning:
 
     @contextmanager
     def _schedules_kept(self) -> Iterator[None]:
-        """Not among several processes, which need one plan and may each have another cache."""
+        """Cache schedules, except among several processes, which must all have the same plan."""
         if self.processes.count > 1:
             yield
             return
@@ -68,7 +68,7 @@ class Planning:
             yield
 
     def plan(self, auto: Autoscaler, seconds: float = ADVICE_SECONDS) -> Plan:
-        """Raises a `UserError` with overrides to paste if nothing fits.
+        """Return the plan, or raise a `UserError` with overrides to paste if nothing fits.
 
         The search for those ends `seconds` after planning began.
         """
@@ -149,7 +149,7 @@ def _largest(
     failing: int,
     power: int,
 ) -> int | None:
-    """The largest size that fits, by a bisection that starts from memory going with its `power`."""
+    """Find the largest size that fits. The first guess is that memory goes with its `power`."""
     fitting, near = least - 1, 0
     while failing - fitting > 1:
         guess = int(failing * _share(error) ** (1 / power))
@@ -171,6 +171,6 @@ def _largest(
 
 
 def _share(error: BudgetError) -> float:
-    """Of the activations of the smallest plan, the share that the budget has room for."""
+    """Return the share of the smallest plan's activations that the budget has room for."""
     fixed = error.fixed_bytes
     return max(0.0, (error.budget_bytes - fixed) / max(1, error.minimum_bytes - fixed))

@@ -27,7 +27,7 @@ _NUMBERS: list[Any] = [
 
 
 def read_pretrained(path: Path, stage: str = "") -> Pretrained:
-    """From a run's folder or a file. No code in the file is run."""
+    """Read a run's folder or a file. No code in the file is run."""
     file = RunFolder(path).checkpoint("best") if path.is_dir() else path
     if file is None or not file.is_file():
         raise UserError(f"weights: {path} is neither a file nor a run with a checkpoint. Check it.")

@@ -1,4 +1,4 @@
-"""This process's place among those that torchrun has started, if it has."""
+"""Finds this process's place among those that torchrun has started, if it has."""
 
 import atexit
 import os
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def is_first() -> bool:
-    """The one that prints and writes."""
+    """Say whether this is the process that prints and writes."""
     return int(os.environ.get("WORLD_SIZE", 1)) == 1 or os.environ.get("RANK", "0") == "0"
 
 
@@ -42,7 +42,7 @@ class Processes:
         return Replicated(model, self.group) if self.group else model
 
     def shard_of(self, batch_size: int) -> range:
-        """The places in each batch that this process takes."""
+        """Return the places in each batch that this process takes."""
         least = f"at least the number of processes, {self.count}"
         require(batch_size >= self.count, "train.batch_size", batch_size, least)
         start, stop = (-(-rank * batch_size // self.count) for rank in (self.rank, self.rank + 1))
@@ -72,7 +72,7 @@ def join(device: torch.device) -> Processes:
 
 @cache
 def _group(kind: str) -> Group:
-    """Once for all the jobs of a sweep: a group that is made a second time may fail to connect."""
+    """Make one group for all the jobs of a sweep, as a second one may fail to connect."""
     if not dist.is_initialized():
         backend = dist.Backend.default_device_backend_map.get(kind, "gloo")
         dist.init_process_group(backend if dist.is_backend_available(backend) else "gloo")

@@ -1,4 +1,4 @@
-"""How far a run has come. With the weights and the optimiser, it is all that resuming needs."""
+"""Counts how far a run has come. Resuming needs only this, the weights and the optimiser."""
 
 import math
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ class Progress:
     best_score: float | None = None
 
     score_to_beat: float | None = None
-    """The score of the last gain of more than `train.min_delta`."""
+    """This is the score of the last gain of more than `train.min_delta`."""
     validations_without_gain: int = 0
     plateaus: int = 0
     cooling: int = 0
-    """How many more validations do not count towards a plateau."""
+    """So many more validations do not count towards a plateau."""
     uncounted: int = 0
-    """Of the validations without a gain."""
+    """So many of the validations without a gain fell in a cooldown."""
 
     def stepped(self, loss: float, skipped: bool) -> None:
         self.step, self.loss = self.step + 1, loss

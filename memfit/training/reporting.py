@@ -1,4 +1,4 @@
-"""What a run shows: on the screen, in TensorBoard, and in any other tracker."""
+"""Reports a run on the screen, in TensorBoard, and in any other tracker."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ from memfit.training.run_folder import RunFolder
 
 
 def say(text: object) -> None:
-    """Prints above the progress bar, also on a console that lacks some characters."""
+    """Print above the progress bar, also on a console that lacks some characters."""
     if is_first():
         encoding = sys.stdout.encoding or "utf-8"
         with suppress(OSError):  # A closed terminal or a full log is no reason to lose a run.
@@ -32,7 +32,7 @@ def warn(text: object) -> None:
 
 
 def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted keys. A list is one value, and so is an empty mapping."""
+    """Yield the values by their dotted keys. A list is one value, and so is an empty mapping."""
     leaves: list[Any] = tree_flatten_with_path(tree, lambda x: not isinstance(x, dict) or not x)[0]
     for path, value in leaves if tree else ():
         yield prefix + ".".join(str(entry.key) for entry in path), value

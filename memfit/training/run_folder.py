@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""Keeps the files of a run."""
 
 import json
 import math
@@ -36,7 +36,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For one run. The system lifts the lock when its process ends, however that is."""
+        """Keep other runs out. The system lifts the lock when the process ends, however that is."""
         if not self.writes:
             yield
             return
@@ -62,7 +62,7 @@ class RunFolder:
                     self.path.rmdir()
 
     def recipe(self) -> dict[str, Any] | None:
-        """What `config.yaml` holds. Refuses somebody else's file of that name."""
+        """Return what `config.yaml` holds, and refuse somebody else's file of that name."""
         path = self.path / "config.yaml"
         if not os.path.isfile(path):
             return None
@@ -76,7 +76,7 @@ class RunFolder:
 
     @contextmanager
     def announcing(self, config: dict[str, Any]) -> Iterator[None]:
-        """Stores the recipe before the slow checks, so that a run killed in them can resume."""
+        """Store the recipe before the slow checks, so that a run killed in them can resume."""
         is_new = self.writes and not os.path.exists(self.path / "config.yaml")
         if is_new:
             self._write_config(config)
@@ -106,7 +106,7 @@ class RunFolder:
                 file.write(content)
 
     def write_json(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
-        """Returns what the file holds."""
+        """Return what the file holds."""
         strict: dict[str, Any] = _without_nan({"format": FORMAT} | content)
         self.write_bytes(name, (json.dumps(strict, indent=2, allow_nan=False) + "\n").encode())
         return strict

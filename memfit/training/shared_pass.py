@@ -1,4 +1,4 @@
-"""A pass over a validation set, of which each process takes a part."""
+"""Runs a pass over a validation set, of which each process takes a part."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""Reasons to end a run that come from outside it: signals, and a host short of memory."""
+"""Watches for outside reasons to end a run: signals, and a host short of memory."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""MLflow and Weights & Biases. Each is set up through its own environment variables."""
+"""Logs to MLflow and Weights & Biases, which their own environment variables set up."""
 
 import json
 import os

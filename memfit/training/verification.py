@@ -30,7 +30,7 @@ class Differences:
     gradients: float
     buffers: float
     accumulated_gradients: float | None
-    """Of plain gradient accumulation, for comparison."""
+    """This is plain gradient accumulation's, for comparison."""
 
     @property
     def are_rounding(self) -> bool:

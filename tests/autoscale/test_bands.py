@@ -11,7 +11,6 @@ from memfit.tasks.segmentation.loss_settings import LossSettings
 from torch import nn
 from torch.nn import functional as F
 
-from tests.metering import Metering
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
 from memfit.autoscale.schedule.search import Search
@@ -19,6 +18,7 @@ from memfit.models import FCHarDNet70, UNet
 from memfit.tasks.segmentation import IGNORE
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
+from tests.metering import Metering
 from tests.parity import assert_parity, assert_same, cross_entropy, images, labels, placed
 
 CHANNELS = 4

@@ -11,13 +11,13 @@ from typing import Any
 import pytest
 
 from benchmarks.cases import CITYSCAPES, Problem
-from tests.replay import planned, replay
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import EXPANDABLE_SEGMENTS, GPU
 from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops import cost
 from memfit.autoscale.state.batch import tensors_in
+from tests.replay import planned, replay
 
 MIB = 2**20
 PAGE_BYTES = EXPANDABLE_SEGMENTS.page_bytes

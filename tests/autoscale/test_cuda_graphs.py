@@ -10,8 +10,6 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.metering import Metering
-from tests.replay import planned, replay
 from benchmarks.verdict.networks import Mixed, mixed_batch
 from benchmarks.verdict.parity import ROUTES
 from memfit.autoscale.device.hardware import GPU
@@ -23,7 +21,9 @@ from memfit.models.sleap_unet import SleapUNet
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
+from tests.metering import Metering
 from tests.parity import assert_fully_split, cross_entropy, images, labels
+from tests.replay import planned, replay
 
 needs_fake_cuda = pytest.mark.skipif(
     not fake_gpu.is_possible(), reason="it needs a CUDA build of torch 2.11 or later, and no card"

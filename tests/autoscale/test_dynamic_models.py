@@ -4,8 +4,8 @@ import pytest
 
 pytest.importorskip("transformers")
 
-from tests.stock_parity import EXACT, parity
 from tests.stock import STOCK
+from tests.stock_parity import EXACT, parity
 
 WHOLLY = ["SegFormer", "UperNet", "DPT", "BEiT", "ViTPose", "BERT", "DynUNet", "SwinUNETR"]
 IN_PART = ["Mask2Former", "DETR", "Mask R-CNN", "Keypoint R-CNN", "RetinaNet"]

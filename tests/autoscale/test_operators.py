@@ -6,11 +6,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from tests.metering import Metering
 from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
 from memfit.models.vgsl import AxisLSTM
 from tests.autoscale.small import Apply, batch, net
+from tests.metering import Metering
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images
 
 

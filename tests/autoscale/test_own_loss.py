@@ -13,11 +13,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from tests.metering import Metering
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.worlds import ROUTES, World, assert_same_world, count_plans
+from tests.metering import Metering
 from tests.parity import assert_fully_split, assert_parity, cross_entropy, images
 
 

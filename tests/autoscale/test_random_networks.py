@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.metering import Metering
 from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
 from tests.autoscale.small import Apply, batch
 from tests.autoscale.test_operators import ACROSS_SAMPLES, LAYERS
+from tests.metering import Metering
 from tests.parity import assert_parity, cross_entropy, seed_everything
 
 PLAIN_LAYERS = {

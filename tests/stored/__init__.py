@@ -11,7 +11,7 @@ from tests.volumes.test_volumes import make_volumes
 
 RUNS = {
     "segmentation": (make_set, ["conf=seg_folder", "model.width=2", "model.depth=2"]),
-    "volumes": (make_volumes, ["conf=seg_volumes", "model.width=1", "data.crop=16"]),
+    "volumes": (make_volumes, ["conf=seg_volumes", "model.width=2", "data.crop=16"]),
     "pose": (
         lambda: make_project(count=2, root="data"),
         ["conf=pose_topdown", "model.width=2", "model.max_stride=4", "validation.threshold=0"],

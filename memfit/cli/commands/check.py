@@ -1,4 +1,4 @@
-"""The `check` command."""
+"""Runs the `check` command."""
 
 import io
 from pathlib import Path
@@ -47,7 +47,7 @@ def check(config: Config, run_dir: Path) -> dict[str, Any]:
 
 
 def require_sound(data: CheckedSet[Any, Any], warned: set[str]) -> None:
-    """Shows the warnings that are not among those already `warned` of."""
+    """Show the warnings that are not among those already `warned` of."""
     warnings = [text for text in data.warnings if text not in warned]
     warned.update(warnings)
     for text in warnings[:_MOST_WARNINGS]:

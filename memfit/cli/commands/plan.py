@@ -1,4 +1,4 @@
-"""The `plan` command."""
+"""Runs the `plan` command."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The `train` command."""
+"""Runs the `train` command."""
 
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,7 @@ class _Pipeline:
         return RunFolder(self._run_dir / name, writes=self._processes.rank == 0)
 
     def _trainer(self, name: str, is_last: bool) -> Trainer:
-        """Checked and planned."""
+        """Return a stage's trainer, with its data checked and its steps planned."""
         config, folder = of_stage(self._config, name), self._folder("" if is_last else name)
         if name:
             say(f"Stage {name}")

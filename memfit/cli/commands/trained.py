@@ -1,4 +1,4 @@
-"""The commands that use a trained run: `eval`, `predict` and `export`."""
+"""Runs the commands that use a trained run: `eval`, `predict` and `export`."""
 
 from pathlib import Path
 from typing import Any

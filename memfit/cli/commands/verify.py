@@ -1,4 +1,4 @@
-"""The `verify` command."""
+"""Runs the `verify` command."""
 
 from pathlib import Path
 

@@ -1,3 +1,3 @@
-"""Page segmentation: the baselines and regions of manuscripts and prints."""
+"""Page segmentation finds the baselines and regions of manuscripts and prints."""
 
 from memfit.tasks.pages.settings import Config as Config

@@ -1,4 +1,4 @@
-"""Lines in their regions and in reading order, each with a polygon round its text."""
+"""Puts lines in their regions and in reading order, each with a polygon round its text."""
 
 from dataclasses import dataclass, field
 
@@ -10,14 +10,14 @@ from memfit.tasks.pages.layout import Layout, Shape, resampled, spacings
 from memfit.tasks.pages.polygons import ink_of, polygon_of
 
 _OVERHANG = 0.05
-"""Of the narrower's width, by which neighbouring columns may overlap."""
+"""Neighbouring columns may overlap by this share of the narrower one's width."""
 
 
 @dataclass
 class Block:
     region: Shape
     lines: list[tuple[Shape, np.ndarray]] = field(default_factory=list)
-    """Each with its polygon."""
+    """Each line comes with its polygon."""
 
 
 def arranged(
@@ -51,14 +51,14 @@ def _holds(region: Shape, point: list[float]) -> bool:
 
 
 def _skew(lines: list[Shape]) -> float:
-    """The median angle of the lines that run across the page."""
+    """Return the median angle of the lines that run across the page."""
     angles = [np.arctan2(*(line.points[-1] - line.points[0])[::-1]) for line in lines]
     level = [(angle + np.pi / 2) % np.pi - np.pi / 2 for angle in angles]
     return float(np.median([angle for angle in level if abs(angle) < np.pi / 4] or [0]))
 
 
 def _order(shapes: list[Shape], right_to_left: bool, skew: float) -> list[int]:
-    """Down each column in turn, unless something that spans both columns lies between."""
+    """Read down each column in turn, unless something that spans both columns lies between."""
     if not shapes:
         return []
     turn = np.array([[np.cos(skew), -np.sin(skew)], [np.sin(skew), np.cos(skew)]])

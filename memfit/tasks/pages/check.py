@@ -27,7 +27,7 @@ _LARGEST_STRETCH = 0.03
 class Page(Entry):
     document: Document
     layout: Layout
-    """In the image's pixels, with the maps' names as types, and without the types not chosen."""
+    """It is in the image's pixels, and has only the chosen types, under their maps' names."""
 
 
 class Checked(CheckedSet[Page, Metadata]):
@@ -37,10 +37,10 @@ class Checked(CheckedSet[Page, Metadata]):
         super().__init__("PAGE or ALTO", [], [])
         self.documents: list[Document] = []
         self.map_names: list[str] = []
-        """Those that the labels have, in the order in which they first appear."""
+        """These are the labels' own maps, in the order in which they first appear."""
 
     def types(self, kind: str) -> Counter[str]:
-        """Of all the lines or regions in the files, before any type is chosen or merged."""
+        """Count all the lines or regions in the files, before any type is chosen or merged."""
         layouts = (document.layout for document in self.documents)
         return Counter(shape.type for layout in layouts for shape in getattr(layout, f"{kind}s"))
 

@@ -1,4 +1,4 @@
-"""Whole pages as tensors, with their targets at the network's output size."""
+"""Makes whole pages as tensors, with their targets at the network's output size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Rendering:
     view: View
     line_width: float
     cells: Callable[[Size], Size]
-    """The size of the network's output."""
+    """It gives the size of the network's output."""
 
     def pixels(self, page: Page) -> np.ndarray:
         assert page.document.image is not None

@@ -1,4 +1,4 @@
-"""From maps to baselines and regions."""
+"""Turns maps into baselines and regions."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from memfit.tasks.pages.layout import Layout, Shape, along, distances_along, len
 
 _LEAST_CONTRAST = 0.2
 _MOST_SHAPES = 1000
-"""Of each map. An untrained network has specks everywhere."""
+"""A map gives no more shapes than this. An untrained network has specks everywhere."""
 
 
 def decoded(
@@ -24,7 +24,7 @@ def decoded(
     threshold: float,
     right_to_left: bool,
 ) -> Layout:
-    """In the pixels of the network's input, which is of `size` and has lines `width` wide."""
+    """Return the layout in the pixels of the input, which is of `size` with lines `width` wide."""
     layout = Layout()
     starts, ends = (cv2.resize(cells, size[::-1]) for cells in maps[:2])
     for name, cells in zip(names[2:], maps[2:], strict=True):
@@ -52,7 +52,7 @@ def _outlines(inside: np.ndarray, width: float) -> Iterator[np.ndarray]:
 
 
 def _centre_lines(band: np.ndarray, width: float) -> Iterator[np.ndarray]:
-    """The longest path through each piece of the skeleton, and then through its long branches."""
+    """Yield the longest path through each piece of the skeleton, and then its long branches."""
     if not band.any():
         return
     skeleton, shortest = skeletonize(band).astype(np.uint8), 2.0
@@ -109,7 +109,7 @@ def _extended(points: np.ndarray, band: np.ndarray, width: float) -> np.ndarray:
 
 
 def _lean(points: np.ndarray, starts: np.ndarray, ends: np.ndarray, width: float) -> float:
-    """Above 0 if the separators say that the line starts at its first point."""
+    """Return a number above 0 if the separators say that the line starts at its first point."""
 
     def contrast(x: int, y: int) -> float:
         near = slice(max(0, y - reach), y + reach + 1), slice(max(0, x - reach), x + reach + 1)

@@ -1,4 +1,4 @@
-"""What it takes to go on from one of kraken's models, and to hand a model back."""
+"""Helps to go on from one of kraken's models, and to hand a model back."""
 
 from memfit.errors import UserError, pasteable
 from memfit.models.kraken_files import SEPARATORS

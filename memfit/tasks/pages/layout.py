@@ -1,4 +1,4 @@
-"""What is on a page."""
+"""Holds what is on a page."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ import numpy as np
 class Shape:
     type: str
     points: np.ndarray
-    """Rows of x and y: a baseline in the direction of writing, or a region's outline."""
+    """Its rows of x and y are a baseline in the direction of writing, or a region's outline."""
 
 
 @dataclass
@@ -31,12 +31,12 @@ def length_of(points: np.ndarray) -> float:
 
 
 def distances_along(points: np.ndarray) -> np.ndarray:
-    """From the start of a polyline to each of its points."""
+    """Return the distance from the start of a polyline to each of its points."""
     return np.concatenate([[0], np.linalg.norm(np.diff(points, axis=0), axis=1).cumsum()])
 
 
 def along(points: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    """The places that lie so far along a polyline."""
+    """Return the places that lie so far along a polyline."""
     passed = distances_along(points)
     return np.column_stack([np.interp(distances, passed, points[:, axis]) for axis in (0, 1)])
 
@@ -47,7 +47,7 @@ def resampled(points: np.ndarray, step: float) -> np.ndarray:
 
 
 def spacings(lines: list[Shape], height: float) -> np.ndarray:
-    """From each line's middle to the next line, within what is usual on a page this high."""
+    """Return each line's distance to the next, within what is usual on a page this high."""
     dense = [resampled(line.points, height / 200) for line in lines]
     middles = np.array([points[len(points) // 2] for points in dense]).reshape(-1, 1, 2)
     gaps = np.array([np.linalg.norm(middles - points, axis=2).min(1) for points in dense])

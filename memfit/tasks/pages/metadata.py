@@ -1,4 +1,4 @@
-"""What is learnt from the pages, and how one is brought to the network."""
+"""Holds what is learnt from the pages, and how one is brought to the network."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,21 +19,21 @@ from memfit.task.base import BaseMetadata
 @dataclass(frozen=True)
 class Metadata(BaseMetadata):
     class_names: list[str]
-    """The two separators, and then names such as `line:default` and `region:text`."""
+    """These are the two separators, and then names such as `line:default` and `region:text`."""
     spec: str | None
-    """Of a VGSL network."""
+    """Only a VGSL network has one."""
     channels: int
     height: int
-    """Before `data.scale`."""
+    """This is the pages' height before `data.scale`."""
     padding: list[int]
     line_position: str
     aspect: float
-    """The widest training page's width over its height."""
+    """This is the widest training page's width over its height."""
 
 
 @dataclass(frozen=True)
 class View:
-    """A page at the network's height, with white round it."""
+    """Brings a page to the network's height, with white round it."""
 
     metadata: Metadata
     scale: float
@@ -84,6 +84,6 @@ def read_page(path: Path) -> np.ndarray:
 
 
 def inverted(pixels: np.ndarray) -> Tensor:
-    """Channels first, with the paper at 0."""
+    """Return the channels first, with the paper at 0."""
     planes = torch.tensor(pixels).permute(2, 0, 1).contiguous() / 255
     return planes.max() - planes

@@ -1,4 +1,4 @@
-"""Any of our networks, as one that maps a page."""
+"""Wraps any of our networks, as one that maps a page."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from memfit.models.outputs import main_output
 
 
 class AtQuarterSize(nn.Module):
-    """A segmentation network, with its logits averaged to the size that the page network gives."""
+    """Averages a segmentation network's logits to the size that the page network gives."""
 
     STRIDE = 4
 

@@ -1,4 +1,4 @@
-"""Layouts drawn over their pages."""
+"""Draws layouts over their pages."""
 
 import cv2
 import numpy as np
@@ -11,7 +11,7 @@ _REGION, _LINE, _START = (0, 110, 255), (230, 0, 0), (0, 170, 0)
 
 
 def drawn(pixels: np.ndarray, layout: Layout, height: int) -> np.ndarray:
-    """`height` pixels high. A dot marks where each line starts."""
+    """Return a picture of that height. A dot marks where each line starts."""
     factor = height / len(pixels)
     picture = resize_image(as_rgb(pixels), scaled(pixels.shape, factor)).copy()
     small = layout.moved(lambda points: np.rint(points * factor).astype(np.int32))

@@ -1,4 +1,4 @@
-"""The polygon round a line's text: a seam through the paper above it, and one below."""
+"""Finds the polygon round a line's text: a seam through the paper above it, and one below."""
 
 import cv2
 import numpy as np
@@ -10,14 +10,14 @@ _RANGES = {
     "centre": ((0.3, 0.8), (0.3, 0.8)),
     "top": ((0.12, 0.55), (0.45, 1.0)),
 }
-"""Where the upper and the lower seam may run, as shares of the line spacing from the line."""
+"""The upper and the lower seam may run within these shares of the spacing from the line."""
 _CELLS_A_SPACING = 40
 _PULL = 0.05
-"""Towards the middle of the range, against an ink of 1."""
+"""A seam is drawn to the middle of its range by this much, where ink costs 1."""
 
 
 def ink_of(grey: np.ndarray, spacing: float) -> np.ndarray:
-    """From 0 on the paper, however stained, to 1 in the strokes."""
+    """Return a map that runs from 0 on the paper, however stained, to 1 in the strokes."""
     side = 2 * max(2, round(spacing / 6)) + 1
     darkness = cv2.morphologyEx(grey, cv2.MORPH_BLACKHAT, np.ones((side, side), np.uint8))
     level = max(cv2.threshold(darkness, 0, 255, cv2.THRESH_OTSU)[0], 8)
@@ -40,7 +40,7 @@ def polygon_of(
 def _seam(
     line: np.ndarray, away: np.ndarray, bounds: tuple[float, float], ink: np.ndarray | None
 ) -> np.ndarray:
-    """The path that crosses least ink."""
+    """Return the path that crosses least ink."""
     shares = np.arange(*bounds, 1 / _CELLS_A_SPACING)
     places = (line[:, None] + shares[:, None] * away).astype(np.float32)
     costs = np.tile(_PULL * np.linspace(-1, 1, len(shares)) ** 2, (len(line), 1))

@@ -1,4 +1,4 @@
-"""IoU by map, and the precision and recall of baselines. All are defined for any pages."""
+"""Computes IoU by map, and the precision and recall of baselines. All are defined for any pages."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ _TOLERANCE = 0.25
 def coverages(
     found: list[Shape], truth: list[Shape], height: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The share of each found line on each true one, and of each true one on any found."""
+    """Return the share of each found line on each true one, and of each true one on any found."""
     shares, recalled = np.zeros((len(found), len(truth))), np.zeros(len(truth))
     if found and truth:
         tolerance = _TOLERANCE * float(np.median(spacings(truth, height)))
@@ -40,9 +40,9 @@ class Scores:
 
     def __post_init__(self) -> None:
         self.cells = np.zeros((3, len(self.names)), np.int64)
-        """By map: the intersection, the union and the truth."""
+        """These are the intersection, the union and the truth, by map."""
         self.lines = np.zeros(4)
-        """The found lines' summed shares and their count, and the same for the true ones."""
+        """These are the summed shares and the count of the found lines, and of the true ones."""
         self.non_finite = 0
 
     def add_maps(self, predicted: np.ndarray, truth: np.ndarray) -> None:

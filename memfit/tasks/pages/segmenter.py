@@ -1,4 +1,4 @@
-"""From a page to its layout inside the memory budget."""
+"""Turns a page into its layout inside the memory budget."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class Segmenter:
             raise too_large("a page", original, error) from None
 
     def maps(self, pixels: np.ndarray) -> np.ndarray:
-        """Probabilities, which are NaN where the logits were not finite."""
+        """Return probabilities, which are NaN where the logits were not finite."""
         logits = self.predictor.predict(inverted(pixels)[None].to(self.dtype))[0].float()
         maps: np.ndarray = logits.sigmoid().where(logits.isfinite(), torch.nan).numpy()
         return maps

@@ -1,4 +1,4 @@
-"""The keys of page segmentation."""
+"""Defines the keys of page segmentation."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""From a layout to maps, and the loss against them."""
+"""Turns a layout into maps, and computes the loss against them."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _SEPARATOR_LENGTH = 5
 
 
 def _outlines(layout: Layout, name: str, width: float) -> Iterator[tuple[np.ndarray, int]]:
-    """Polygons to paint in turn, each with its value."""
+    """Yield polygons to paint in turn, each with its value."""
     for region in (region for region in layout.regions if region.type == name):
         yield region.points, 1
     for line in layout.lines:
@@ -36,7 +36,7 @@ def _grown(points: np.ndarray, distance: float, ends: str) -> np.ndarray:
 
 
 def full_maps(layout: Layout, names: list[str], size: Size, width: float) -> Iterator[np.ndarray]:
-    """One at a time, in 0 and 1. The layout's types are the maps' names."""
+    """Yield one map of 0 and 1 at a time. The layout's types are the maps' names."""
     for name in names:
         canvas = np.zeros(size, np.uint8)
         for outline, value in _outlines(layout, name, width):
@@ -49,7 +49,7 @@ def full_maps(layout: Layout, names: list[str], size: Size, width: float) -> Ite
 def cell_counts(
     layout: Layout, names: list[str], size: Size, cells: Size, width: float
 ) -> np.ndarray:
-    """For each map, the positive pixels that each output cell covers. Last, all that it covers."""
+    """Count each map's positive pixels in each output cell. A last map counts all its pixels."""
     rows, columns = (-(-np.arange(n) * length // n) for n, length in zip(cells, size, strict=True))
     counts = [
         np.add.reduceat(np.add.reduceat(canvas, rows, 0, np.float32), columns, 1)
@@ -65,7 +65,7 @@ def positive_cells(counts: np.ndarray) -> np.ndarray:
 
 
 class PageLoss(nn.Module):
-    """Of logits upsampled to the page, without upsampling them.
+    """Gives the loss of logits that are upsampled to the page, without upsampling them.
 
     The mean binary cross-entropy, plus one minus the mean soft Dice score of each page's maps.
     """

@@ -1,4 +1,4 @@
-"""Page segmentation as the commands see it."""
+"""Presents page segmentation as the commands see it."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A page's blocks as PAGE XML or ALTO."""
+"""Writes a page's blocks as PAGE XML or ALTO."""
 
 import re
 from datetime import UTC, datetime
@@ -27,7 +27,7 @@ def _schema(namespace: str) -> dict[str, str]:
 
 
 def _safe(text: str) -> str:
-    """Without the characters that XML cannot hold, even escaped."""
+    """Replace the characters that XML cannot hold, even escaped."""
     return re.sub("[\x00-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
 

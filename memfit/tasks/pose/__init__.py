@@ -1,3 +1,3 @@
-"""Pose estimation: the places of an animal's body parts. Whole coordinates are pixel centres."""
+"""Pose estimation finds an animal's body parts. Whole coordinates are pixel centres."""
 
 from memfit.tasks.pose.settings import Config as Config

@@ -63,7 +63,7 @@ class Checked(CheckedSet[LabelledFrame, Metadata]):
         ]
 
     def _points(self, entries: list[LabelledFrame]) -> np.ndarray:
-        """How often each node is labelled."""
+        """Return how often each node is labelled."""
         none = np.zeros(len(self.labels.skeleton.nodes), int)
         return sum((np.isfinite(entry.frame.points[..., 0]).sum(0) for entry in entries), none)
 
@@ -137,7 +137,7 @@ def _inspect(frame: Frame) -> Found:
 def _is_usable(
     frame: Frame, found: Found, data: PoseDataSettings, labels: Labels, outside: list[str]
 ) -> bool:
-    """Leaves the frame with its usable instances, in which every missing point is NaN.
+    """Leave the frame with its usable instances, in which every missing point is NaN.
 
     Points just outside the frame are among those, and are added to `outside`.
     """

@@ -1,4 +1,4 @@
-"""Training samples: a warped part of a frame, and the points in it. Maps are rendered later."""
+"""Makes samples of a warped part of a frame and its points. Maps are rendered later."""
 
 import cv2
 import numpy as np
@@ -18,7 +18,7 @@ _ANCHOR_ERROR = 0.05
 """A crop's centre is moved by up to this share of the animal's reach, as a found anchor is."""
 _EMPTY_CROPS = 0.25
 _Scaled = tuple[np.ndarray, np.ndarray, np.ndarray | None]
-"""A frame's levels, points and unlabelled pixels."""
+"""These are a frame's levels, points and unlabelled pixels."""
 
 
 class Crops(Samples[_Scaled]):
@@ -82,7 +82,7 @@ class Crops(Samples[_Scaled]):
     def _centre(
         self, levels: np.ndarray, points: np.ndarray, linear: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        """What the crop is centred on, after `linear`, as `points` are."""
+        """Return the crop's centre. It is after `linear`, as `points` are."""
         metadata, jitter = self._metadata, rng.uniform(-1, 1, 2)
         anchor: np.ndarray = anchors(points, metadata.anchor)[rng.integers(len(points))]
         if metadata.stage == "instance":

@@ -1,4 +1,4 @@
-"""From a frame to its instances, inside the memory budget."""
+"""Turns a frame into its instances, inside the memory budget."""
 
 from dataclasses import dataclass
 
@@ -48,12 +48,12 @@ class Stage:
             raise too_large("a frame", size, error) from None
 
     def view(self, image: np.ndarray, name: object) -> tuple[np.ndarray, np.ndarray]:
-        """The scaled frame, and the factors from the frame's x and y to its."""
+        """Return the scaled frame, and the factors from the frame's x and y to its."""
         levels = resize_image(self.metadata.levels(image, name), scaled(image.shape, self.scale))
         return levels, factors(image.shape, levels.shape)
 
     def of_frame(self, levels: np.ndarray) -> list[np.ndarray]:
-        """Each head's maps, without the cells that show only padding."""
+        """Return each head's maps, without the cells that show only padding."""
         whole = _cut(levels, (0, 0), rounded_up(levels.shape[:2], self.stride))
         return [
             maps[0, :, : -(-len(levels) // stride), : -(-levels.shape[1] // stride)]
@@ -74,7 +74,7 @@ class Stage:
 
 
 def _cut(levels: np.ndarray, corner: Size, size: Size) -> np.ndarray:
-    """Black outside the frame. `corner` is x and y."""
+    """Return a crop that is black outside the frame. `corner` is x and y."""
     left, top = corner
     part = levels[max(top, 0) : max(top + size[0], 0), max(left, 0) : max(left + size[1], 0)]
     crop = np.zeros((*size, levels.shape[2]), levels.dtype)
@@ -91,7 +91,7 @@ class Estimator:
 
     @property
     def non_finite(self) -> int:
-        """How many inputs have given maps that were not finite."""
+        """Return how many inputs have given maps that were not finite."""
         return sum(stage.non_finite for stage in self.stages.values())
 
     def prepare(self, size: Size) -> Plan:
@@ -100,12 +100,12 @@ class Estimator:
         )
 
     def truth(self, points: np.ndarray) -> np.ndarray:
-        """What `instances` would ideally find. A centroid stage alone finds only anchors."""
+        """Return what `instances` would ideally find. A centroid stage alone finds only anchors."""
         alone = self.stages.get("centroid") if len(self.stages) == 1 else None
         return anchors(points, alone.metadata.anchor)[:, None] if alone else points
 
     def instances(self, image: np.ndarray, name: object) -> np.ndarray:
-        """From the highest score down."""
+        """Return the instances, from the highest score down."""
         first = next(stage for key, stage in self.stages.items() if key != "instance")
         levels, factor = first.view(image, name)
         found = self._decoded(first, first.of_frame(levels))
@@ -143,6 +143,6 @@ class Estimator:
 
 
 def scores_of(instances: np.ndarray) -> np.ndarray:
-    """The mean confidence, in which a missing point counts as 0."""
+    """Return the mean confidence, in which a missing point counts as 0."""
     scores: np.ndarray = np.where(np.isnan(instances[..., 0]), 0, instances[..., 2]).mean(-1)
     return scores

@@ -14,7 +14,7 @@ _LONGEST_SHARE = 0.25
 def grouped(
     peaks: list[np.ndarray], fields: np.ndarray, stride: int, limbs: list[Pair], reach: float
 ) -> np.ndarray:
-    """Instances, nodes, and x, y and value. `peaks` are by node. `limbs` go from the root out."""
+    """Return x, y and value by instance and node. `peaks` are by node, and `limbs` go outwards."""
     owners = [np.full(len(own), -1) for own in peaks]
     count = 0
     for number, (source, target) in enumerate(limbs):
@@ -37,7 +37,7 @@ def grouped(
 def _scores(
     starts: np.ndarray, ends: np.ndarray, field: np.ndarray, stride: int, reach: float
 ) -> np.ndarray:
-    """The field's mean agreement with each line from a start to an end, less a toll on length."""
+    """Score each line from a start to an end by its agreement with the field, and its length."""
     along = ends[None] - starts[:, None]
     length = np.maximum(np.linalg.norm(along, axis=2), 1e-6)
     line = starts[:, None, None] + along[:, :, None] * np.linspace(0, 1, _SAMPLES)[:, None]

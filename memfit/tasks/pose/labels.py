@@ -1,4 +1,4 @@
-"""Labelled frames as a reader finds them, before anything is decoded."""
+"""Holds labelled frames as a reader finds them, before anything is decoded."""
 
 import copy
 import re
@@ -21,7 +21,7 @@ class Source(Protocol):
     def path(self) -> Path: ...
 
     def read(self, index: int) -> np.ndarray:
-        """Height, width and channels."""
+        """Return an array of height, width and channels."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class VideoFile:
 
 @dataclass(frozen=True)
 class Cropped:
-    """One of SLEAP's virtual crops, in whose coordinates the points are."""
+    """Reads one of SLEAP's virtual crops, in whose coordinates the points are."""
 
     whole: Source
     box: tuple[int, int, int, int]
@@ -61,7 +61,7 @@ class Cropped:
 
 @dataclass(frozen=True, eq=False)
 class StoredFrames:
-    """Those inside a SLEAP package, or in another container that sleap-io opens."""
+    """Reads the frames in a SLEAP package, or in another container that sleap-io opens."""
 
     path: Path
     closed_video: Any
@@ -83,10 +83,10 @@ class StoredFrames:
 
 @dataclass(frozen=True)
 class Unlabelled:
-    """A crowd, or an animal without points. It is neither a target nor background."""
+    """A crowd, or an animal without points, is neither a target nor background."""
 
     box: tuple[float, float, float, float]
-    """Left, top, width and height."""
+    """It is given as left, top, width and height."""
     area: float
     is_crowd: bool
     outline: Polygons | Runs
@@ -96,17 +96,17 @@ class Unlabelled:
 class Frame:
     source: Source
     sequence: str
-    """The video or the folder that it is from, by a name that stays when the set is moved."""
+    """This names the video or the folder that it is from, and stays when the set is moved."""
     index: int
-    """Its place there, or -1."""
+    """This is its place there, or -1."""
     name: str
     points: np.ndarray
-    """Instances, nodes, and x and y. A missing point is NaN."""
+    """They are x and y by instance and node. A missing point is NaN."""
     split: str = "train"
     stated_size: tuple[int, int] | None = None
     unlabelled: list[Unlabelled] = field(default_factory=list)
     points_outside: int = 0
-    """How many were labelled just outside it, and count as missing."""
+    """So many points were labelled just outside it, and count as missing."""
 
     @classmethod
     def of_video(cls, source: Source, sequence: str, index: int, points: np.ndarray) -> "Frame":

@@ -1,4 +1,4 @@
-"""What is learnt from the labels, and is needed to resume a run or to use its weights."""
+"""Holds what is learnt from the labels, which a run needs to resume or to predict."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,19 +17,19 @@ from memfit.tasks.pose.skeleton import Pair, Skeleton
 @dataclass(frozen=True)
 class Metadata(BaseMetadata):
     stage: str
-    """One of "single", "centroid", "instance" and "bottomup"."""
+    """This is one of "single", "centroid", "instance" and "bottomup"."""
     skeleton: Skeleton
     limbs: list[Pair]
-    """The edges of the part affinity fields, from the root outwards."""
+    """These are the edges of the part affinity fields, from the root outwards."""
     anchor: int | None
     channels: int
     window: list[list[float]] | None
     crop: Size
     most_instances: int
     reach: float
-    """How far, in the frames' pixels, nearly every instance's points lie from its anchor."""
+    """Nearly every instance's points lie within so many of the frame's pixels from its anchor."""
     has_unlabelled: bool = False
-    """Whether the targets come with the regions that get no loss."""
+    """This says whether the targets come with the regions that get no loss."""
 
     @property
     def class_names(self) -> list[str]:
@@ -40,7 +40,7 @@ class Metadata(BaseMetadata):
         return Preprocessing.unnormalised(self.channels, self.window)
 
     def levels(self, image: np.ndarray, name: object) -> np.ndarray:
-        """With the channels that the network takes, in 8 bits or from 0 to 1."""
+        """Return the channels that the network takes, in 8 bits or from 0 to 1."""
         if (image.shape[2], self.channels) == (3, 1):
             image = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)[..., None]
         if fault := self.preprocessing.fault(name, image.shape[2], image.dtype.name):

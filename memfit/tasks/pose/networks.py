@@ -1,4 +1,4 @@
-"""Any of our networks, as one that gives maps at the strides that pose estimation wants."""
+"""Wraps any of our networks, as one that gives maps at the strides that pose estimation wants."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,11 +8,11 @@ from memfit.models.outputs import main_output
 from memfit.models.settings import ModelSettings, SleapUNetSettings
 
 Heads = list[tuple[int, int]]
-"""The channels and the stride of each."""
+"""Each head has a number of channels and a stride."""
 
 
 class Pooled(nn.Module):
-    """For a segmentation network: its output is cut into the heads, each averaged to its stride."""
+    """Cuts a segmentation network's output into the heads, and averages each to its stride."""
 
     def __init__(self, network: nn.Module, heads: Heads) -> None:
         super().__init__()

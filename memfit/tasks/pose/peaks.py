@@ -1,4 +1,4 @@
-"""The peaks of confidence maps, between the cells."""
+"""Finds the peaks of confidence maps, between the cells."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ _FLOOR = 1e-6
 
 
 def global_peaks(maps: np.ndarray, stride: int, threshold: float) -> np.ndarray:
-    """For maps of shape (..., rows, columns): x and y in pixels, NaN if too low, and the value."""
+    """Return each map's x and y in pixels, which are NaN if its peak is too low, and the value."""
     flat = maps.reshape(-1, *maps.shape[-2:])
     rows, columns = np.divmod(flat.reshape(len(flat), -1).argmax(1), flat.shape[2])
     peaks = _refined(flat, np.arange(len(flat)), rows, columns, stride)
@@ -17,7 +17,7 @@ def global_peaks(maps: np.ndarray, stride: int, threshold: float) -> np.ndarray:
 
 
 def local_peaks(maps: np.ndarray, stride: int, threshold: float, most: int) -> list[np.ndarray]:
-    """For each map, the x, y and value of its `most` highest peaks, from the highest down."""
+    """Return the x, y and value of each map's `most` highest peaks, from the highest down."""
     which, rows, columns = np.nonzero(maps > threshold)
     padded = np.pad(maps, ((0, 0), (1, 1), (1, 1)), constant_values=-np.inf)
     for offset in np.ndindex(3, 3):

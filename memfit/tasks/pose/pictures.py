@@ -1,4 +1,4 @@
-"""Skeletons drawn over their frames."""
+"""Draws skeletons over their frames."""
 
 import colorsys
 
@@ -15,7 +15,7 @@ _SHIFT = 4
 
 
 def drawn(levels: np.ndarray, instances: np.ndarray, edges: list[Pair], side: int) -> np.ndarray:
-    """With its longer side `side` pixels long. Each node has a colour of its own."""
+    """Return a picture whose longer side is `side`. Each node has a colour of its own."""
     picture = resize_image(
         as_rgb(levels), scaled(levels.shape, side / max(levels.shape[:2]))
     ).copy()

@@ -28,7 +28,7 @@ class _Clip:
     file: Path
     frames: Callable[[], _Frames]
     video: Any = None
-    """A project's own entry for it."""
+    """This is a project's own entry for it."""
 
 
 def predictions(
@@ -74,7 +74,7 @@ def predictions(
 
 
 def _track(results: list[Result], new_tracker: Callable[[], Tracker]) -> int:
-    """A folder's images are the frames of one video. Returns the most tracks that any one has."""
+    """Track each video or folder of images, and return the most tracks that any one has."""
     trackers: dict[object, Tracker] = {}
     for place, result in enumerate(results):
         key = result.file.parent if result.frame is None else (result.file, id(result.video))

@@ -1,4 +1,4 @@
-"""COCO's keypoint mAP, and errors in pixels."""
+"""Computes COCO's keypoint mAP, and errors in pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ _LEAST_GATE = 10.0
 
 
 def areas(truth: np.ndarray) -> np.ndarray:
-    """Of the box round each instance's labelled points, and at least one pixel."""
+    """Return the area of the box round each instance's labelled points, or at least 1."""
     low, high = extents(truth)
     result: np.ndarray = np.maximum((high - low).prod(-1), 1.0)
     return result
@@ -34,7 +34,7 @@ class Scores:
     one_animal: bool = False
     """The prediction is then that animal's, however far off it is."""
     area: float | None = None
-    """In place of each instance's own."""
+    """If it is set, it takes the place of each instance's own."""
     frames: dict[int, "_Frame"] = field(default_factory=dict)
     non_finite: int = 0
 
@@ -65,7 +65,7 @@ class Scores:
         )
 
     def _inside(self, predicted: np.ndarray, unlabelled: Sequence[Unlabelled]) -> np.ndarray:
-        """COCO's OKS with an instance without points: by the distance from thrice its box."""
+        """Return COCO's OKS with instances without points, which goes by thrice their boxes."""
         boxes = np.array([each.box for each in unlabelled]).reshape(-1, 1, 4)
         low, high = boxes[..., :2] - boxes[..., 2:], boxes[..., :2] + 2 * boxes[..., 2:]
         points = predicted[:, None]
@@ -130,14 +130,14 @@ class Scores:
 class _Frame:
     scores: np.ndarray
     hits: np.ndarray
-    """For each prediction and threshold, whether it has a true instance of its own."""
+    """This says, by prediction and threshold, whether it has a true instance of its own."""
     excused: np.ndarray
-    """Likewise, whether it lies on something unlabelled, and so is neither true nor false."""
+    """This says likewise whether it lies on something unlabelled, and so does not count."""
     false: int
     paired: np.ndarray
-    """The OKS of each animal that was found."""
+    """This is the OKS of each animal that was found."""
     errors: np.ndarray
-    """For each true point. Infinite if it was not found."""
+    """Each true point has one, which is infinite if the point was not found."""
 
 
 def _mean(values: np.ndarray) -> float | None:
@@ -172,7 +172,7 @@ def _excused(oks: np.ndarray, hits: np.ndarray, crowds: list[bool]) -> np.ndarra
 def _average_precision(
     hits: np.ndarray, excused: np.ndarray, instances: int
 ) -> tuple[float, float]:
-    """And the average recall."""
+    """Return the average precision and the average recall."""
     found = hits.cumsum(0)
     precision = found / np.maximum((~excused).cumsum(0), 1)
     envelope = np.vstack([np.maximum.accumulate(precision[::-1])[::-1], np.zeros(hits.shape[1])])

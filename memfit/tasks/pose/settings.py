@@ -1,4 +1,4 @@
-"""The keys of pose estimation."""
+"""Defines the keys of pose estimation."""
 
 import re
 from collections.abc import Collection

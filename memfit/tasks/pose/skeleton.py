@@ -1,4 +1,4 @@
-"""Body parts, and how they are joined and mirrored."""
+"""Holds body parts, and how they are joined and mirrored."""
 
 import re
 from dataclasses import dataclass, field
@@ -39,7 +39,7 @@ class Skeleton:
         return order
 
     def symmetries_by_name(self) -> list[Pair]:
-        """`leftear` with `rightear`, `forelegL1` with `forelegR1`."""
+        """Pair `leftear` with `rightear`, and `forelegL1` with `forelegR1`."""
         pairs: dict[int, int] = {}
         for index, name in enumerate(self.nodes):
             twins = (
@@ -53,7 +53,7 @@ class Skeleton:
         return list(pairs.items())
 
     def tree(self, instances: np.ndarray) -> list[Pair]:
-        """Edges that reach every node once, from the root outwards.
+        """Return edges that reach every node once, from the root outwards.
 
         They are the skeleton's own where those will do, and else join the nodes that lie closest.
         """

@@ -1,4 +1,4 @@
-"""Confidence maps and part affinity fields, and the loss against them.
+"""Computes confidence maps and part affinity fields, and the loss against them.
 
 They are rendered inside the loss and without branches, so the autoscaler makes them a micro-batch
 at a time. `points` are batch, instances, nodes, and x and y in the input's pixels, or else NaN.
@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from memfit.tasks.pose.skeleton import Pair
 
 Targets = Tensor | list[Tensor]
-"""The points, and for a set with crowds also the input's pixels that get no loss."""
+"""These are the points, and for a set with crowds also the input's pixels that get no loss."""
 
 _NEAR_A_LABEL = 0.01
 _TINY = 1e-12
@@ -21,7 +21,7 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class Grid:
-    """The centres of a map's cells, in the input's pixels."""
+    """Holds the centres of a map's cells, in the input's pixels."""
 
     xs: Tensor
     ys: Tensor
@@ -34,12 +34,12 @@ class Grid:
         return cls((columns + 0.5) * stride - 0.5, ((rows + 0.5) * stride - 0.5)[:, None])
 
     def offsets(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        """From places of shape (batch, channels, 2), along x and along y."""
+        """Return the cells' offsets along x and y from places of shape (batch, channels, 2)."""
         return self.xs - places[..., 0, None, None], self.ys - places[..., 1, None, None]
 
 
 def confidence_maps(points: Tensor, grid: Grid, sigma: float) -> Tensor:
-    """For each node, the highest of the instances' Gaussians. `sigma` is in pixels."""
+    """Return the highest of the instances' Gaussians for each node. `sigma` is in pixels."""
     maps: Tensor | None = None
     for instance in points.unbind(1):
         across, down = ((-((d / sigma) ** 2) / 2).exp() for d in grid.offsets(_filled(instance)))
@@ -50,7 +50,7 @@ def confidence_maps(points: Tensor, grid: Grid, sigma: float) -> Tensor:
 
 
 def affinity_fields(points: Tensor, limbs: list[Pair], grid: Grid, sigma: float) -> Tensor:
-    """Each limb's x and y in turn, summed over the instances."""
+    """Return each limb's x and y in turn, summed over the instances."""
     fields = torch.zeros((), dtype=grid.xs.dtype, device=points.device)
     for starts, ends in zip(*(ends.unbind(1) for ends in _limb_ends(points, limbs)), strict=True):
         along = _filled(ends) - _filled(starts)
@@ -80,7 +80,7 @@ def _filled(places: Tensor, value: float = 0.0) -> Tensor:
 
 
 def _unknown(points: Tensor, missing: Tensor, grid: Grid, reach: float) -> Tensor:
-    """By channel, the cells within reach of an animal that lacks that channel's label."""
+    """Return by channel the cells within reach of an animal that lacks that channel's label."""
     middles = (_filled(points, 1e6).amin(2) + _filled(points, -1e6).amax(2)) / 2
     missing = missing & _labelled(points).any(2, keepdim=True)
     unknown: Tensor | None = None
@@ -94,7 +94,7 @@ def _unknown(points: Tensor, missing: Tensor, grid: Grid, reach: float) -> Tenso
 
 @dataclass(frozen=True)
 class HardMining:
-    """SLEAP's online hard keypoint mining: more loss on the channels that the batch gets worst."""
+    """Adds loss on the channels that the batch gets worst, as SLEAP's hard keypoint mining does."""
 
     weight: float
     ratio: float
@@ -112,17 +112,17 @@ class HardMining:
 
 @dataclass(eq=False)
 class PoseLoss(nn.Module):
-    """The mean squared error of each head, summed."""
+    """Sums the mean squared errors of the heads."""
 
     stride: int
     sigma: float
-    """In cells."""
+    """It is measured in cells."""
     ignore_missing: bool
     limbs: list[Pair]
     paf_stride: int
     paf_sigma: float
     reach: float | None
-    """Among several animals, how far from one its missing points get no loss."""
+    """Among several animals, a missing point gets no loss within this distance of its own."""
     paf_weight: float = 1.0
     mining: HardMining | None = None
     peak_weight: float = 0.0
@@ -172,7 +172,7 @@ class PoseLoss(nn.Module):
 
 
 def _cells(pixels: Tensor | None, stride: int) -> Tensor | None:
-    """Those that hold any of the pixels."""
+    """Return the cells that hold any of the pixels."""
     return None if pixels is None else F.max_pool2d(pixels.float(), stride) > 0
 
 

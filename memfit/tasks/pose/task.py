@@ -1,4 +1,4 @@
-"""Pose estimation as the commands see it."""
+"""Presents pose estimation as the commands see it."""
 
 import math
 from dataclasses import asdict

@@ -10,7 +10,7 @@ from memfit.tasks.pose.geometry import anchors
 _SETTLED = 5
 """A track that has been seen this often chooses before the newer ones, which may be doubles."""
 _DOUBLE = 0.25
-"""Of a step. An instance this near a surer one may be its double, and draws no far track."""
+"""An instance within this share of a step from a surer one may be its double."""
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Tracker:
         self._count = 0
 
     def numbers(self, frame: int, instances: np.ndarray) -> list[int]:
-        """Each instance's track. Frames come in order, and in each the surest instance first."""
+        """Return each instance's track. Frames come in order, with the surest instance first."""
         if self._most is None:
             self._tracks = [t for t in self._tracks if frame - t.frame <= self._max_gap + 1]
         found: dict[int, _Track] = {}
@@ -73,7 +73,7 @@ class Tracker:
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
-    """The median over the points that both have, which one point on another animal cannot move."""
+    """Return the median over the shared points, which one point on another animal cannot move."""
     distances = np.linalg.norm(first - second, axis=1)
     if np.isfinite(distances).any():
         return float(np.nanmedian(distances))

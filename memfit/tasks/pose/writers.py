@@ -1,4 +1,4 @@
-"""Predicted instances as SLEAP's project, its analysis file, or DeepLabCut's CSV."""
+"""Writes predicted instances as SLEAP's project, its analysis file, or DeepLabCut's CSV."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -21,11 +21,11 @@ _SCORER = f"memfit-format-{OUTPUT_FORMAT}"
 class Result:
     file: Path
     frame: int | None
-    """None for an image."""
+    """It is None for an image."""
     shape: tuple[int, ...]
     instances: np.ndarray
     video: Any = None
-    """A project's own entry for the video."""
+    """This is a project's own entry for the video."""
     tracks: list[int] | None = None
 
     @property
@@ -62,7 +62,7 @@ def write(path: Path, results: list[Result], metadata: Metadata, source: Path) -
 
 
 def _write_csv(out: IO[bytes], results: list[Result], metadata: Metadata, source: Path) -> None:
-    """As DeepLabCut does. Without tracks, the individuals are in the order of their scores."""
+    """Write DeepLabCut's layout. Without tracks, individuals are in the order of their scores."""
     nodes, slots = metadata.skeleton.nodes, 1 + max(max(r.slots, default=0) for r in results)
     columns = [
         (f"individual{i + 1}", n, c)

@@ -24,13 +24,13 @@ def mask_format(legend: Legend, settings: LabelSettings) -> MaskFormat:
 
 
 def _colours(legend: Legend, settings: LabelSettings) -> list[Colour]:
-    """Those that stand for classes in the masks."""
+    """Return the colours that stand for classes in the masks."""
     colours = settings.listed.get("colours") or (None if legend.of_values else legend.colours)
     return [(red, green, blue) for red, green, blue in colours or ()]
 
 
 def infer_classes(corpus: Corpus, findings: Sequence[Findings], settings: LabelSettings) -> Classes:
-    """Adds what is wrong or doubtful to the corpus's errors and warnings."""
+    """Add what is wrong or doubtful to the corpus's errors and warnings."""
     return _Inference(corpus, list(zip(corpus.samples, findings, strict=True)), settings).run()
 
 
@@ -85,7 +85,7 @@ class _Inference:
         return classes
 
     def _counts_without_the_gap(self) -> bool:
-        """Whether a given count is of the classes that remain, as 150 is for ADE20K's 0 to 150."""
+        """Say whether the count is of the classes that remain, as 150 is of ADE20K's 0 to 150."""
         assert self.count is not None
         settings, names = self.settings, self.corpus.legend.names or ()
         if (
@@ -97,7 +97,7 @@ class _Inference:
         return len(names) == self.count + 1 or self.count in self.values - {settings.ignore_index}
 
     def _names(self, has_gap: bool) -> list[str] | None:
-        """With one for the ignored class, if that leaves a gap."""
+        """Return the names, with one for the ignored class if that leaves a gap."""
         legend, given = self.corpus.legend, self.settings.class_names
         count, gap = len(legend.names or ()), self.settings.ignore_index or 0
         if given and has_gap:
@@ -143,7 +143,7 @@ class _Inference:
         return {label: label for label in range(count)} | ignored
 
     def _refused(self, message: str) -> dict[int, int]:
-        """One message for the set, in place of one for each of its masks."""
+        """Record one message for the set, in place of one for each of its masks."""
         self.corpus.errors.append(message)
         return dict.fromkeys(self.values, IGNORE)
 
@@ -164,14 +164,14 @@ class _Inference:
         )
 
     def _white(self) -> int | None:
-        """The foreground of masks in black and white, whatever `data.ignore_index` says."""
+        """Return the foreground of masks in black and white, whatever `data.ignore_index` says."""
         others = self.values - {0}
         white = max(others, default=0)
         is_white = white in (255, 65535) and len(others) == 1
         return white if is_white and self.count in (None, 2) else None
 
     def _doubt(self, labels: list[int]) -> str | None:
-        """Why the highest value cannot be taken for the last class."""
+        """Return why the highest value cannot be taken for the last class."""
         highest = max(labels, default=0)
         if self._numbers_instances():
             name = max(self.masks, key=lambda mask: len(mask[1].values))[0].mask_name

@@ -1,4 +1,4 @@
-"""The classes of a set, and how its masks' stored values map to them."""
+"""Holds the classes of a set, and how its masks' stored values map to them."""
 
 import colorsys
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ class Classes:
     names: list[str]
     colours: list[Colour]
     of_values: dict[int, int]
-    """The class, or `IGNORE`, of each value that a mask may store."""
+    """This gives the class, or `IGNORE`, of each value that a mask may store."""
     gap: int | None = None
-    """An ignored value among the classes' own, which therefore count from one less above it."""
+    """This value is ignored among the classes' own, which count from one less above it."""
 
     def closed_up(self, ignored: int) -> "Classes":
-        """Without a class that is ignored."""
+        """Return the classes without the one that is ignored."""
         kept = [label for label in range(len(self.names)) if label != ignored]
         new = {old: label for label, old in enumerate(kept)}
         table = {value: new.get(label, IGNORE) for value, label in self.of_values.items()}
@@ -30,17 +30,17 @@ class Classes:
 
     @property
     def numbers(self) -> list[int]:
-        """As the set's own masks or legend number the classes."""
+        """Return the classes' numbers in the set's own masks or legend."""
         labels = range(len(self.names))
         return [label + (self.gap is not None and label >= self.gap) for label in labels]
 
     @property
     def impossible(self) -> set[int]:
-        """The classes that no mask can hold."""
+        """Return the classes that no mask can hold."""
         return set(range(len(self.names))) - set(self.of_values.values())
 
     def decode(self, values: np.ndarray) -> np.ndarray:
-        """In int16."""
+        """Return the class of each stored value, in int16."""
         if values.dtype == np.uint8:
             return cv2.LUT(values, self._of_bytes) if values.ndim == 2 else self._of_bytes[values]
         known, labels = np.array(sorted(self.of_values.items())).T
@@ -48,7 +48,7 @@ class Classes:
         return np.where(known[at] == values, labels[at], IGNORE).astype(np.int16)
 
     def pixels(self, values: dict[int, int]) -> np.ndarray:
-        """How many pixels each class has, given how many each stored value has."""
+        """Return how many pixels each class has, given how many each stored value has."""
         counts = np.zeros(len(self.names), np.int64)
         for value, count in values.items():
             if (label := self.of_values.get(value, IGNORE)) != IGNORE:

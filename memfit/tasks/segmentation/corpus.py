@@ -1,4 +1,4 @@
-"""A labelled set as a reader finds it, before anything is decoded."""
+"""Holds a labelled set as a reader finds it, before anything is decoded."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,13 +49,13 @@ class FilePair:
 
 @dataclass
 class Legend:
-    """What a set says of its own classes."""
+    """This holds what a set says of its own classes."""
 
     source: str = "this data set"
     names: list[str] | None = None
     colours: list[Colour] | None = None
     of_values: dict[int, int] | None = None
-    """The format's own table from stored values to classes. With it, colours are only for show."""
+    """A format may have its own table from stored values to classes. Colours are then for show."""
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Corpus:
     splits: dict[str, list[Sample]] = field(default_factory=lambda: {s: [] for s in SPLITS})
     legend: Legend = field(default_factory=Legend)
     unlabelled: list[str] = field(default_factory=list)
-    """A message for each image that ought to have a mask and has none."""
+    """This holds A message for each image that ought to have a mask and has none."""
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -74,7 +74,7 @@ class Corpus:
         return [sample for split in self.splits.values() for sample in split]
 
     def name_of(self, sample: Sample) -> str:
-        """The same wherever the set is moved to."""
+        """Return a name that stays the same wherever the set is moved to."""
         path = Path(sample.image_name)
         inside = self.root is not None and path.is_relative_to(self.root)
         return path.relative_to(self.root or "").as_posix() if inside else sample.image_name

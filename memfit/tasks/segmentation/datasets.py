@@ -1,4 +1,4 @@
-"""Training samples as tensors."""
+"""Makes training samples as tensors."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -85,7 +85,7 @@ class Crops(Samples[_Crop]):
         return window.image(self._preprocessing.levels(image), smooth), window.mask(labels, IGNORE)
 
     def _loader(self, index: int, whole: bool) -> Callable[[Part], tuple[np.ndarray, np.ndarray]]:
-        """Gives a part of the image and of its mask. Of a large map, only that part is read."""
+        """Give a part of the image and of its mask. Of a large map, only that part is read."""
         sample = self._samples[index]
         if not whole and self._by_windows[index]:
             return partial(self._read_part, index)
@@ -121,6 +121,6 @@ def _pixel_of(region: np.ndarray, rng: np.random.Generator) -> Size | None:
 def random_batch(
     classes: int, channels: int, batch: int, size: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
-    """Images or volumes, and masks in which some pixels are ignored."""
+    """Return images or volumes, and masks in which some pixels are ignored."""
     masks = torch.randint(classes + 1, (batch, *size), dtype=torch.int16)
     return torch.randn(batch, channels, *size), masks.masked_fill_(masks == classes, IGNORE)

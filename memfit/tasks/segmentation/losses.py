@@ -1,4 +1,4 @@
-"""Losses without branches, so that they trace and never need the whole batch's logits at once.
+"""The losses have no branches, so they trace and never need the whole batch's logits at once.
 
 Each is 0, with a zero gradient, for a batch in which every pixel is ignored.
 """
@@ -43,7 +43,7 @@ class WithAuxiliary(nn.Module):
 
 
 class Own(nn.Module):
-    """The user's loss, which gets the masks in the type that torch's own losses take."""
+    """Gives the user's loss the masks in the type that torch's own losses take."""
 
     def __init__(self, loss: Any) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class _PixelLoss(nn.Module):
 
 
 class CrossEntropy(_PixelLoss):
-    """The weighted mean over the batch's labelled pixels."""
+    """This computes the weighted mean over the batch's labelled pixels."""
 
     def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
         total = F.cross_entropy(
@@ -86,7 +86,7 @@ class CrossEntropy(_PixelLoss):
 
 
 class Focal(_PixelLoss):
-    """Cross-entropy, with each pixel's scaled by (1 - the true class's probability) ** gamma."""
+    """Scales each pixel's cross-entropy by (1 - the true class's probability) ** gamma."""
 
     def __init__(self, gamma: float, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -101,7 +101,7 @@ class Focal(_PixelLoss):
 
 
 class BootstrappedCrossEntropy(_PixelLoss):
-    """Per image, the mean of the pixel losses above `threshold`, or else of the `top_k` highest.
+    """Averages each image's pixel losses above `threshold`, or else its `top_k` highest.
 
     The threshold applies where more than `top_k` pixels exceed it. Ignored pixels count as losses
     of 0. The batch's loss is the mean over its images.
@@ -122,7 +122,7 @@ class BootstrappedCrossEntropy(_PixelLoss):
 
 
 class HardExamples(_PixelLoss):
-    """The mean over the pixels whose true class has a probability below `threshold`.
+    """This computes the mean over the pixels whose true class has a probability below `threshold`.
 
     If fewer than `least` for each image are, it is over that many of the batch's hardest.
     """
@@ -140,7 +140,7 @@ class HardExamples(_PixelLoss):
 
 
 class Lovasz(_PixelLoss):
-    """The Lovász extension of one minus IoU over the whole batch, averaged over its classes."""
+    """Averages the Lovász extension of one minus the whole batch's IoU over its classes."""
 
     def forward(self, logits: Tensor, masks: Tensor) -> Tensor:
         counted, losses, present = masks != self.ignore_index, [], []
@@ -159,7 +159,7 @@ def _weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
 
 
 def _lovasz_weights(errors: Tensor, truth: Tensor) -> Tensor:
-    """How much IoU falls as each pixel turns wrong, from the largest error down."""
+    """Return how much IoU falls as each pixel turns wrong, from the largest error down."""
     order = errors.flatten().sort(descending=True, stable=True).indices
     is_true = truth.flatten().gather(0, order)
     # Differences of the IoUs themselves would vanish in float32, over millions of pixels.
@@ -171,7 +171,7 @@ def _lovasz_weights(errors: Tensor, truth: Tensor) -> Tensor:
 
 
 class Dice(_PixelLoss):
-    """One minus the soft Dice score over the whole batch, averaged over the classes it holds."""
+    """Averages one minus the whole batch's soft Dice score over the classes that it holds."""
 
     def __init__(self, factor: float = 1.0, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

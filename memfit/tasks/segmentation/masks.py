@@ -16,7 +16,7 @@ Colour = tuple[int, int, int]
 COLOURED = 1 << 24
 """A colour is stored as this plus its three bytes. A grey is stored as its level."""
 NO_DATA = 2**31 - 1
-"""Stands where the image or the mask has no data. It is in no class."""
+"""This stands where the image or the mask has no data. It is in no class."""
 
 
 def packed(colour: Colour) -> int:
@@ -32,10 +32,10 @@ def unpacked(value: int) -> Colour:
 
 class Mask(NamedTuple):
     values: np.ndarray
-    """One integer a pixel."""
+    """There is one integer for each pixel."""
     lossy: bool = False
     units: str = ""
-    """Those that the image declares."""
+    """These are the units that the image declares."""
 
     def without(self, void: np.ndarray | None) -> "Mask":
         if void is None or void.shape != self.values.shape:
@@ -43,7 +43,7 @@ class Mask(NamedTuple):
         return self._replace(values=np.where(void, np.int32(NO_DATA), self.values.astype(np.int32)))
 
     def under(self, image: Raster) -> tuple[np.ndarray, "Mask"]:
-        """A sample: the image's shades, and the labels of those pixels that have data."""
+        """Return the image's shades, and the labels of those pixels that have data."""
         return image.shades(), self.without(image.void())._replace(units=image.units)
 
 

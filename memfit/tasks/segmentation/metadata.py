@@ -1,4 +1,4 @@
-"""What is learnt from the data, and is needed to resume a run or to use its weights."""
+"""Holds what is learnt from the data, which a run needs to resume or to predict."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -15,7 +15,7 @@ from memfit.tasks.segmentation.settings import DataSettings, LabelSettings
 class Metadata(BaseMetadata):
     classes: Classes
     class_pixels: list[int]
-    """In the training masks."""
+    """They are counted in the training masks."""
     channels: int
     window: list[list[float]] | None
     crop: Size

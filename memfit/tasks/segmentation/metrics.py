@@ -1,4 +1,4 @@
-"""Intersection over union that is never NaN."""
+"""Computes intersection over union that is never NaN."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ class IoU:
     """
 
     NON_FINITE = -1
-    """The label that stands for a pixel with non-finite logits."""
+    """This is the label that stands for a pixel with non-finite logits."""
 
     def __init__(self, num_classes: int, ignore_index: int | None = 255) -> None:
         if num_classes < 1:
@@ -62,12 +62,12 @@ class IoU:
 
     @property
     def confusion(self) -> Tensor:
-        """Pixels by true class (rows) and predicted class (columns)."""
+        """Return pixels by true class (rows) and predicted class (columns)."""
         return self._counts[:, 1:].clone()
 
     @property
     def non_finite(self) -> int:
-        """How many of the counted pixels had non-finite logits."""
+        """Return how many of the counted pixels had non-finite logits."""
         return int(self._counts[:, 0].sum())
 
     def per_class(self) -> list[float | None]:
@@ -79,7 +79,7 @@ class IoU:
         ]
 
     def compute(self) -> float | None:
-        """The mean over the classes that are present, or None if no pixel has been counted."""
+        """Return the mean over the classes that are present, or None if no pixel was counted."""
         return mean_of_present(self.per_class())
 
 
@@ -89,7 +89,7 @@ def mean_of_present(scores: list[float | None]) -> float | None:
 
 
 def labels_from(logits: Tensor) -> Tensor:
-    """The best class along axis 1, or `IoU.NON_FINITE`."""
+    """Return the best class along axis 1, or `IoU.NON_FINITE`."""
     highest, labels = logits.max(dim=1)
     finite = highest.isfinite() & logits.amin(dim=1).isfinite()
     return labels.masked_fill(~finite, IoU.NON_FINITE)

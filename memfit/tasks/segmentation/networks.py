@@ -1,4 +1,4 @@
-"""Any segmentation network, behind one shape of input and output."""
+"""Wraps any segmentation network, behind one shape of input and output."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from memfit.tasks.segmentation.metrics import labels_from
 
 
 def padded(images: Tensor, fit: Callable[[Size], Size]) -> Tensor:
-    """At the bottom and the right, with the edge repeated."""
+    """Pad at the bottom and the right, with the edge repeated."""
     height, width = images.shape[-2:]
     new_height, new_width = fit((height, width))
     if (new_height, new_width) == (height, width):
@@ -22,7 +22,7 @@ def padded(images: Tensor, fit: Callable[[Size], Size]) -> Tensor:
 
 
 class Logits(nn.Module):
-    """Logits at the input's size, which must suit the network.
+    """This gives logits at the input's size, which must suit the network.
 
     With `auxiliary`, training gives a list: the main logits, and then the network's other ones.
     """
@@ -70,7 +70,7 @@ def _resized(logits: Tensor, size: torch.Size) -> Tensor:
 
 
 class FullSize(Logits):
-    """For an image of any size, which is padded to what `fit` makes of it."""
+    """Takes an image of any size, and pads it to what `fit` makes of that."""
 
     def __init__(
         self, network: nn.Module, classes: int, fit: Callable[[Size], Size], auxiliary: bool = False
@@ -89,7 +89,7 @@ class FullSize(Logits):
 
 
 class Labeller(nn.Module):
-    """The model with its decoding, so that one plan covers both and no logits leave the device."""
+    """Joins the model with its decoding, so that no logits leave the device."""
 
     def __init__(self, model: FullSize) -> None:
         super().__init__()

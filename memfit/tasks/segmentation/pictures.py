@@ -1,4 +1,4 @@
-"""Labels drawn over their images."""
+"""Draws labels over their images."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,7 @@ def overlay(image: np.ndarray, labels: np.ndarray, colours: list[Colour]) -> np.
 def side_by_side(
     image: np.ndarray, masks: Iterable[np.ndarray], colours: list[Colour], side: int
 ) -> np.ndarray:
-    """The image and each of its overlays, none larger than `side`."""
+    """Return the image and each of its overlays, none larger than `side`."""
     size = scaled(image.shape, min(1, side / max(image.shape[:2])))
     small = resize_image(image, size)
     overlays = (overlay(small, resize_mask(mask, size), colours) for mask in masks)

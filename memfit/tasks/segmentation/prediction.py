@@ -119,12 +119,12 @@ class MaskWriter:
                 self._draw(raster, labels, target)
 
     def _channels(self) -> int:
-        """How many of a file's bands may be wanted."""
+        """Return how many of a file's bands may be wanted."""
         preprocessing = self.segmenter.preprocessing
         return max(preprocessing.chosen) + 1 if preprocessing.chosen else preprocessing.channels
 
     def _tiles(self, size: Size) -> Iterator[tuple[maps.Part, maps.Part, maps.Part]]:
-        """Each tile, the part that the network sees for it, and the tile's place in that."""
+        """Yield each tile, the part that the network sees for it, and the tile's place in that."""
         is_small = size[0] * size[1] <= _MOST_PIXELS_WHOLE
         scaled_alike = self.segmenter.scale_of(size) == self.segmenter.scale_of((1, 1))
         step = self.settings.tile or (max(size) if is_small else _TILE)
@@ -144,7 +144,7 @@ class MaskWriter:
     def _labelled(
         self, raster: Raster, void: np.ndarray | None, source: Path
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The labels, and if they are wanted the probabilities."""
+        """Return the labels, and if they are wanted the probabilities."""
         image, segmenter, wanted = raster.shades(), self.segmenter, self.settings.probabilities
         size, preprocessing = image.shape[:2], segmenter.preprocessing
         if fault := preprocessing.fault(source, image.shape[2], image.dtype.name):

@@ -1,4 +1,4 @@
-"""IoU and Dice, pooled over a split and averaged over its images."""
+"""Computes IoU and Dice, pooled over a split and averaged over its images."""
 
 from collections.abc import Collection
 from itertools import product
@@ -27,7 +27,7 @@ class Scores:
         self._names, self._impossible = names, impossible
         self._pooled = IoU(len(names), IGNORE)
         self._sums = np.zeros((3, len(names)))
-        """By class, over the images in which it is true or predicted: IoU, Dice and their count."""
+        """These sum IoU, Dice and 1 by class, over the images where it is true or predicted."""
 
     def add(self, prediction: np.ndarray, truth: np.ndarray) -> None:
         own, rows = IoU(len(self._names), IGNORE), max(1, _PIXELS_AT_ONCE // truth.shape[1])

@@ -1,4 +1,4 @@
-"""From an image to its labels, inside the memory budget."""
+"""Turns an image into its labels, inside the memory budget."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Segmenter:
         self._dtype = next(self.model.parameters()).dtype
 
     def frugal(self, size: Size, logits: bool) -> "Segmenter":
-        """For tiles, which are there to save host memory, and so should not take all of it."""
+        """Return one for tiles, which are there to save host memory, and so get little of it."""
         twin = replace(self, predictor_for=partial(self.predictor_for, on_host=_FRUGAL_BYTES))
         try:
             twin.prepare(size, logits)
@@ -54,7 +54,7 @@ class Segmenter:
         return self._scales(size) == [1] and not self.settings.flip and not self.settings.window
 
     def largest_of(self, sizes: Iterable[Size]) -> Size:
-        """The one that is largest as the network sees it."""
+        """Return the one that is largest as the network sees it."""
         return max(sizes, key=lambda size: size[0] * size[1] * self.scale_of(size) ** 2)
 
     def prepare(self, size: Size, logits: bool = False) -> Plan:
@@ -71,7 +71,7 @@ class Segmenter:
             raise too_large("an image", size, error, changes) from None
 
     def labels(self, image: np.ndarray) -> np.ndarray:
-        """In int16, at the image's own size. `IoU.NON_FINITE` stands where the logits were that."""
+        """Return int16 at the image's size, with `IoU.NON_FINITE` for logits that were that."""
         if self._is_direct(image.shape[:2]):
             return self._run(self._of_labels, self.preprocessing.levels(image)).numpy()
         labels = np.empty(image.shape[:2], np.int16)
@@ -80,7 +80,7 @@ class Segmenter:
         return labels
 
     def probabilities(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The labels, and each class's probabilities in float32."""
+        """Return the labels, and each class's probabilities in float32."""
         labels = np.empty(image.shape[:2], np.int16)
         shares = np.empty((self.model.classes, *labels.shape), np.float32)
         for rows, logits in self._bands(image):
@@ -88,7 +88,7 @@ class Segmenter:
         return labels, shares
 
     def _bands(self, image: np.ndarray) -> Iterator[tuple[slice, Tensor]]:
-        """The mean logits of all views, from the top down."""
+        """Yield the mean logits of all views, from the top down."""
         levels, (height, width) = self.preprocessing.levels(image), image.shape[:2]
         views = []
         for scale in self._scales((height, width)):

@@ -1,4 +1,4 @@
-"""The keys of segmentation."""
+"""Defines the keys of segmentation."""
 
 import math
 from collections.abc import Sequence

@@ -23,14 +23,14 @@ class Findings:
     channels: int = 0
     dtype: str = ""
     digest: str = ""
-    """Of the image's pixels."""
+    """This is a hash of the image's pixels."""
     intensities: list[list[float]] | None = None
-    """For an image of more than 8 bits, each channel's range."""
+    """This is each channel's range, for an image of more than 8 bits."""
     finite: bool = True
     values: dict[int, int] = field(default_factory=dict)
-    """How many pixels of the mask hold each value."""
+    """This says how many pixels of the mask hold each value."""
     blobs: bool = False
-    """Whether nearly every value but 0 covers one small, compact patch."""
+    """This says whether nearly every value but 0 covers one small, compact patch."""
     no_data: int = 0
     lossy: bool = False
     units: str = ""
@@ -78,7 +78,7 @@ def _inspect(sample: Sample, masks: MaskFormat) -> Findings:
 
 
 def _count_values(mask: np.ndarray) -> tuple[dict[int, int], bool]:
-    """By runs of equal pixels, of which a mask has few."""
+    """Count by runs of equal pixels, of which a mask has few."""
     flat, width = mask.ravel(), mask.shape[1]
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
     values, which = np.unique(flat[starts], return_inverse=True)

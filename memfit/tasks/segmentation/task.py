@@ -1,4 +1,4 @@
-"""Segmentation as the commands see it."""
+"""Presents segmentation as the commands see it."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Logits from sliding windows, a band of rows at a time, so that host memory stays small."""
+"""Computes logits from sliding windows, a band of rows at a time, to spare host memory."""
 
 from collections import deque
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def _coverage(length: int, window: int, starts: list[int]) -> Tensor:
 
 
 class SlidingLogits:
-    """The mean over the windows that cover each pixel. Rows must be asked for from the top down."""
+    """Averages the windows that cover each pixel. Rows must be asked for from the top down."""
 
     def __init__(
         self, image: np.ndarray, window: Size, overlap: float, infer: Callable[[np.ndarray], Tensor]
@@ -38,10 +38,10 @@ class SlidingLogits:
         self._across = _coverage(width, self._window[1], self._lefts)
         self._first = 0
         self._sums: Tensor | None = None
-        """Classes, the rows from `_first` on, and columns."""
+        """Its axes are the classes, the rows from `_first` on, and the columns."""
 
     def resized_rows(self, start: int, stop: int, size: Size) -> Tensor:
-        """Rows of the logits as they would be after bilinear resizing to `size`."""
+        """Return rows of the logits as they would be after bilinear resizing to `size`."""
         height = self._image.shape[0]
         if self._image.shape[:2] == size:
             return self._rows(start, stop)

@@ -1,3 +1,3 @@
-"""Segmentation of volumes. Its classes, losses and scores are those of `segmentation`."""
+"""Volumes are segmented with the classes, losses and scores of `segmentation`."""
 
 from memfit.tasks.volumes.settings import Config as Config

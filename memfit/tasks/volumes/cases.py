@@ -31,7 +31,7 @@ _MODALITY = re.compile(r"(.+)[_.-]([^_.-]+)")
 @dataclass(frozen=True)
 class Case:
     images: tuple[Path, ...]
-    """A file for each modality, or one with them all."""
+    """There is a file for each modality, or one with them all."""
     label: Path | None = None
 
     @property
@@ -53,7 +53,7 @@ class Case:
         return replace(first, voxels=voxels)
 
     def values(self, image: Volume, threshold: int | None) -> np.ndarray:
-        """What the label file stores."""
+        """Return what the label file stores."""
         assert self.label is not None
         labels = read_volume(self.label)
         image.require_same_grid(labels)
@@ -79,9 +79,9 @@ class Case:
 class VolumeSet:
     corpus: Corpus
     modalities: list[str]
-    """As `dataset.json` names them, if it does."""
+    """These are the names in `dataset.json`, if it has any."""
     tags: list[str]
-    """What follows a case's name in each of its files."""
+    """One of these follows a case's name in each of its files."""
 
 
 def find_cases(given: str | None) -> VolumeSet:
@@ -105,7 +105,7 @@ def find_cases(given: str | None) -> VolumeSet:
 
 
 _Key = tuple[str, tuple[str, ...], str]
-"""A split, the folders that name neither that nor a role, and a stem."""
+"""A key is a split, the folders that name neither that nor a role, and a stem."""
 
 
 class _Files:
@@ -125,7 +125,7 @@ class _Files:
                 self.images.append(((split, place, stem), path))
 
     def pair(self, corpus: Corpus) -> list[str]:
-        """Adds the cases, and returns the tags of their modalities."""
+        """Add the cases, and return the tags of their modalities."""
         cases: dict[_Key, dict[str, Path]] = defaultdict(dict)
         for (split, place, stem), path in self.images:
             name, tag = stem, ""
@@ -161,7 +161,7 @@ class _Files:
 
 
 def _read_description(file: Path, corpus: Corpus) -> list[str]:
-    """The Decathlon's has names by value, and nnU-Net's values by name. Returns the modalities."""
+    """Return the modalities. The Decathlon lists names by value, and nnU-Net values by name."""
     if not file.is_file():
         return []
     content = read_json(file)
@@ -186,7 +186,7 @@ def _read_description(file: Path, corpus: Corpus) -> list[str]:
 
 
 def cases_to_predict(source: Path, tags: list[str]) -> dict[Path, Case]:
-    """By each one's name, as a path below `source`. The modalities are named as in training."""
+    """Return the cases by their paths below `source`. Modalities are named as in training."""
     folder = source if source.is_dir() else source.parent
     files = filter(
         is_volume_file, files_under(source) if source.is_dir() else sorted(folder.iterdir())

@@ -22,7 +22,7 @@ from memfit.tasks.volumes.settings import Sides, VolumeDataSettings
 _SURVEY = Survey("volumes", version=1)
 _SAMPLED_VOXELS = 400
 _AIR = -900
-"""In Hounsfield units."""
+"""This is in Hounsfield units."""
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Labelled(images.Labelled):
     spacing: list[float]
     lowest: list[float]
     foreground: np.ndarray
-    """By channel, some of the labelled voxels' intensities."""
+    """These are some of the labelled voxels' intensities, by channel."""
 
 
 class Checked(images.Checked):

@@ -1,4 +1,4 @@
-"""Training patches as tensors."""
+"""Makes training patches as tensors."""
 
 import math
 from pathlib import Path
@@ -61,7 +61,7 @@ class Patches(Samples[_Patch]):
         return self._shaded(image.copy(), rng), labels.copy()
 
     def _corner(self, volume: Prepared, rng: np.random.Generator) -> np.ndarray:
-        """Anywhere that keeps the patch inside the volume, or the volume inside the patch."""
+        """Draw a corner that keeps the patch inside the volume, or the volume inside the patch."""
         room = np.subtract(volume.size(), self._crop)
         first, last = np.minimum(room, 0), np.maximum(room, 0)
         corner = rng.integers(first, last + 1)
@@ -71,7 +71,7 @@ class Patches(Samples[_Patch]):
         return np.asarray(corner)
 
     def _linear(self, rng: np.random.Generator) -> np.ndarray:
-        """From the patch's voxels to the volume's. Thick planes stay in their place."""
+        """Draw a map from the patch's voxels to the volume's. Thick planes stay in their place."""
         angles = np.radians(rng.uniform(-1, 1, 3) * self._settings.rotation)
         low, high = self._settings.scale_range
         zoom = np.full(3, rng.uniform(low, high))

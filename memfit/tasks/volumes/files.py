@@ -19,7 +19,7 @@ from memfit.importing import import_extra
 NIFTI, TIFF = (".nii.gz", ".nii"), (".tif", ".tiff")
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
 _SLACK = 0.1
-"""Of a voxel. Programs round an affine differently."""
+"""Grids may differ by this share of a voxel, as programs round an affine differently."""
 
 
 def is_volume_file(path: Path) -> bool:
@@ -34,11 +34,11 @@ def stem_of(path: Path) -> str:
 class Volume:
     path: Path
     voxels: np.ndarray
-    """Channels first. A NIfTI file's axes run to the right, forwards and upwards. A stack's are
+    """Channels come first. NIfTI's axes run to the right, forwards and upwards. A stack's are
     planes, rows and columns."""
     spacing: tuple[float, ...]
     affine: np.ndarray | None = None
-    """Of `voxels`, if the file has one."""
+    """It places `voxels` in space, if the file has one."""
     original: Any = None
 
     @property
@@ -115,7 +115,7 @@ def _stack(path: Path) -> Volume:
 
 
 def _stack_spacing(path: Path, file: Any) -> tuple[float, ...]:
-    """From nnU-Net's JSON file beside it, or OME's or ImageJ's notes. Else the voxels are cubes."""
+    """Read it from nnU-Net's JSON file, or OME's or ImageJ's notes. Otherwise voxels are cubes."""
     notes = path.with_name(f"{path.stem.removesuffix('_0000')}.json")
     steps: Any = 1, 1, 1
     if notes.is_file():

@@ -1,4 +1,4 @@
-"""What is learnt from the volumes, and how one is brought to the network."""
+"""Holds what is learnt from the volumes, and how one is brought to the network."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +20,13 @@ def monai(module: str) -> Any:
 class Metadata(OfImages):
     spacing: list[float]
     windows: list[list[float] | None]
-    """By channel: low, high, mean and deviation for CT, or None for each volume's own z-score."""
+    """A CT channel has its low, high, mean and deviation. None means a z-score for each volume."""
     tags: list[str]
     kernels: list[list[int]]
     strides: list[list[int]]
 
     def prepared(self, volume: Volume) -> np.ndarray:
-        """Normalised, and at the common spacing."""
+        """Return the voxels normalised, and at the common spacing."""
         size = resampled_size(volume.size, volume.spacing, self.spacing)
         channels = zip(volume.voxels, self.windows, strict=True)
         return np.stack([resized(_normalised(own, window), size) for own, window in channels])

@@ -1,4 +1,4 @@
-"""Three planes through a volume, with labels drawn over them."""
+"""Draws three planes through a volume, with labels drawn over them."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from memfit.data.geometry import resize_image, resize_mask, scaled
 from memfit.data.preprocessing import as_rgb
-from memfit.data.sheets import sheet
+from memfit.task.samples import sheet
 from memfit.tasks.segmentation.masks import Colour
 from memfit.tasks.segmentation.pictures import side_by_side
 
@@ -16,7 +16,7 @@ _SIDE = 160
 def three_planes(
     channel: np.ndarray, masks: list[np.ndarray], spacing: Sequence[float], colours: list[Colour]
 ) -> np.ndarray:
-    """Along each axis, the plane with most foreground in the first mask, true to scale."""
+    """Draw the plane of each axis that has most foreground in the first mask, true to scale."""
     factor, pictures = _SIDE / np.multiply(channel.shape, spacing).max(), []
     for axis in range(3):
         others = tuple(other for other in range(3) if other != axis)

@@ -1,4 +1,4 @@
-"""From a volume to its labels, on its own grid and inside the memory budget."""
+"""Turns a volume into its labels, on its own grid and inside the memory budget."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Segmenter:
             raise over_budget("memory.budget is too small for one window.", error) from None
 
     def labels(self, volume: Volume) -> np.ndarray:
-        """In int16. `IoU.NON_FINITE` stands where the logits were that."""
+        """Return int16, with `IoU.NON_FINITE` where the logits were not finite."""
         image = torch.from_numpy(self.metadata.prepared(volume)).to(self.dtype)[None]
         logits = monai("inferers").sliding_window_inference(
             image, self.metadata.crop, 1, self._logits, self.settings.overlap, "gaussian"

@@ -1,4 +1,4 @@
-"""The keys of volumes."""
+"""Defines the keys of volumes."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

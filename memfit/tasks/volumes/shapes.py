@@ -1,4 +1,4 @@
-"""The spacing, the patch and the network's levels that suit a set."""
+"""Finds the spacing, the patch and the network's levels that suit a set."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _COARSE = 3
 
 
 def common_spacing(spacings: Sequence[Sequence[float]]) -> list[float]:
-    """The median. Along a coarse axis, that of the finer volumes, so that few lose planes."""
+    """Return the median. A coarse axis gets that of the finer volumes, so that few lose planes."""
     median = np.median(spacings, axis=0)
     if (axis := coarse_axis(median.tolist())) is not None:
         median[axis] = max(np.percentile(np.array(spacings)[:, axis], 10), np.sort(median)[1])
@@ -31,7 +31,7 @@ def resampled_size(size: Sequence[int], own: Sequence[float], new: Sequence[floa
 
 
 def automatic_patch(sizes: Sequence[Sides], spacing: Sequence[float]) -> Sides:
-    """The median volume, cut down along its longest side in space until it is small enough."""
+    """Return the median volume, cut down along its longest side until it is small enough."""
     sides = np.median(sizes, axis=0)
     while sides.prod() > _MOST_VOXELS:
         sides[np.argmax(sides * spacing)] *= 0.97
@@ -39,7 +39,7 @@ def automatic_patch(sizes: Sequence[Sides], spacing: Sequence[float]) -> Sides:
 
 
 def levels_for(patch: Sides, spacing: Sequence[float]) -> tuple[list[list[int]], list[list[int]]]:
-    """Each level's kernel and stride. An axis joins in once the others have become as coarse."""
+    """Return each level's kernel and stride. An axis joins in once the others are as coarse."""
     sides, steps = np.array(patch, float), np.array(spacing, float)
     kernels, strides = [np.where(steps < 2 * steps.min(), 3, 1)], [np.ones(3, int)]
     while len(strides) < _MOST_LEVELS:
@@ -61,7 +61,7 @@ def total_strides(strides: list[list[int]]) -> Sides:
 
 
 def fitted(patch: Sides, strides: Sides, upwards: bool) -> Sides:
-    """In whole strides, and at least two of each that is more than 1."""
+    """Round to whole strides, and to at least two of each that is more than 1."""
     nearest = math.ceil if upwards else round
     pairs = zip(patch, strides, strict=True)
     return tuple(max(min(2, step), nearest(side / step)) * step for side, step in pairs)

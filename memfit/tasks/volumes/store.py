@@ -1,4 +1,4 @@
-"""Volumes that are prepared once on disk, and read from there by patches."""
+"""Prepares volumes once on disk, and reads them from there by patches."""
 
 import hashlib
 import os
@@ -54,11 +54,11 @@ class Prepared:
         return tuple(self._mapped("labels").shape)
 
     def places(self) -> np.ndarray:
-        """Rows of a class other than the first, and a voxel that has it."""
+        """Return rows of a class other than the first, and a voxel that has it."""
         return np.array(self._mapped("places"))
 
     def _mapped(self, part: str) -> np.ndarray:
-        """Anew each time, so that no page of it stays with the process."""
+        """Map the file anew each time, so that no page of it stays with the process."""
         mapped: np.ndarray = np.load(self._path(part), mmap_mode="r")
         return mapped
 

@@ -1,4 +1,4 @@
-"""Segmentation of volumes as the commands see it."""
+"""Presents segmentation of volumes as the commands see it."""
 
 import math
 from functools import partial

@@ -18,7 +18,7 @@ _READERS = {"pcgts": page_xml.read, "alto": alto.read}
 def read_documents(
     key: str, given: str | None, errors: list[str], warnings: list[str]
 ) -> list[Document]:
-    """From a folder tree, one XML file, or a text file that lists some."""
+    """Read a folder tree, one XML file, or a text file that lists some."""
     if not given:
         raise UserError(f"{key} is not set. Add {key}=FOLDER, with PAGE or ALTO files and images.")
     root = existing_path(key, given)

@@ -1,4 +1,4 @@
-"""ALTO, of any version."""
+"""Reads ALTO, of any version."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the two XML formats share."""
+"""Holds what the two XML formats share."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ class Document:
     file: Path
     image_name: str
     size: tuple[float, float] | None
-    """The height and width that it states, in the units of its coordinates."""
+    """These are the height and the width that it states, in the units of its coordinates."""
     layout: Layout = field(default_factory=Layout)
     name: str = ""
     format: str = ""
@@ -50,7 +50,7 @@ class Document:
 
 
 def local_name(element: Any) -> str:
-    """In lower case, and whatever the namespace."""
+    """Return the tag in lower case, without its namespace."""
     return element.tag.rpartition("}")[2].lower() if isinstance(element.tag, str) else ""
 
 

@@ -20,7 +20,7 @@ class PageImages:
         self._by_stem, self._in_siblings = cache(_by_stem), cache(_in_siblings)
 
     def find(self, document: Document) -> Path | None:
-        """By its stated name if it can be, and else by that name's stem or the XML file's."""
+        """Find the image by its stated name, or else by that name's stem or the XML file's."""
         own, stated = document.file.parent, as_written(document.image_name)
         for folder in (own, own.parent) if stated.name else ():
             if os.path.isfile(folder / stated):

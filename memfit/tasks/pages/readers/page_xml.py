@@ -1,4 +1,4 @@
-"""PAGE XML, of any year, as eScriptorium, Transkribus and Aletheia write it."""
+"""Reads PAGE XML, of any year, as eScriptorium, Transkribus and Aletheia write it."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""SLEAP's training profiles as recipes."""
+"""Reads SLEAP's training profiles as recipes."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ def is_profile(content: Any) -> bool:
 
 
 def recipe_of(files: dict[Path, Any]) -> dict[str, Any]:
-    """From one profile's content, or from a top-down pair's."""
+    """Return the recipe of one profile, or of a top-down pair."""
     profiles = []
     for file, content in files.items():
         if not is_profile(content):

@@ -1,4 +1,4 @@
-"""A profile's settings, each of which must be taken over, passed over on purpose, or refused."""
+"""Takes over each of a profile's settings, passes over it on purpose, or refuses it."""
 
 import json
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ AS_IN_SLEAP = {
     "optim.hold": 0.0,
     "optim.ema_decay": None,
 }
-"""Where memfit's recipes differ, and a profile has no key."""
+"""A profile has no key for these, and memfit's recipes differ from SLEAP in them."""
 _DIFFERENCE = (
     "Plateaus, early stopping and the best weights follow the validation score, not a loss."
 )
@@ -56,7 +56,7 @@ class Profile:
         self.keys[key], self._sources[key] = value, source
 
     def copy(self, section: str, **pairs: tuple[str, Any]) -> None:
-        """By their name: our key, and their default."""
+        """Take settings over. Each of SLEAP's names comes with our key and SLEAP's default."""
         for name, (key, default) in pairs.items():
             if (value := self.get(f"{section}.{name}", default)) is not None:
                 self.set(key, value, f"{section}.{name}")
@@ -72,13 +72,13 @@ class Profile:
         self._refusals.append(f"{self.file}: {name}{shown} memfit does not have. {remedy}")
 
     def pass_over(self, section: str, names: str = "") -> None:
-        """Settings that do not change the result. Without names, the whole section."""
+        """Accept settings that do not change the result, or without names the whole section."""
         starts = [f"{section}.{name}".lstrip(".") for name in names.split()] or [section]
         prefixes = tuple(f"{start}." for start in starts)
         self._taken.update(name for name in self._given if f"{name}.".startswith(prefixes))
 
     def head(self, section: str, backbones: str) -> str:
-        """Settles the stage, and returns the section of its head."""
+        """Settle the stage, and return the section of its head."""
         for kinds, known in ((backbones, {"unet"}), (section, _STAGES.keys())):
             names = {
                 n[len(kinds) + 1 :].split(".")[0] for n in self._given if n.startswith(f"{kinds}.")
@@ -140,7 +140,7 @@ class Profile:
         self.pass_over(section)
 
     def reach(self, key: str, low: tuple[str, float], high: tuple[str, float]) -> None:
-        """For a range that memfit draws equally far each way."""
+        """Take over a range that memfit draws equally far each way."""
         if self.get(*low) != -self.get(*high):
             self.refuse(low[0], f"Make it the negative of {high[0]}.")
         self.set(key, self.get(*high), high[0])

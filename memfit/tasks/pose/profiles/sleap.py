@@ -1,4 +1,4 @@
-"""The JSON of SLEAP up to 1.4, with that program's defaults."""
+"""Reads the JSON of SLEAP up to 1.4, with that program's defaults."""
 
 from memfit.tasks.pose.profiles.profile import Profile
 

@@ -1,4 +1,4 @@
-"""The YAML of sleap-nn, which SLEAP uses from 1.5 on, with that program's defaults."""
+"""Reads the YAML of sleap-nn, which SLEAP uses from 1.5 on, with that program's defaults."""
 
 from memfit.tasks.pose.profiles.profile import Profile
 

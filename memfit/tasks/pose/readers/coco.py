@@ -1,4 +1,4 @@
-"""COCO's keypoints. Only the flag tells a labelled point from an unlabelled one."""
+"""Reads COCO's keypoints. Only the flag tells a labelled point from an unlabelled one."""
 
 from collections import defaultdict
 from pathlib import Path

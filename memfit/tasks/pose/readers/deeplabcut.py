@@ -1,4 +1,4 @@
-"""DeepLabCut's projects, and its CSV files on their own."""
+"""Reads DeepLabCut's projects, and its CSV files on their own."""
 
 import csv
 import io
@@ -21,14 +21,14 @@ from memfit.tasks.pose.skeleton import Skeleton
 
 _EMPTY = {"", "nan", "na", "n/a", "#n/a", "none", "null"}
 _SCENERY = "single"
-"""The individual that holds a multi-animal project's landmarks."""
+"""This individual holds a multi-animal project's landmarks."""
 
 
 @dataclass
 class _Table:
     file: Path
     columns: dict[tuple[str, str, str], int]
-    """By individual, body part and axis."""
+    """They are found by individual, body part and axis."""
     rows: list[tuple[int, list[str]]]
     first_number: int
     """The columns before it hold the image's path."""

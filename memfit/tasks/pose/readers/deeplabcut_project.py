@@ -1,4 +1,4 @@
-"""Which labels a DeepLabCut project's `config.yaml` chooses for training."""
+"""Reads which labels a DeepLabCut project's `config.yaml` chooses for training."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +35,7 @@ class Project:
         return project
 
     def chosen_files(self, files: list[Path], warnings: list[str]) -> list[Path]:
-        """The scorer's, in the folders of the listed videos.
+        """Return the scorer's files in the folders of the listed videos.
 
         A setting that fits no file at all is passed over, as in a project that was only copied.
         """

@@ -1,4 +1,4 @@
-"""SLEAP's projects and packages. Only what a user has labelled counts, and no prediction."""
+"""Reads SLEAP's projects and packages. Only what a user has labelled counts, and no prediction."""
 
 import copy
 import os
@@ -73,7 +73,7 @@ class Finder:
                 self._stored[as_written(name).name].add(name)
 
     def sources(self, video: Any, indices: list[int], warnings: list[str]) -> list[Source]:
-        """What each of these frames is read from."""
+        """Return what each of these frames is read from."""
         names = video.filename
         if not indices:
             return []
@@ -86,7 +86,7 @@ class Finder:
         return [_cropped(ImageFile(self.find(names[index])), video) for index in indices]
 
     def find(self, stored: str) -> Path:
-        """Of the places near the project, the one that has most of the stored folders."""
+        """Return the place near the project that has most of the stored folders."""
         written, folder = as_written(stored), self._file.parent
         tails = [written.parts[start:] for start in range(len(written.parts))]
         beside = list(dict.fromkeys([*(folder.joinpath(*tail) for tail in tails), Path(written)]))

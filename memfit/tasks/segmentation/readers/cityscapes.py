@@ -1,4 +1,4 @@
-"""Cityscapes, in the folders that its archives unpack to."""
+"""Reads Cityscapes, in the folders that its archives unpack to."""
 
 from pathlib import Path
 
@@ -39,7 +39,7 @@ HOW_TO_GET_IT = (
 
 
 def _locate(root: Path) -> tuple[Path, Path] | None:
-    """The folders of images and of labels, also where each archive got a folder of its own."""
+    """Return the folders of images and labels, also where each archive got its own folder."""
     for base in (root, root.parent, root.parent.parent) if root.name == "leftImg8bit" else (root,):
         images, labels = (
             next(

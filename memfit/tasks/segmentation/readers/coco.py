@@ -1,4 +1,4 @@
-"""COCO's instance annotations, as polygons and run lengths. A crowd counts as its class."""
+"""Reads COCO's instance annotations, as polygons and run lengths. A crowd counts as its class."""
 
 from collections import defaultdict
 from pathlib import Path

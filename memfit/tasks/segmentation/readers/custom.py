@@ -1,4 +1,4 @@
-"""The user's own `Dataset`."""
+"""Reads the user's own `Dataset`."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The XML that CVAT exports as "CVAT for images"."""
+"""Reads the XML that CVAT exports as "CVAT for images"."""
 
 import re
 from collections import Counter
@@ -34,7 +34,7 @@ _ELLIPSE_CORNERS = 180
 
 @dataclass(frozen=True, eq=False)
 class _Brushed:
-    """Run lengths along the rows of a box."""
+    """Draws run lengths that go along the rows of a box."""
 
     runs: np.ndarray
     left: int
@@ -84,7 +84,7 @@ def _candidates(root: Path) -> list[Path]:
 def _read_file(
     file: Path, tree: Any, colours: dict[str, Colour | None], images: NamedImages, corpus: Corpus
 ) -> None:
-    """Adds its classes to `colours`, in the order of its list of labels."""
+    """Add its classes to `colours`, in the order of its list of labels."""
     for label in tree.iterfind("meta//labels/label"):
         name, colour = class_name(label.findtext("name")), (label.findtext("color") or "").strip()
         has_area = (label.findtext("type") or "any").strip() in (*_AREAS, "any", "rectangle")

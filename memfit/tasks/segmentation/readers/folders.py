@@ -1,4 +1,4 @@
-"""Images and masks in a tree of folders, matched by name. Pascal VOC is one such tree."""
+"""Reads images and masks in a tree of folders, matched by name. Pascal VOC is one such tree."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,7 @@ class _File:
     path: Path
     split: str | None
     place: tuple[str, ...]
-    """Its folders that name neither a split nor a role, such as a patient's."""
+    """These are its folders that name neither a split nor a role, such as a patient's."""
     role: str | None
 
 
@@ -87,7 +87,7 @@ def _with_roles(files: list[_File]) -> list[_File]:
 
 
 def _one_version_each(masks: list[_File]) -> list[_File]:
-    """Of the masks that Pascal VOC's editions have for one image, the official one."""
+    """Keep the official one of the masks that Pascal VOC's editions have for an image."""
     best: dict[object, _File] = {}
     for version in reversed(_VOC_MASKS):
         own = (mask for mask in masks if folded(mask.path.parent.name) == version)
@@ -96,7 +96,7 @@ def _one_version_each(masks: list[_File]) -> list[_File]:
 
 
 def _pairs(images: list[_File], masks: list[_File], corpus: Corpus) -> dict[_File, _File]:
-    """By the exact stem first, and then by ever looser forms of it, among what is left."""
+    """Pair by the exact stem first, and then by ever looser forms of it among what is left."""
 
     def plain(file: _File) -> str:
         return folded(file.path.stem).strip()

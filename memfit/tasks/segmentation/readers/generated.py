@@ -1,4 +1,4 @@
-"""Scenes drawn on demand, to try a recipe without any download."""
+"""Draws scenes on demand, to try a recipe without any download."""
 
 import colorsys
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _VOID = 65535
 
 @dataclass(frozen=True)
 class Scene:
-    """Sky over ground, with noisy shapes whose hue and outline tell their class."""
+    """Draws sky over ground, with noisy shapes whose hue and outline tell their class."""
 
     number: int
     classes: int

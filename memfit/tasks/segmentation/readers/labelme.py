@@ -1,4 +1,4 @@
-"""LabelMe's JSON files, one to an image, drawn as LabelMe's own converters draw them."""
+"""Reads LabelMe's JSON files, one to an image, drawn as LabelMe's own converters draw them."""
 
 import base64
 import math
@@ -36,7 +36,7 @@ class Labelled:
     """Its shapes are read again for each use, so that a set of any size takes no memory."""
 
     image_name: str
-    """The JSON file's own, if the image is only inside it."""
+    """This is the JSON file's own name, if the image is only inside it."""
     mask_name: str
     labels: dict[str, int]
 
@@ -125,7 +125,7 @@ def _image_of(
 
 
 def _number_classes(labels: dict[str, int], root: Path, corpus: Corpus) -> None:
-    """In the order of the set's list of labels, and the rest by name."""
+    """Number the classes in the order of the set's list of labels, and the rest by name."""
     listed = map(shapes.class_name, find_legend(root, corpus).names or ())
     names = [
         name

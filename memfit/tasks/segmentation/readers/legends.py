@@ -1,4 +1,4 @@
-"""The files in which labelling tools name the classes and give their colours."""
+"""Reads the files in which labelling tools name the classes and give their colours."""
 
 import csv
 import re
@@ -170,5 +170,5 @@ def _colour_in(cell: str, line: str) -> Colour:
 
 
 def _last_colour(line: str) -> re.Match[str] | None:
-    """The last, because a name may end in a number, as in `class 1,255,0,0`."""
+    """Find the last colour, because a name may end in a number, as in `class 1,255,0,0`."""
     return next(filter(None, (_COLOUR.match(line, at) for at in range(len(line), -1, -1))), None)

@@ -1,4 +1,4 @@
-"""Text and CSV files that name an image and its mask on each line."""
+"""Reads text and CSV files that name an image and its mask on each line."""
 
 import csv
 import re
@@ -42,7 +42,7 @@ def read(root: Path) -> Corpus | None:
 
 
 def splits_of_stems(root: Path) -> dict[str, str]:
-    """From lists of bare names, as Pascal VOC's are. An image in two is kept out of training."""
+    """Read lists of bare names, as Pascal VOC's are. An image in two is kept out of training."""
     nested = sorted(p for p in root.glob("*/*") if _VOC_LISTS.search(folded(p.as_posix())))
     folders = [folder for folder in nested if folder.is_dir()]
     files = next(filter(None, map(_split_lists, [*folders, root])), [])
@@ -83,7 +83,7 @@ def _lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def _read_list(file: Path, index: FileIndex, claims: Claims, corpus: Corpus) -> int:
-    """Returns how many lines name a pair."""
+    """Return how many lines name a pair."""
     rows = [(number, _fields(line)) for number, line in _lines(file)]
     paths = [[field for field in fields if _is_path(field)] for _, fields in rows]
     if not any(len(named) > 1 for named in paths):

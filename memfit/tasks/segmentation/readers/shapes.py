@@ -1,4 +1,4 @@
-"""Samples whose masks are drawn from the shapes that a labelling tool has saved."""
+"""Draws masks from the shapes that a labelling tool has saved."""
 
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -20,10 +20,10 @@ from memfit.tasks.segmentation.masks import NO_DATA, Colour, Mask, MaskFormat
 @dataclass(frozen=True, slots=True)
 class Shape:
     name: str
-    """As a message gives it."""
+    """Messages name the shape by this."""
     label: int
     region: Callable[[int, int], np.ndarray]
-    """The pixels that it covers in an image of this height and width."""
+    """It gives the pixels that the shape covers in an image of that height and width."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def legend_of(source: Path, names: Iterable[str], colours: list[Colour] | None =
 
 
 def class_name(label: object) -> str:
-    """The same however its accents were typed."""
+    """Return a name that is the same however its accents were typed."""
     if label is None or not str(label).strip():
         raise ValueError("a shape has no label")
     return unicodedata.normalize("NFC", str(label).strip())

@@ -1,4 +1,4 @@
-"""YOLO's segmentation labels: for each image a text file, with a class and a polygon a line."""
+"""Reads YOLO's labels: for each image a text file, with a class and a polygon a line."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from memfit.tasks.segmentation.readers.shapes import Shape, legend_of, painted
 
 _NAME_FILES = ("classes.txt", "obj.names", "labels.txt")
 _ROUNDING = 0.01
-"""Of a pixel. A coordinate that was whole may come back just below that."""
+"""A coordinate that was whole may come back this share of a pixel below that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,7 @@ def read(root: Path) -> Corpus | None:
 
 
 def _key(path: Path, root: Path) -> str:
-    """The same for an image and its labels, whether they lie together or in twin folders."""
+    """Return a key that an image and its labels share, in one folder or in twin folders."""
     meanings = ((name, *folder_meaning(name)) for name in path.relative_to(root).parent.parts)
     places = [split or name for name, split, role in meanings if split or not role]
     return folded("/".join([*places, path.stem]))
@@ -151,7 +151,7 @@ def _shapes(file: Path) -> Iterator[Shape]:
 
 
 def _region(points: np.ndarray, height: int, width: int) -> np.ndarray:
-    """As Ultralytics draws it: with the pixels that the outline itself passes through."""
+    """Draw it as Ultralytics does, with the pixels that the outline itself passes through."""
     require_drawable(points, height, width)
     corners = np.floor(points * (width, height) + _ROUNDING).astype(np.int32)
     return cv2.fillPoly(np.zeros((height, width), np.uint8), [corners], (1,)) > 0
