@@ -60,7 +60,7 @@ CASES = {
 
 
 def ours(recipe: str, overrides: list[str], folder: Path) -> tuple[dict, list[float]]:
-    """Return the last weights' metrics, and each stage's median seconds a step, loading included."""
+    """Return the last weights' metrics, and each stage's median seconds a step with loading."""
     seconds: dict[int, list[float]] = {}
     step = Trainer._step
 

@@ -7,7 +7,7 @@ device: cpu
 logger: tensorboard
 model:
   name: dynunet
-  width: 1
+  width: 2
   residual: false
 data:
   root: /srv/format-1/volumes/data
