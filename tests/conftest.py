@@ -43,6 +43,7 @@ def _in_a_folder_of_its_own(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / ".cache"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / ".state"))
     monkeypatch.delenv("CITYSCAPES_DATASET", raising=False)
 
 

@@ -114,7 +114,7 @@ def theirs(recipe: str, overrides: list[str], folder: Path) -> tuple[dict, list[
 
     nodes = data.metadata.skeleton.nodes
     found = {frame.frame_idx: frame for frame in sleap_io.load_slp(str(folder / "found.slp"))}
-    scores = Scores(nodes, config.validation.oks_sigma, one_animal=recipe == "pose_single")
+    scores = Scores(nodes, 0.025, one_animal=recipe == "pose_single")
     for number, frame in enumerate(data.frames("val")):
         instances = found[number].predicted_instances if number in found else []
         instances = [instance for instance in instances if np.isfinite(instance.numpy()).any()]

@@ -3,6 +3,9 @@
 defaults:
   - override /model: unet_small
 
+about: >-
+  This is the demo. Give conf= for another recipe. It asks for memory.micro_batch=4, to show a split
+  step even where the whole batch fits, which takes longer. memory.budget=auto lifts that.
 data:
   generated: true
   num_classes: 5

@@ -13,6 +13,7 @@ data:
   bgr: true
 augment:
   scale_range: [0.5, 2.0]
+  antialias: true
 loss:
   name: bootstrapped
   top_k: 4096

@@ -1,12 +1,13 @@
 # @package _global_
 # mmsegmentation's swin-tiny-patch4-window7-in1k-pre_upernet_8xb2-160k_ade20k-512x512.
-# Give data.root, and for ADE20K data.ignore_index=0.
+# Give data.root.
 defaults:
   - override /model: hf_upernet_swin_t
 
 data:
   crop: 512
   short_side: 512
+  ade20k: true
 augment:
   scale_range: [0.5, 2.0]
   max_class_share: 0.75

@@ -31,7 +31,7 @@ def train(conf: str | os.PathLike[str] | None = None, overrides: Overrides = ())
 
 def composed_from(
     conf: str | os.PathLike[str] | None, overrides: Overrides
-) -> tuple[DictConfig, list[str]]:
+) -> tuple[DictConfig, dict[str, str]]:
     """Return the composed configuration, and the keys that were set."""
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={_spelt(value)}" for key, value in overrides.items()]

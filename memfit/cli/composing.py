@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from memfit.cli.checking import validated
 from memfit.cli.keys import UnknownKeyError, require_effective, require_known
-from memfit.cli.overrides import explained, key_of, prepared
+from memfit.cli.overrides import by_key, explained, prepared
 from memfit.cli.schema import register
 from memfit.cli.usage import conf_folder
 from memfit.config.keys import TRAINED
@@ -21,7 +21,7 @@ _MOST_TRIED = 6
 _DECIDING = ("conf", "model", "task", "model._target_", "optim.name", "optim.schedule", "loss.name")
 
 
-def composed(overrides: Sequence[str]) -> tuple[DictConfig, list[str]]:
+def composed(overrides: Sequence[str]) -> tuple[DictConfig, dict[str, str]]:
     """Return the composed configuration, and the keys that were set."""
     register()
     arguments = prepared(overrides)
@@ -29,7 +29,7 @@ def composed(overrides: Sequence[str]) -> tuple[DictConfig, list[str]]:
     outer, state.hydra = state.hydra, None  # The caller may be a Hydra application itself.
     try:
         with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-            return compose("config", arguments), [key_of(argument) for argument in arguments]
+            return compose("config", arguments), by_key(arguments)
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(explained(error)) from None
     finally:
@@ -50,7 +50,7 @@ def offering_what_works(command: str, arguments: Sequence[str]) -> Iterator[None
 
 
 def _accepts(command: str, arguments: Sequence[str], wrong: str, key: str) -> bool:
-    typed = {key_of(each): each.partition("=")[2] for each in arguments if "=" in each}
+    typed = by_key(each for each in arguments if "=" in each)
     try:
         require_effective(command, key)
         if command in TRAINED or wrong not in typed:  # The recipe is a run's, or is at fault.

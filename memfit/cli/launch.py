@@ -20,7 +20,7 @@ from memfit.autoscale.errors import BudgetError
 from memfit.cli.arguments import for_hydra
 from memfit.cli.composing import offering_what_works
 from memfit.cli.jobs import run_job
-from memfit.cli.overrides import explained, key_of
+from memfit.cli.overrides import by_key, explained, key_of
 from memfit.cli.schema import register
 from memfit.cli.sweep import Ranking, record_job
 from memfit.cli.usage import conf_folder
@@ -104,7 +104,7 @@ def _attempt(
 ) -> tuple[Any, str | None]:
     """Only the message leaves the handler: the error would keep the job's model alive."""
     try:
-        return run_job(command, composed, [key_of(o) for o in overrides], folder), None
+        return run_job(command, composed, by_key(overrides), folder), None
     except (UserError, BudgetError) as error:
         _complain(str(error))
         return None, str(error)

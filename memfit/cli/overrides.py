@@ -25,10 +25,26 @@ from memfit.errors import UserError
 
 _GROUPS = ("conf", "model", "task")
 _YAML_SUFFIXES = (".yaml", ".yml")
+_OTHER_PROGRAMS = {
+    ("training",): ("FC-HarDNet's", "seg_cityscapes"),
+    ("train_dataset", "_base_", "iters"): ("PaddleSeg's", "seg_folder"),
+    ("plans_name", "configurations"): ("nnU-Net's", "seg_volumes"),
+}
+"""Any of these keys marks another program's config. Each has our nearest recipe."""
 
 
 def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
+
+
+def by_key(overrides: Iterable[str]) -> dict[str, str]:
+    return {key_of(override): override.partition("=")[2] for override in overrides}
+
+
+def keys_of_file(recipe: str) -> list[str]:
+    """Return the keys that a user's own file sets, given the name that it is registered under."""
+    stored = ConfigStore.instance().repo.get("conf", {}).get(f"{recipe}.yaml")
+    return list(keys_in(OmegaConf.to_container(stored.node))) if stored else []  # type: ignore[arg-type]
 
 
 def quoted(text: str) -> str:
@@ -53,6 +69,8 @@ def prepared(
                 "and no spaces round the equals sign."
             )
         _require_shallow(key, value)
+        if key != without_stage(key) == "model" and equals and not value.startswith("{"):
+            key = head = f"{key}.name"  # The stage's further model keys can then stand beside it.
         if key == "conf":
             parts = _alternatives(key, value, sweep) or [value]
             value = ",".join(_recipe(part, more_recipes) for part in parts)
@@ -115,6 +133,10 @@ def _recipe(value: str, more_recipes: bool) -> str:
     if value.lower().endswith((*_YAML_SUFFIXES, ".json")):
         path = Path(value).expanduser()
         return _register(_translated([path]), path)
+    if value.lower().endswith(".py"):
+        raise _another_programs(
+            value, "mmsegmentation's", "seg_segformer, seg_deeplab or seg_upernet"
+        )
     if value not in recipes() and not more_recipes:
         raise UserError(
             f"conf={value} is not a recipe. Choose one of {', '.join(recipes())}, or a .yaml file."
@@ -139,12 +161,22 @@ def _translated(paths: list[Path]) -> dict[Any, Any]:
     for schema in known_tasks().values():
         if recipe := schema.translated(files):
             return recipe
+    for marks, (whose, ours) in _OTHER_PROGRAMS.items():
+        if isinstance(files[paths[0]], dict) and files[paths[0]].keys() & set(marks):
+            raise _another_programs(paths[0], whose, ours)
     if len(paths) > 1 or paths[0].suffix.lower() == ".json":
         raise UserError(
             f"conf: {paths[0]} is no training profile that memfit knows. Give a recipe as YAML."
         )
     tree = files[paths[0]]
     return upgrade_config(tree, paths[0]) if "format" in tree else tree
+
+
+def _another_programs(file: object, whose: str, ours: str) -> UserError:
+    return UserError(
+        f"conf: {file} looks like a config of {whose}, and is not read. Use conf={ours}, "
+        "or keep that program's own command to a budget with: memfit run -- COMMAND"
+    )
 
 
 def _register(tree: dict[Any, Any], path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from omegaconf import DictConfig, OmegaConf
 from memfit.cli.checking import validated
 from memfit.cli.keys import all_keys, is_under, keys_with, stage_names, without_stage
 from memfit.cli.schema import of_stage
+from memfit.cli.trust import require_trusted
 from memfit.config.base import Config, known_tasks
 from memfit.config.keys import default_of, keys_of
+from memfit.config.upgrade import has_its_first_value
 from memfit.data.text import read_yaml
 from memfit.errors import UserError
 from memfit.models.settings import MODELS
@@ -33,12 +36,13 @@ def checkpoint_of(run_dir: Path, prefer: str) -> Path:
     return path
 
 
-def stage_record(path: Path, stage: str) -> dict[str, Any]:
+def stage_record(path: Path, stage: str, trust: bool) -> dict[str, Any]:
     """Return one stage of a pipeline, from a run's folder or one of its checkpoints."""
     checkpoint = read_checkpoint(path if path.is_file() else checkpoint_of(path, "best"))
     record = checkpoint["companions"].get(stage, checkpoint)
     if record["data"].get("stage") != stage:
         raise UserError(f"{stage}.reuse: {path} has no {stage} stage. Give a run that has one.")
+    require_trusted(record | {"made_here": checkpoint["made_here"]}, path, trust)
     return {key: record[key] for key in ("config", "data", "model")} | {"companions": {}}
 
 
@@ -54,13 +58,14 @@ def restored(
     return model
 
 
-def stored_recipe(run_dir: Path) -> dict[str, Any] | None:
+def stored_recipe(run_dir: Path, trust: bool) -> dict[str, Any] | None:
     """Return the checkpoint's recipe, or `config.yaml`'s if the run was killed before its first."""
     folders = [RunFolder(run_dir), *(RunFolder(run_dir / name) for name in stage_names())]
-    for folder in folders:
-        if path := folder.checkpoint():
-            return dict(read_checkpoint(path)["config"])
-    return next(filter(None, (folder.recipe() for folder in folders)), None)
+    checkpoints = (read_checkpoint(path) for folder in folders if (path := folder.checkpoint()))
+    recipes = ({"config": recipe} for folder in folders if (recipe := folder.recipe()))
+    if stored := next(chain(checkpoints, recipes), None):
+        require_trusted(stored, run_dir, trust)
+    return stored and stored["config"]
 
 
 def require_replaceable(folder: RunFolder, config: Config) -> None:
@@ -90,6 +95,8 @@ def over_stored(
     stored: dict[str, Any], composed: DictConfig, overridden: Collection[str]
 ) -> Config:
     """Return a run's configuration, with the keys that the command line has set."""
+    passing = keys_with(lambda traits: not traits.in_recipe)  # Only the command line gives these.
+    stored = {key: value for key, value in stored.items() if key not in passing}
     # The device that trained a run is not likely to be the one that uses it.
     tree = OmegaConf.create(stored | {"device": stored["device"] if composed.resume else "auto"})
     for key in sorted(overridden):
@@ -106,14 +113,16 @@ def over_stored(
 def keep_the_runs_values(
     composed: DictConfig, stored: dict[str, Any], overridden: Collection[str]
 ) -> None:
-    """A key that is left at its default keeps the run's value, as the default may have changed."""
+    """A key that the user has not set keeps the run's value, where our own may have changed."""
     if (composed.task, composed.model.name) != (stored["task"], stored["model"]["name"]):
         return
     schema, kept = known_tasks()[composed.task], dict(flattened(stored))
     for key in (*keys_of(schema), *keys_of(MODELS[composed.model.name], "model.")):
         value, default = kept.get(key.name), default_of(key.field)
-        is_set = is_under(key.name, overridden) or OmegaConf.select(composed, key.name) != default
-        if key.name in kept and value != default and not (is_set or key.traits.may_change):
+        now = OmegaConf.select(composed, key.name)
+        if key.name not in kept or key.traits.may_change or is_under(key.name, overridden):
+            continue
+        if value != now and (now == default or has_its_first_value(stored, key.name)):
             say(f"The run goes on with its own {key.name}={value}.")
             OmegaConf.update(composed, key.name, value, merge=False)
 

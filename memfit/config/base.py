@@ -73,6 +73,10 @@ class Config(Settings):
     """For `predict`, a file or a folder. For `eval`, another labelled set."""
     output: str | None = key(None, path=True, commands=TRAINED, in_recipe=False)
     """A folder, or a file of a kind that the command writes. By default it is in `run_dir`."""
+    trust: bool = key(
+        False, commands=("train", "check", "plan", "verify", *TRAINED), in_recipe=False
+    )
+    """Let a run that was made elsewhere import the code that it names."""
     checkpoint: str = key("best", one_of("best", "last"), commands=TRAINED, in_recipe=False)
     """Which of the run's weights to use."""
     eval: EvalSettings = key(EvalSettings, commands=("eval",), in_recipe=False)

@@ -47,6 +47,7 @@ def between(least: float, most: float) -> Rule:
 
 
 POSITIVE = Rule("above 0", lambda value: 0 < value < math.inf)
+FACTORS = Rule("a list of numbers above 0", lambda each: each and all(map(POSITIVE.holds, each)))
 BELOW_ONE = Rule("from 0 to below 1", lambda value: 0 <= value < 1)
 FRACTION = Rule("above 0 and below 1", lambda value: 0 < value < 1)
 UP_TO_ONE = Rule("above 0, and at most 1", lambda value: 0 < value <= 1)

@@ -10,7 +10,7 @@ shared:
       0.999], eps: 1.0e-08, amsgrad: false, clip_norm: null, _target_: null, args: {}, groups: [],
     decay_norms_and_biases: true, layer_decay: 1.0, frozen: [], ema_decay: null, schedule: polynomial,
     warmup_steps: 0, hold: 0.0, min_lr: 0.0, power: 0.9, milestones: [], factor: 0.5, patience: 3,
-    cooldown: 0}
+    cooldown: 0, warmup_share: null, stages_by_number: false}
   train: {batch_size: 8, steps: 2000, epochs: null, min_epoch_steps: null, val_every: 500, precision: fp32,
     patience: null, min_delta: 0.0, min_steps: 0, max_non_finite: 20, save_minutes: 5.0}
   memory: {budget: auto, micro_batch: null, accumulation_steps: null, bands: null, checkpointing: auto,
@@ -21,7 +21,7 @@ tasks:
       format: auto, generated: false, _target_: null, args: {}, skip_unlabelled: false, num_classes: null,
       class_names: null, class_values: null, colours: null, ignore_index: 255, binary_threshold: null,
       group_by: null, crop: auto, short_side: null, channels: null, window: null, mean: null, std: null,
-      bgr: false}
+      bgr: false, ade20k: false}
     augment: {scale_range: [1.0, 1.0], antialias: false, horizontal_flip: 0.5, vertical_flip: 0.0,
       rare_class_share: 0.0, max_class_share: 1.0, steps: []}
     loss: {name: cross_entropy, class_weights: null, gamma: 2.0, top_k: 4096, threshold: 0.3, dice_weight: 1.0,
@@ -39,7 +39,8 @@ tasks:
     validation: {overlap: 0.5, flip: false}
   pose:
     data: {root: null, val_share: 0.1, split_seed: 0, fold: null, folds: 5, scale: 1.0, workers: null,
-      val_root: null, far_points: refuse, colour: auto, num_nodes: null, crop: auto}
+      val_root: null, far_points: refuse, colour: auto, num_nodes: null, crop: auto, mean: null,
+      std: null}
     pose: {method: single, output_stride: 2, sigma: 2.5, missing: ignore, anchor: null, paf_stride: 8,
       paf_sigma: 75.0, paf_weight: 1.0, peak_weight: 0.0, hard_weight: 0.0, hard_ratio: 2.0, min_hard: 2,
       max_hard: null, edges: null, symmetries: null}
@@ -61,7 +62,7 @@ models:
   hardnet_unet: {variant: '68'}
   sleap_unet: {width: 16, rate: 2.0, max_stride: 16}
   vgsl: {spec: null}
-  smp: {arch: unet, encoder: resnet34, pretrained: true, args: {}}
+  smp: {arch: unet, encoder: resnet34, pretrained: true, args: {}, stride: 32}
   hf: {repo: null, arch: null, pretrained: true, args: {}, stride: 32}
   torchvision: {arch: deeplabv3_resnet50, pretrained: true, args: {}}
   dynunet: {width: null, residual: false}

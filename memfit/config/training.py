@@ -165,6 +165,8 @@ class OptimSettings(Settings):
     """`false` spares every weight of one dimension."""
     layer_decay: float = key(1.0, UP_TO_ONE)
     """Each numbered block of the encoder gets this share of the rate of the one above it."""
+    stages_by_number: bool = True
+    """Under that decay, a numbered embedding goes with the stage of its number."""
     frozen: list[str] = key([])
     """Regular expressions. Those weights stay as they are, and so do their BatchNorm statistics."""
     ema_decay: float | None = key(None, BELOW_ONE)
@@ -174,6 +176,9 @@ class OptimSettings(Settings):
     """How the rate falls."""
     warmup_steps: int = key(0, at_least(0))
     """The length of a linear rise before the schedule."""
+    warmup_share: float | None = key(None, UP_TO_ONE)
+    """The rise takes at most this share of the run. It becomes 0.1 if you change a recipe's length
+    and not its warm-up."""
     hold: float = key(0.0, BELOW_ONE)
     """The share of the remaining steps at the full rate, before a polynomial or cosine fall."""
     min_lr: float = 0.0
@@ -215,9 +220,10 @@ class OptimSettings(Settings):
 
     def rate(self, done: int, steps: int, plateaus: int = 0) -> float:
         """Return the rate for the update that follows `done` others."""
-        if done < self.warmup_steps:
-            return self.lr * (done + 1) / self.warmup_steps
-        passed = (done - self.warmup_steps) / (steps - self.warmup_steps)
+        warmup = min(self.warmup_steps, steps * (self.warmup_share or math.inf))
+        if done < (warmup := math.floor(warmup)):
+            return self.lr * (done + 1) / warmup
+        passed = (done - warmup) / (steps - warmup)
         passed = max(0, passed - self.hold) / (1 - self.hold)
         span = self.lr - self.min_lr
         if self.schedule == "polynomial":

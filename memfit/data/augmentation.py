@@ -31,7 +31,8 @@ class Augmentation:
     def __init__(self, steps: list[Any], flips: tuple[float, float], ignore: int) -> None:
         self._listed, self._ignore = steps, ignore
         mirrors = A.HorizontalFlip(flips[0]), A.VerticalFlip(flips[1])
-        self._steps = A.Compose([*mirrors, *(_transform(s, ignore) for s in steps)], strict=True)
+        transforms = [*mirrors, *(_transform(step, ignore) for step in steps)]
+        self._steps = A.Compose(transforms, additional_targets={"places": "mask"}, strict=True)
 
     def __call__(
         self, image: np.ndarray, mask: np.ndarray, rng: np.random.Generator
@@ -40,6 +41,18 @@ class Augmentation:
         self._steps.set_random_seed(int(rng.integers(2**32)))
         result = self._steps(image=image, mask=mask)
         return result["image"], result["mask"]
+
+    def with_handedness(
+        self, image: np.ndarray, mask: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Also say whether the result is a mirror image, which any of the steps may have made."""
+        self._steps.set_random_seed(int(rng.integers(2**32)))
+        places = np.ascontiguousarray(np.indices(mask.shape, np.float32).transpose(1, 2, 0)) + 1
+        result = self._steps(image=image, mask=mask, places=places)
+        moved = np.where(result["places"] > 0, result["places"], np.nan)
+        down, across = np.gradient(moved, axis=(0, 1))
+        turning = down[..., 0] * across[..., 1] - down[..., 1] * across[..., 0]
+        return result["image"], result["mask"], bool(np.nansum(np.sign(turning)) < 0)
 
     def try_on(self, image: np.ndarray, mask: np.ndarray) -> None:
         """Try each step with certainty, so that a rare one cannot fail hours into a run."""

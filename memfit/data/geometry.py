@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from memfit.data import limits
+
 Size = tuple[int, int]
 """A size is a height and a width."""
 
 
-def shown(size: Sequence[int]) -> str:
-    return " × ".join(map(str, size))
+def shown(size: Sequence[float]) -> str:
+    return " × ".join(f"{side:.7g}" for side in size)
 
 
 def scaled(size: Sequence[int], factor: float) -> Size:
@@ -36,6 +38,7 @@ def resize_image(image: np.ndarray, size: Size, smooth: bool = True) -> np.ndarr
     """Resize bilinearly. With `smooth`, a smaller image averages the pixels that it covers."""
     if image.shape[:2] == size:
         return image
+    limits.require_size("At this data.scale, an image", *size, image.shape[2])
     method = cv2.INTER_AREA if smooth and size[0] < image.shape[0] else cv2.INTER_LINEAR
     groups = (image[..., first : first + 4] for first in range(0, image.shape[2], 4))  # At most.
     parts = [np.atleast_3d(cv2.resize(group, size[::-1], interpolation=method)) for group in groups]

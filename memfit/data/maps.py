@@ -1,16 +1,21 @@
 """Reads and writes GeoTIFFs by windows, through rasterio."""
 
 import importlib.util
+import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import tifffile
 
+from memfit.data.decoding import read_raster
 from memfit.data.raster import Raster
 from memfit.data.tiffs import meaning_of
 from memfit.errors import UserError
@@ -22,7 +27,8 @@ Part = tuple[slice, slice]
 _GEOREFERENCES = (33550, 33922, 34264, 50844)
 """These are the tags for a pixel's size, tie points, a matrix, and rational polynomials."""
 _GREY_RGB_OR_PALETTE = (0, 1, 2, 3)
-_WORLD_FILES = (".tfw", ".tifw", ".wld")
+_SLACK = 0.1
+"""Two grids may differ by this share of a pixel."""
 _GDAL = dict(GDAL_CACHEMAX=128, GDAL_PAM_ENABLED="NO")
 
 
@@ -31,12 +37,34 @@ def has_rasterio() -> bool:
 
 
 def is_map(path: Path) -> bool:
-    """Say whether it is georeferenced, and can be read by windows."""
-    tags = _tags_if_plain(path)
-    if tags is None:
+    """Say whether it is georeferenced, by its own tags or by a file beside it."""
+    suffix, tags = path.suffix.lower(), _tags_if_plain(path)
+    if tags is None and suffix not in (".png", ".jpg", ".jpeg"):
         return False
-    has_world_file = any(path.with_suffix(suffix).exists() for suffix in _WORLD_FILES)
-    return has_world_file or any(tag in tags for tag in _GEOREFERENCES)
+    world_files = map(path.with_suffix, (f"{suffix}w", f".{suffix[1]}{suffix[-1]}w", ".wld"))
+    if any(tag in _GEOREFERENCES for tag in tags or ()) or any(map(Path.exists, world_files)):
+        return True
+    notes = path.with_name(f"{path.name}.aux.xml")
+    return notes.is_file() and bool(re.search(rb"<(GeoTransform|GCPList)", notes.read_bytes()))
+
+
+def misplacement(image: Path, mask: Path) -> str | None:
+    """Return an error if both are maps, and the mask does not lie over its image."""
+    if not (has_rasterio() and is_map(mask) and is_map(image)):
+        return None
+    with Map(image) as first, Map(mask) as second:
+        (own, crs), (other, other_crs) = first.grid, second.grid
+        corners = list(product(*((0, side) for side in first.size[::-1])))
+    apart = max(math.dist(~own * (other * corner), corner) for corner in corners)
+    if crs and other_crs and crs != other_crs and apart > _SLACK:
+        cause = "it has another coordinate system"
+    elif apart > _SLACK and not (own.is_identity or other.is_identity):
+        cause = f"its corners lie up to {apart:.3g} pixels away"
+    else:
+        return None
+    return (
+        f"{mask} is not on the grid of {image}: {cause}. Resample it to that grid, with gdalwarp."
+    )
 
 
 def reads_by_windows(path: Path) -> bool:
@@ -66,9 +94,9 @@ class Map:
     def __enter__(self) -> Self:
         with self._faults_refused(), warnings.catch_warnings(action="ignore"):
             self._file = self._rasterio.open(self.path)
-        with tifffile.TiffFile(self.path) as file:
-            self._meaning = meaning_of(file.series[0].keyframe)
         self.size: tuple[int, int] = self._file.shape
+        self.grid = self._file.transform, self._file.crs
+        self._is_empty = cache(self._has_no_data)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -76,18 +104,35 @@ class Map:
 
     def read(self, part: Part, channels: int | None = None) -> Raster:
         """A band more than `channels` is alpha, if the file has one of the usual counts."""
+        raster, flags = self._stored(part), {flag.name for flag in self._file.mask_flag_enums[0]}
+        count = raster.pixels.shape[2]
+        raster = replace(raster, has_alpha=count in (2, 4) and count != channels)
+        if "per_dataset" in flags and (raster.has_alpha or "alpha" not in flags):
+            with self._faults_refused():
+                raster = replace(
+                    raster, masked=self._file.read_masks(1, window=self._window(part)) == 0
+                )
+        if raster.pixels.dtype.kind == "u":
+            return raster
+        blank: Any = raster.missing().all(axis=(0, 1))  # Only such a band may be empty everywhere.
+        empty = [own and not blank.all() and self._is_empty(b) for b, own in enumerate(blank)]
+        return replace(raster, empty_bands=np.array(empty))
+
+    def _stored(self, part: Part) -> Raster:
         with self._faults_refused():
             pixels = np.moveaxis(self._file.read(window=self._window(part)), 0, -1)
-        count = pixels.shape[2]
-        has_alpha = count in (2, 4) and count != channels
-        return replace(self._meaning, pixels=np.ascontiguousarray(pixels), has_alpha=has_alpha)
+        return replace(self._meaning, pixels=np.ascontiguousarray(pixels))
 
-    def masked(self, part: Part) -> np.ndarray | None:
-        """Return the pixels that a mask band of the file's own leaves out."""
-        if [flag.name for flag in self._file.mask_flag_enums[0]] != ["per_dataset"]:
-            return None
-        with self._faults_refused():
-            return np.asarray(self._file.read_masks(1, window=self._window(part)) == 0)
+    def _has_no_data(self, band: int) -> bool:
+        strips = ((slice(top, top + 256), slice(None)) for top in range(0, self.size[0], 256))
+        return all(self._stored(strip).missing()[..., band].all() for strip in strips)
+
+    @cached_property
+    def _meaning(self) -> Raster:
+        if self._file.driver != "GTiff":
+            return replace(read_raster(self.path), pixels=np.empty((0, 0, 0)))
+        with tifffile.TiffFile(self.path) as file:
+            return meaning_of(file.series[0].keyframe)
 
     @contextmanager
     def twin(self, path: Path, bands: int, dtype: Any, no_data: float) -> Iterator[Any]:

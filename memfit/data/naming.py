@@ -27,6 +27,8 @@ _FOLDER_ROLES = {
     MASK: f"(?:(?:{_MASK_WORDS}|binary|semantic|class){_GAP}?)?(?:{_MASK_WORDS}){_STORAGE}",
 }
 _AFFIX_ROLES = {MASK: _MASK_WORDS, IMAGE: _IMAGE_WORDS}
+_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
+_SIDED_WORDS = r"left|right|[^\W\d_]+|\d+"
 _WORD_AT_THE_END = r"(.*?)(?:^|{gap}|(?<=\d))(?:{words})"
 _WORD_IN_FRONT = r"(?:{words})(?:{gap}|(?=\d))(.+)"
 
@@ -79,3 +81,14 @@ def stem_meaning(stem: str) -> tuple[str, str | None]:
             if match := re.fullmatch(shape.format(gap=f"{_GAP}+", words=words), stem):
                 return stem_meaning(match[1])[0], role
     return stem, None
+
+
+def mirrored_classes(names: list[str]) -> list[int] | None:
+    """Return each class's twin on the other side, or -1 if it lacks one. None means no sides."""
+    words = [re.findall(_SIDED_WORDS, re.sub("(?<=[a-z])(?=[A-Z])", " ", n).lower()) for n in names]
+    twins = ([_OTHER_SIDE.get(word, word) for word in own] for own in words)
+    order = [
+        label if twin == own else words.index(twin) if twin in words else -1
+        for label, (own, twin) in enumerate(zip(words, twins, strict=True))
+    ]
+    return None if order == list(range(len(names))) else order

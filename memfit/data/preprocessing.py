@@ -1,12 +1,14 @@
 """Turns a file's pixels into the numbers that a network takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memfit.errors import UserError
+from memfit.files import Record
 
 _IMAGENET_MEAN, _IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -32,6 +34,16 @@ class Preprocessing:
                     f"data.{key} has {len(given)} numbers, but the images have {self.channels} "
                     "channels. Give one for each. Grey images count as three."
                 )
+
+    def following(self, normalisation: Record | None) -> "Preprocessing":
+        """Take a run's own `mean`, `std` and `bgr`. Other than three channels get their average."""
+        own = normalisation or {}
+        mean, std = (
+            values if len(values) in (0, self.channels) else [fmean(values)] * self.channels
+            for values in (own.get("mean", []), own.get("std", []))
+        )
+        mean, std = mean or self.given_mean, std or self.given_std
+        return replace(self, given_mean=mean, given_std=std, bgr=self.bgr or own.get("bgr", False))
 
     @classmethod
     def unnormalised(cls, count: int, window: list[list[float]] | None = None) -> "Preprocessing":

@@ -1,8 +1,12 @@
 """Holds what an image file stores, and what its tags say that the values mean."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+
+Scaling = list[list[float]]
+"""A measurement is a stored value times a scale, plus an offset. One pair may serve all bands."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,17 @@ class Raster:
     negative: bool = False
     """This says whether 0 is white."""
     no_data: float | None = None
-    units: str = ""
-    """These are any declared scales and offsets, which turn the values into measurements."""
+    declared: Scaling | None = None
+    """These are the scales and offsets that the file states."""
+    masked: np.ndarray | None = None
+    """A mask band, or a map's alpha, leaves these pixels out."""
+    empty_bands: np.ndarray | None = None
+    """If this is a part of a file, these bands have no data in all of it."""
+
+    @property
+    def scaling(self) -> Scaling:
+        """Whole numbers that declare no scale may have any, which is marked by 0."""
+        return self.declared or [[float(self.pixels.dtype.kind == "f"), 0.0]]
 
     def shades(self) -> np.ndarray:
         """Return the picture, without alpha. A missing floating-point value is NaN."""
@@ -39,17 +52,20 @@ class Raster:
 
     def void(self) -> np.ndarray | None:
         """Return the pixels without data, if there are any."""
-        bands = self._bands
-        if self.no_data is None and bands.dtype.kind != "f":
-            return None
-        missing = self._declared(bands)
-        if bands.dtype.kind == "u":  # One band at 0 or 255 is just a colour.
-            void = missing.all(axis=2)
-        else:
-            missing |= np.isnan(bands)
-            empty_bands = missing.all(axis=(0, 1))
-            void = (missing & (empty_bands.all() | ~empty_bands)).any(axis=2)
-        return np.asarray(void) if void.any() else None
+        bands, void = self._bands, self.masked
+        if self.no_data is not None or bands.dtype.kind == "f":
+            missing = self.missing()
+            if bands.dtype.kind == "u":  # One band at 0 or 255 is just a colour.
+                own: Any = missing.all(axis=2)
+            else:
+                empty = missing.all(axis=(0, 1)) if self.empty_bands is None else self.empty_bands
+                own = (missing & (empty.all() | ~empty)).any(axis=2)
+            void = own if void is None else void | own
+        return np.asarray(void) if void is not None and void.any() else None
+
+    def missing(self) -> np.ndarray:
+        """Return the values that stand for no data, by pixel and band."""
+        return np.asarray(self._declared(self._bands) | np.isnan(self._bands))
 
     @property
     def _bands(self) -> np.ndarray:
@@ -71,3 +87,22 @@ def resizable(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype in (np.uint8, np.uint16, np.float32):
         return pixels
     return pixels.astype(np.uint16 if pixels.dtype.str == ">u2" else np.float32)
+
+
+def described(scaling: Scaling) -> str:
+    pairs = (f"scale {s:g}, offset {o:g}" for s, o in scaling if s not in (0, 1) or o)
+    return "; ".join(dict.fromkeys(pairs)) or "none"
+
+
+def converted(image: np.ndarray, own: Scaling, wanted: Scaling | None) -> np.ndarray:
+    """Return the values that the same measurements would have in a file of the wanted scaling."""
+    if wanted is None or own == wanted or {len(own), len(wanted)} - {1, image.shape[2]}:
+        return image
+    (scale, offset), (new_scale, new_offset) = np.transpose(own), np.transpose(wanted)
+    scale = np.where(scale, scale, new_scale)
+    new_scale = np.where(new_scale, new_scale, scale)
+    if not new_scale.all() or ((scale == new_scale).all() and (offset == new_offset).all()):
+        return image
+    factor, shift = np.float32(scale / new_scale), np.float32((offset - new_offset) / new_scale)
+    values: np.ndarray = image * factor + shift
+    return np.rint(values).clip(0, 255).astype(np.uint8) if image.dtype == np.uint8 else values

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,20 @@ from lxml import etree
 
 from memfit.data import limits
 from memfit.errors import UserError
+
+_NOT_WESTERN = re.compile(
+    r"[^\0-\x7f]{4}|(?<![^\0-@\[-`{-\x7f])[^\0-\x7f]{2,}(?![^\0-@\[-`{-\x7f])"
+)
+"""Western accents stand among plain letters. Other scripts, misread, make whole words of them."""
+
+
+class _AsTyped(yaml.SafeLoader):
+    """Leaves `no` and `010` as text, which YAML would make False and 8."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [rule for rule in rules if rule[0].endswith(("null", "merge"))]
+        for start, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
@@ -26,12 +41,15 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 def read_text(path: Path, most_bytes: int = limits.TABLE_BYTES) -> str:
     """Read UTF-8, UTF-16 or Windows' Western encoding, and make all line ends newlines."""
     try:
-        text = ftfy.guess_bytes(read_bytes(path, most_bytes))[0]
-        is_text = "\0" not in text
+        text, encoding = ftfy.guess_bytes(read_bytes(path, most_bytes))
+        is_text = "\0" not in text and (encoding.startswith("utf") or not _NOT_WESTERN.search(text))
     except UnicodeDecodeError:
         is_text = False
     if not is_text:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+        raise UserError(
+            f"{path} is not text in a known encoding, and may be in GBK or the like. Save "
+            f"it as UTF-8, as with: iconv -f GBK -t UTF-8 {shlex.quote(str(path))}"
+        )
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -54,10 +72,10 @@ def yaml_text(path: Path) -> str:
     return "\n".join(re.sub(r"^\s+", lambda gap: gap[0].expandtabs(2), s.rstrip()) for s in lines)
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, as_typed: bool = False) -> Any:
     text = yaml_text(path)
     try:
-        content = yaml.safe_load(text)
+        content = yaml.load(text, _AsTyped if as_typed else yaml.SafeLoader)
     except RecursionError:
         raise too_deep(path) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # Tags raise any.

@@ -1,17 +1,17 @@
 """Decodes a TIFF, with every tag that changes what its values mean."""
 
 import math
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tifffile
+from lxml import etree
 from tifffile import COMPRESSION, PHOTOMETRIC
 
 from memfit.data import limits
-from memfit.data.raster import Raster
+from memfit.data.raster import Raster, Scaling
 from memfit.errors import UserError
 
 _ORIENTATION, _GDAL_METADATA, _GDAL_NO_DATA = 274, 42112, 42113
@@ -21,7 +21,9 @@ _READ_AS_STORED = (
     PHOTOMETRIC.RGB,
     PHOTOMETRIC.PALETTE,
 )
-_SCALING = re.compile(r'role="(scale|offset)"[^>]*>([^<]+)<')
+_SHARP = 0.99
+"""Of a true alpha band, at least this share is fully on or off. Resampling blurs its edge."""
+_XML = etree.XMLParser(resolve_entities=False, recover=True)
 
 
 def read_tiff(path: Path) -> Raster | None:
@@ -36,16 +38,23 @@ def read_tiff(path: Path) -> Raster | None:
         if page.photometric not in _READ_AS_STORED and not (lossy and len(series.pages) > 1):
             return None
         pixels, meaning = series.asarray(), meaning_of(page)
+        masked, says_alpha = _mask_band(path, file, (height, width)), any(page.extrasamples)
         orientation = int(page.tags.valueof(_ORIENTATION, 1))
     if pixels.dtype.kind == "c":
         raise UserError(f"{path} holds complex numbers. Save their magnitude, or each part.")
     if pixels.dtype == bool:
         pixels = pixels * np.uint8(255 if meaning.palette is None else 1)
     pixels = pixels[..., None] if channel_axis is None else np.moveaxis(pixels, channel_axis, -1)
-    # Writers label a fourth band as alpha by default, infrared too. Only an opaque one is dropped.
-    opaque = pixels.dtype.kind == "u" and pixels[..., -1].min() == np.iinfo(pixels.dtype).max
-    has_alpha = bool(pixels.shape[2] in (2, 4) and opaque)
-    return replace(meaning, pixels=_upright(pixels, orientation), has_alpha=has_alpha)
+    # Writers label a fourth band as alpha by default, infrared too. True alpha is on or off.
+    has_alpha = pixels.shape[2] in (2, 4) and pixels.dtype.kind == "u"
+    if has_alpha:
+        opaque, clear = pixels[..., -1] == np.iinfo(pixels.dtype).max, pixels[..., -1] == 0
+        has_alpha = bool(opaque.all() or (says_alpha and (opaque | clear).mean() > _SHARP))
+        masked = (clear if masked is None else masked | clear) if has_alpha else masked
+    masked = None if masked is None else _upright(masked, orientation)
+    return replace(
+        meaning, pixels=_upright(pixels, orientation), has_alpha=has_alpha, masked=masked
+    )
 
 
 def meaning_of(page: Any) -> Raster:
@@ -59,7 +68,7 @@ def meaning_of(page: Any) -> Raster:
         highest=2**page.bitspersample - 1 if is_short else None,
         negative=page.photometric == PHOTOMETRIC.MINISWHITE,
         no_data=float(no_data.replace(",", ".")) if no_data else None,
-        units=_units(page.tags.valueof(_GDAL_METADATA, "")),
+        declared=_scaling(page.tags.valueof(_GDAL_METADATA, ""), page.samplesperpixel),
     )
 
 
@@ -72,10 +81,20 @@ def _palette(page: Any) -> np.ndarray | None:
     return palette
 
 
-def _units(metadata: str) -> str:
-    items = ((role, float(text)) for role, text in _SCALING.findall(metadata))
-    neutral = {"scale": 1, "offset": 0}
-    return ", ".join(f"{role} {value:g}" for role, value in items if value != neutral[role])
+def _scaling(metadata: str, bands: int) -> Scaling | None:
+    pairs = [[1.0, 0.0] for _ in range(bands)]
+    for item in etree.fromstring(metadata.encode(), _XML).iter("Item") if metadata else ():
+        if item.get("role") in ("scale", "offset") and int(item.get("sample", 0)) < bands:
+            pairs[int(item.get("sample", 0))][item.get("role") == "offset"] = float(item.text)
+    return None if pairs == [[1, 0]] * bands else pairs[:1] if pairs == pairs[:1] * bands else pairs
+
+
+def _mask_band(path: Path, file: Any, size: tuple[int, int]) -> np.ndarray | None:
+    """Return the pixels that GDAL's mask leaves out. It is inside the file, or beside it."""
+    masks = (page.asarray() for page in file.pages if page.is_mask and page.shape == size)
+    beside = path.with_name(f"{path.name}.msk")
+    mask = tifffile.imread(beside, key=0) if beside.is_file() else next(masks, None)
+    return mask == 0 if mask is not None and mask.shape == size else None
 
 
 def _channel_axis(path: Path, shape: tuple[int, ...], axes: str, dtype: Any) -> int | None:

@@ -3,9 +3,11 @@
 import copy
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from memfit.errors import UserError, first_of
+from memfit.files import Record
 from memfit.importing import import_extra
 
 _KEPT = "memfit_auxiliary_logits"
@@ -27,7 +29,7 @@ def build(
             config = library.AutoConfig.for_model(arch, **args)
         else:
             config, unknown = library.AutoConfig.from_pretrained(
-                repo, return_unused_kwargs=True, **args
+                repo, return_unused_kwargs=True, **{"trust_remote_code": False} | args
             )
             if strangers := unknown.keys() & args.keys():
                 raise UserError(f"model.args: {repo} has no {first_of(strangers)}. Leave it out.")
@@ -54,24 +56,51 @@ def build(
 
 
 def _loaded(library: Any, repo: str, config: Any) -> Any:
-    kind = library.AutoModelForSemanticSegmentation
-    options = dict(ignore_mismatched_sizes=True, output_loading_info=True)
-    if library.AutoConfig.from_pretrained(repo).model_type == config.model_type:
-        model, report = kind.from_pretrained(repo, config=config, **options)
-    else:
-        model = kind.from_config(config)
-        backbone = type(model.backbone)
-        model.backbone, report = backbone.from_pretrained(
-            repo, config=model.backbone.config, **options
+    """Return the network with the repository's weights, and with a new classifier."""
+    theirs = library.AutoConfig.from_pretrained(repo, trust_remote_code=False)
+    model = library.AutoModelForSemanticSegmentation.from_config(config)
+    part = model if theirs.model_type == config.model_type else getattr(model, "backbone", model)
+    if part.config.model_type != theirs.model_type:
+        raise UserError(
+            f"model.repo={repo} holds a {theirs.model_type}, which is no part of this network: it "
+            f"needs a {part.config.model_type}. Name one, or set model.pretrained=false"
         )
+    # With another count of classes, no row of the repository's classifier fits the wrong class.
+    wider = copy.deepcopy(part.config)
+    wider.num_labels = config.num_labels + theirs.num_labels
+    donor, report = type(part).from_pretrained(
+        repo, config=wider, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    own = part.state_dict()
+    fitting = {key: t for key, t in donor.state_dict().items() if t.shape == own[key].shape}
     names = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-    misfits = sorted(name for name in names if "classifier" not in name)
-    if len(misfits) > 1:  # The first convolution may have other channels.
+    if len(misfits := sorted(fitting.keys() & set(names))) > 1:  # The first may have other inputs.
         raise UserError(
             f"model.repo={repo} has other sizes than this network, at {first_of(misfits, 3)}. To "
             "take its own, set model.arch=null"
         )
+    if not any(fitting[key].ndim > 1 for key in fitting.keys() - set(report["missing_keys"])):
+        raise UserError(
+            f"model.repo={repo} has no weights for this network. Name another, or set "
+            "model.pretrained=false"
+        )
+    part.load_state_dict(fitting, strict=False)
     return model
+
+
+def normalisation(repo: str) -> Record | None:
+    """Return what the repository's image processor does to pixels from 0 to 1, if it has one."""
+    library = import_extra("transformers", "hf", "model=hf")
+    try:
+        processor = library.AutoImageProcessor.from_pretrained(repo, trust_remote_code=False)
+    except OSError:
+        return None
+    mean, std = 0.0, 1.0
+    if getattr(processor, "do_normalize", None):
+        mean, std = processor.image_mean, processor.image_std
+    factor = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    record = {k: (np.ones(3) * v / factor).tolist() for k, v in (("mean", mean), ("std", std))}
+    return record | {"bgr": bool(getattr(processor, "do_flip_channel_order", False))}
 
 
 def _keep(head: nn.Module, inputs: Any, logits: Any) -> None:

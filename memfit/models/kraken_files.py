@@ -29,7 +29,7 @@ def _empty_model() -> Any:
 
 
 def _described(file: Path, text: str, meta: dict[str, Any]) -> tuple[Spec, Pretrained]:
-    """Return what a file's notes say of its model, which has no tensors yet."""
+    """Return what a file's notes say of its model. The numbers of its `maps` may have gaps."""
     if not (mapping := meta.get("class_mapping")):
         raise UserError(
             f"weights: {file} is not a segmentation model, and gives no map of the page."
@@ -41,7 +41,7 @@ def _described(file: Path, text: str, meta: dict[str, Any]) -> tuple[Spec, Pretr
     padding = (meta.get("hyper_params") or {}).get("padding") or (0, 0)
     padding = [padding] * 2 if isinstance(padding, int) else [padding[0], padding[-1]]
     position = _POSITIONS[meta.get("topline", False)]
-    metadata = {"spec": text, "line_position": position, "padding": padding}
+    metadata = {"spec": text, "line_position": position, "padding": padding, "maps": sorted(names)}
     return Spec.parse(text), Pretrained(
         str(file), {}, [names[i] for i in sorted(names)], False, metadata
     )
@@ -62,6 +62,12 @@ def read_safetensors(file: Path, tensors: Tensors, notes: str) -> Pretrained:
         if key.startswith(f"{prefix}."):
             *_, name, _, leaf = key.split(".")
             given.tensors[places[name] + leaf] = tensor
+    return _with_named_maps(spec, given)
+
+
+def _with_named_maps(spec: Spec, given: Pretrained) -> Pretrained:
+    for key in (f"{len(spec.blocks)}.{leaf}" for leaf in ("weight", "bias")):
+        given.tensors[key] = given.tensors[key][given.metadata["maps"]]
     return given
 
 
@@ -97,12 +103,12 @@ def read_coreml(file: Path) -> Pretrained:
     meta = json.loads(notes["kraken_meta"] or "{}")
     spec, given = _described(file, notes["vgsl"] or meta.get("vgsl", ""), meta)
     with torch.random.fork_rng(devices=[]):
-        like = VGSLNetwork(spec, len(given.class_names or ()), spec.channels).state_dict()
+        like = VGSLNetwork(spec, given.metadata["maps"][-1] + 1, spec.channels).state_dict()
     given.tensors.update({key: torch.zeros_like(tensor) for key, tensor in like.items()})
     for key, parts in _slots(spec, {layer.name: layer for layer in model.neuralNetwork.layers}):
         rows = [list(part.floatValue) for part in parts]
         given.tensors[key] = torch.tensor(rows).view_as(like[key])
-    return given
+    return _with_named_maps(spec, given)
 
 
 def _add_layers(layers: Any, spec: Spec, state: dict[str, Tensor]) -> None:

@@ -1,6 +1,7 @@
 """Defines the `model.*` keys of each model. A class's docstring is its help."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from memfit import models
 from memfit.config.keys import Rule, Settings, at_least, between, key, one_of
 from memfit.data.geometry import Size, rounded_up
 from memfit.errors import UserError, require, require_choice
+from memfit.files import Record
 from memfit.importing import call_target, import_extra, import_target
 
 if TYPE_CHECKING:
@@ -28,6 +30,14 @@ class ModelSettings(Settings, ABC):
     @abstractmethod
     def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
         """`download` allows pretrained weights to be fetched."""
+
+    def origin(self) -> str | None:
+        """Name the pretrained weights that `build` loads, if there are any."""
+        return None
+
+    def normalisation(self) -> Record | None:
+        """Return the `mean`, `std` and `bgr` that those weights were trained with."""
+        return None
 
     def input_stride(self) -> int:
         """Return the stride of the network's coarsest level."""
@@ -144,16 +154,36 @@ class LibrarySettings(ModelSettings):
     args: dict[str, Any] = key({})
     """Further arguments for the library."""
 
+    def origin(self) -> str | None:
+        source = getattr(self, "encoder", None) or getattr(self, "repo", "ImageNet's backbone")
+        return source if self.pretrained else None
+
 
 @dataclass
 class SmpSettings(LibrarySettings):
-    """Any model of segmentation_models.pytorch, with a stride of 32. It needs the extra `smp`."""
+    """Any model of segmentation_models.pytorch. It needs the extra `smp`."""
 
     name: str = "smp"
     arch: str = "unet"
     """The decoder."""
     encoder: str = "resnet34"
-    """One that was not trained with ImageNet's normalisation needs `data.mean` and `data.std`."""
+    """One of smp's, or after `tu-` one of timm's."""
+    stride: int | None = key(None, at_least(1))
+    """Inputs are padded to a multiple of this: 32, or two patches of a vision transformer."""
+
+    def input_stride(self) -> int:
+        patch = re.search(r"vit.*patch(\d+)", self.encoder)
+        return self.stride or (2 * int(patch[1]) if patch else 32)
+
+    def normalisation(self) -> Record | None:
+        smp = import_extra("segmentation_models_pytorch", "smp", "model=smp")
+        if self.encoder not in smp.encoders.get_encoder_names():
+            known = import_extra("timm", "smp", "model=smp").get_pretrained_cfg(self.encoder[3:])
+            return known and {"mean": list(known.mean), "std": list(known.std), "bgr": False}
+        own = smp.encoders.get_preprocessing_params(self.encoder)
+        factor = own["input_range"][1]
+        record = {name: [value / factor for value in own[name]] for name in ("mean", "std")}
+        return record | {"bgr": own["input_space"] == "BGR"}
 
     def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
         smp = import_extra("segmentation_models_pytorch", "smp", "model=smp")
@@ -163,6 +193,8 @@ class SmpSettings(LibrarySettings):
             require_choice("model.encoder", self.encoder, smp.encoders.get_encoder_names())
         weights = "imagenet" if self.pretrained and download else None
         offered = dict(encoder_name=self.encoder, in_channels=in_channels, classes=num_classes)
+        if self.encoder.startswith("tu-vit") and self.arch.lower() == "dpt":
+            offered |= {} if "dynamic_img_size" in self.args else {"dynamic_img_size": True}
         try:
             model: Module = kinds[self.arch.lower()](
                 encoder_weights=weights, **offered, **self.args
@@ -197,6 +229,11 @@ class TransformersSettings(LibrarySettings):
         load = self.pretrained and download
         return hub.build(self.repo, self.arch, self.args, num_classes, in_channels, load)
 
+    def normalisation(self) -> Record | None:
+        from memfit.models import hub
+
+        return hub.normalisation(self.repo) if self.repo else None
+
 
 @dataclass
 class TorchvisionSettings(LibrarySettings):
@@ -226,6 +263,9 @@ class TorchvisionSettings(LibrarySettings):
         except (TypeError, ValueError, NotImplementedError) as error:
             raise UserError(f"model.args do not fit {self.arch} ({error}). Mend them.") from None
         return model
+
+    def normalisation(self) -> Record | None:
+        return {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "bgr": False}
 
     def input_stride(self) -> int:
         return 8 if "resnet" in self.arch else 16

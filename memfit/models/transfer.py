@@ -1,5 +1,6 @@
 """Starts a network from weights that were made for another task, or by other code."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from memfit.errors import UserError, first_of
 from memfit.models.hardnet import FCHarDNet70
+from memfit.models.hardnet_unet import HarDNetUNet
 
 Tensors = dict[str, Tensor]
 
@@ -41,7 +43,8 @@ def transfer(
         bgr: Whether the network will get its channels in reverse.
     """
     own: Tensors = network.state_dict()
-    found, by_order = _by_name(own, given.tensors), _by_order(own, given.tensors)
+    found = _by_name(own, given.tensors)
+    by_order = _by_order(own, given.tensors) if _has_the_same_order(network, given) else {}
     ordered = len(by_order) > 2 * len(found)
     found = by_order if ordered else found
     rows = _rows(names, given.class_names)
@@ -60,8 +63,9 @@ def transfer(
     fresh = [key for key in counted if key not in loaded]
     if not any(own[key].ndim > 1 for key in loaded if key not in heads):
         raise UserError(
-            f"weights: nothing in {given.source} fits a {type(network).__name__}. Choose the model "
-            "and the model.* keys that they were trained with."
+            f"weights: nothing in {given.source} fits a {type(network).__name__}. Its names begin "
+            f"with {first_of(given.tensors, 2)}, and the network's with {first_of(own, 2)}. Choose "
+            "the model and the model.* keys that they were trained with."
         )
 
     how = "layer order and shape" if ordered else "name"
@@ -109,6 +113,12 @@ def _by_name(own: Tensors, given: Tensors) -> Tensors:
 
 def _unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def _has_the_same_order(network: nn.Module, given: Pretrained) -> bool:
+    """Layers of one shape can be told apart only in a known layout: that of HarDNet's authors."""
+    is_theirs = any(re.search(r"(^|\.)base\.\d+\.", _unwrapped(key)) for key in given.tensors)
+    return is_theirs and isinstance(network, FCHarDNet70 | HarDNetUNet)
 
 
 def _by_order(own: Tensors, given: Tensors) -> Tensors:

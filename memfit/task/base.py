@@ -2,7 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -28,6 +28,9 @@ class BaseMetadata:
 
     A subclass also has `class_names`, which name the network's output maps.
     """
+
+    normalisation: Record | None = field(default=None, kw_only=True)
+    """This is the `mean`, `std` and `bgr` that the first weights or the user have asked for."""
 
     def plain(self) -> Record:
         """Return it in the types that JSON has."""
@@ -92,6 +95,16 @@ class Task(ABC, Generic[C, D]):
         assert data is not None
         return data.metadata
 
+    def normalised(self, metadata: Any, given: Pretrained | None) -> Any:
+        """Return a new run's metadata with the normalisation that its first weights expect."""
+        model, data = self.config.model, vars(self.config.data)
+        if given and "normalisation" in given.metadata:
+            own = given.metadata["normalisation"]
+        else:
+            own = model.normalisation() if given or model.origin() else None
+        own = (own or {}) | {name: data[name] for name in ("mean", "std") if data.get(name)}
+        return replace(metadata, normalisation=own or None)
+
     @abstractmethod
     def network(self, metadata: Any, maps: int, download: bool = False) -> nn.Module:
         """Build the module with the weights. `download` allows pretrained ones to be fetched."""
@@ -124,7 +137,7 @@ class Task(ABC, Generic[C, D]):
 
         Args:
             record: This is what an earlier run has stored of its data, which then holds.
-            foreign: It is not that run's set. If it has no splits, all of it is for validation.
+            foreign: It may not be that run's set. If it has no splits, it is all for validation.
         """
         known = self.metadata_class.of(record) if record else None
         data = self.read(known)
@@ -135,7 +148,7 @@ class Task(ABC, Generic[C, D]):
         if self.config.data.fold is not None and not foreign:  # Its validation samples join in.
             splits["train"], splits["val"] = splits["train"] + splits["val"], []
         if not splits["val"] and foreign:
-            data.set_aside({entry.name for entry in splits["train"]})
+            data.set_aside(data.unseen(record["training_pixels"] if record else []))
         elif not splits["val"]:
             data.set_aside(
                 set(record["held_out"] or ()) if record else self.held_out(splits["train"])

@@ -73,7 +73,15 @@ class CheckedSet(Generic[E, F]):
         """Return what a run stores: the metadata, and what tells its samples."""
         digest = digest_of_names(entry.name for entry in self.splits["train"])
         record: Record = self.metadata.plain()  # type: ignore[attr-defined]
-        return record | {"training_digest": digest, "held_out": self.held_out}
+        pixels = sorted({entry.digest for entry in self.splits["train"]})
+        samples = {"training_digest": digest, "held_out": self.held_out, "training_pixels": pixels}
+        return record | samples
+
+    def unseen(self, training_pixels: list[str]) -> set[str]:
+        """Return the names to score: all, unless the set is a run's training samples and more."""
+        entries, seen = self.splits["train"], set(training_pixels)
+        is_the_runs = seen < {entry.digest for entry in entries}
+        return {entry.name for entry in entries if not (is_the_runs and entry.digest in seen)}
 
     def summary(self) -> str:
         return f"{self.count('train')} training and {self.count('val')} validation {self.noun}s"

@@ -19,6 +19,8 @@ from memfit.task.base import Model
 
 SUFFIXES = (".onnx", ".safetensors")
 _LARGEST_ERROR = 1e-3
+_APPLIED = "mean", "std", "bgr", "normalisation"
+"""An ONNX model applies these itself. If it listed them, its users might do so again."""
 
 
 def _metadata(model: Model) -> dict[str, str]:
@@ -33,6 +35,7 @@ def _metadata(model: Model) -> dict[str, str]:
         "mean": preprocessing.mean,
         "std": preprocessing.std,
         "bgr": preprocessing.bgr,
+        "normalisation": model.metadata.normalisation,
     }
     return {key: json.dumps(value) for key, value in items.items()}
 
@@ -81,7 +84,8 @@ def _write_onnx(path: Path, model: Model) -> str:
     try:
         proto = _exported(deployed, traced, exportable.outputs)
         for key, value in _metadata(model).items():
-            proto.metadata_props.add(key=key, value=value)
+            if key not in _APPLIED:
+                proto.metadata_props.add(key=key, value=value)
         content = proto.SerializeToString()
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         actual = session.run(None, {"images": other.numpy()})

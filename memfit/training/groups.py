@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from memfit.config.training import OptimSettings
 from memfit.errors import UserError, first_of
 
 _BLOCK = re.compile(r"(?:.*\.)?(?:blocks?|layers?|stages?)\d*\.\d+(?=\.)")
@@ -32,13 +33,14 @@ def freeze(network: nn.Module, patterns: list[str]) -> None:
 
 
 def multipliers(
-    network: nn.Module, rules: list[Rule], layer_decay: float, decays_vectors: bool
+    network: nn.Module, rules: list[Rule], optim: OptimSettings
 ) -> dict[tuple[float, float], list[nn.Parameter]]:
     """Return the weights that train, by their factors for the rate and the decay."""
     rule_of: dict[str, Rule] = {}
     for rule in reversed(rules):  # The first that matches counts.
         rule_of |= dict.fromkeys(_matching("optim.groups", rule.match, network), rule)
-    below_top = _layers_below_the_top(network) if layer_decay != 1 else {}
+    layer_decay, decays_vectors = optim.layer_decay, optim.decay_norms_and_biases
+    below_top = _layers_below_the_top(network, optim.stages_by_number) if layer_decay != 1 else {}
     groups = defaultdict(list)
     for name, weight in network.named_parameters():
         rule = rule_of.get(name, Rule(""))
@@ -60,7 +62,7 @@ def _matching(key: str, pattern: str, network: nn.Module) -> list[str]:
     )
 
 
-def _layers_below_the_top(network: nn.Module) -> dict[str, int]:
+def _layers_below_the_top(network: nn.Module, by_number: bool) -> dict[str, int]:
     """Each numbered block of the encoder is a layer. What comes before the first is another."""
     names = [name for name, _ in network.named_parameters()]
     matches = {name: match[0] for name in names if (match := _BLOCK.match(name))}
@@ -72,8 +74,15 @@ def _layers_below_the_top(network: nn.Module) -> dict[str, int]:
     encoder = next(iter(matches)).partition(".")[0].rstrip("0123456789")
     blocks = {name: block for name, block in matches.items() if name.startswith(encoder)}
     numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks.values()), 1)}
+    firsts = {_number(block): number for block, number in reversed(numbers.items())}
     depths, layer = {}, 0
     for name in names[: names.index(list(blocks)[-1]) + 1]:
         layer = numbers[blocks[name]] if name in blocks else layer
-        depths[name] = len(numbers) + 1 - layer
+        # A stage's embedding comes just before its blocks, wherever it stands among the weights.
+        before = firsts.get(_number(name), 0) - 1 if by_number and "embed" in name else 0
+        depths[name] = len(numbers) + 1 - max(layer, before)
     return depths
+
+
+def _number(name: str) -> str:
+    return "".join(re.findall(r"\d+", name)[:1])

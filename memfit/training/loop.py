@@ -217,6 +217,6 @@ class Trainer:
             "run_dir": str(run.folder.path),
         }
         self._reporter.hyperparameters(run.stored, self._score_name, progress.best_score)
-        self._reporter.close()
+        self._reporter.close(ending.kind)
         say("\n".join(filter(None, [progress.table, *conclusion(summary)])))
         return run.folder.write_json("summary.json", summary)

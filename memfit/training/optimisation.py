@@ -17,7 +17,7 @@ def build_optimizer(optim: OptimSettings, network: nn.Module) -> torch.optim.Opt
     if optim.frozen:
         freeze(network, optim.frozen)
     rules = [Rule(**entry | {"match": str(entry["match"])}) for entry in optim.groups]
-    groups = multipliers(network, rules, optim.layer_decay, optim.decay_norms_and_biases)
+    groups = multipliers(network, rules, optim)
     weights = [
         dict(params=own, lr=optim.lr * rate, lr_mult=rate, weight_decay=optim.weight_decay * decay)
         for (rate, decay), own in groups.items()

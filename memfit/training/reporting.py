@@ -78,7 +78,7 @@ class Reporter:
         metrics = {
             f"val_{key.replace('.', '/', 1)}" if "." in key else f"val/{key}": value
             for key, value in flattened(evaluation.metrics)
-            if value is not None
+            if isinstance(value, int | float)
         }
         self._scalars(metrics, step)
         for number, picture in enumerate(evaluation.pictures):
@@ -97,11 +97,11 @@ class Reporter:
         scores = {} if score is None else {f"best/{name}": score}
         self._log("add_hparams", settings, scores, run_name=".")
 
-    def close(self) -> None:
+    def close(self, ended: str = stopping.FAILED) -> None:
         self._bar.close()
         self._log("close")
         self._board = None
-        self._track("close")
+        self._track("close", ended)
         self._trackers = []
 
     def _scalars(self, values: dict[str, float], step: int) -> None:
@@ -118,7 +118,7 @@ class Reporter:
                 self._trackers.remove(tracker)
                 warn(f"{type(tracker).__name__} failed ({error}), and gets nothing more.")
                 with suppress(Exception):
-                    tracker.close()
+                    tracker.close(stopping.FAILED)
 
     def _log(self, method: str, *args: Any, **kwargs: Any) -> None:
         if self._board:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from memfit.importing import import_extra
+from memfit.training import stopping
 from memfit.training.reporting import flattened, warn
 from memfit.training.run_folder import RunFolder
 
@@ -17,7 +18,7 @@ class Tracker(Protocol):
 
     def log(self, values: dict[str, float], step: int) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, ended: str) -> None: ...
 
 
 class MLflow:
@@ -35,9 +36,10 @@ class MLflow:
         names = ("".join(c if c.isalnum() or c in allowed else "_" for c in key) for key in values)
         self._mlflow.log_metrics(dict(zip(names, values.values(), strict=True)), step, False)
 
-    def close(self) -> None:
+    def close(self, ended: str) -> None:
         self._mlflow.flush_async_logging()
-        self._mlflow.end_run()
+        status = "KILLED" if ended == stopping.INTERRUPTED else "FAILED"
+        self._mlflow.end_run("FINISHED" if ended in stopping.GOOD_ENDINGS else status)
 
 
 class WandB:
@@ -58,8 +60,8 @@ class WandB:
     def log(self, values: dict[str, float], step: int) -> None:
         self._run.log(values | {"step": step})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, ended: str) -> None:
+        self._run.finish(exit_code=int(ended not in stopping.GOOD_ENDINGS))
 
 
 TRACKERS: dict[str, Callable[..., Tracker]] = {"mlflow": MLflow, "wandb": WandB}

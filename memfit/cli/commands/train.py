@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from memfit.cli import trust
 from memfit.cli.commands.check import require_sound
 from memfit.cli.schema import of_stage
 from memfit.cli.stored import require_replaceable, require_same_recipe, restored, stage_record
@@ -34,6 +35,14 @@ def train(config: Config, run_dir: Path) -> dict[str, Any]:
             return _Pipeline(config, run_dir, device, processes).fit()
 
 
+def _origin(config: Config) -> str:
+    if source := config.model.origin():
+        return f"pretrained, from {source}, with a new classifier"
+    return (
+        f"as {target} builds them" if (target := vars(config.model).get("_target_")) else "random"
+    )
+
+
 class _Pipeline:
     """The last stage to train has `run_dir` itself, and its checkpoints hold the others too."""
 
@@ -50,9 +59,10 @@ class _Pipeline:
         config = self._config
         reused = config.reused_stages()
         for name, path in reused.items():
-            self._records[name] = stage_record(Path(path).expanduser(), name)
+            self._records[name] = stage_record(Path(path).expanduser(), name, config.trust)
             self._models[name] = restored(self._records[name], self._device, config.train.dtype)
             say(f"Stage {name}: taken from {path}")
+        trust.remember(config.stored(), *(record["config"] for record in self._records.values()))
         *earlier, last = (name for name in config.stages() if name not in reused)
         with self._folder().announcing(config.stored()):
             trainers = {name: self._trainer(name, name == last) for name in (*earlier, last)}
@@ -62,7 +72,9 @@ class _Pipeline:
             if summary["ended"] not in stopping.GOOD_ENDINGS:
                 summary["reason"] = f"in the {name} stage, {summary['reason']}"
                 return self._folder().write_json("summary.json", summary | {"best": None})
-            own = stage_record(self._run_dir / name, name) if self._processes.rank == 0 else {}
+            own = (
+                stage_record(self._run_dir / name, name, True) if self._processes.rank == 0 else {}
+            )
             self._records[name] = self._processes.exchange("the best weights", own)[0]
             self._models[name].workload.load_weights(self._records[name]["model"])
         summary = trainers[last].fit()
@@ -98,8 +110,13 @@ class _Pipeline:
         if pretrained:
             data.metadata = task.adapt_metadata(data, pretrained)
         model = task.build(data.metadata, download=not (checkpoint or pretrained))
+        if not checkpoint:
+            data.metadata = model.metadata = task.normalised(data.metadata, pretrained)
+            model.workload = task.workload(model.metadata, model.workload.network)
         if pretrained:
             say("Weights: " + "\n  ".join(task.start_from(pretrained, model)))
+        elif not checkpoint:
+            say(f"Weights: {_origin(config)}")
         model.companions = dict(self._models) if is_last else {}
         self._models[name] = model
 

@@ -32,7 +32,7 @@ def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model
         model = task.build(task.adapt_metadata(None, given))
         say(f"Weights: {task.start_from(given, model)[0]}")
         model.workload.model.to(device, config.train.dtype)
-        return model, 0, model.metadata.plain() | {"held_out": None}
+        return model, 0, model.metadata.plain() | {"held_out": None, "training_pixels": []}
     path = checkpoint_of(run_dir, config.checkpoint)
     checkpoint = read_checkpoint(path)
     step = checkpoint["progress"]["step"]
@@ -59,10 +59,13 @@ def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     path = output_file(_path(config.output, run_dir), [".json"], "eval.json")
     if config.uses_weights_alone and not config.input:  # No page of the set is the model's own.
         config.input = config.data.root
-    if config.input:
+    root = config.data.root
+    is_own = not config.input or (root and _path(root, run_dir) == _path(config.input, run_dir))
+    foreign = config.uses_weights_alone or not is_own
+    if foreign and config.input:
         config.data.read_only(config.input)
     model, step, record = _trained(config, run_dir, device)
-    data = model.task.check(record, foreign=bool(config.input) and not config.eval.split)
+    data = model.task.check(record, foreign=foreign and not config.eval.split)
     require_sound(data, set())
     if not data.count(split):
         raise UserError(f"eval.split={split}: the set has no such split with labels. Try another.")
@@ -74,8 +77,16 @@ def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     say(f"{data.count(split)} samples\n{evaluation.table}")
     if evaluation.non_finite:
         warn(evaluation.non_finite)
+    trained_on = set(record["training_pixels"])
+    if seen := sum(entry.digest in trained_on for entry in data.split(split)):
+        warn(f"The run was trained on {seen} of them, which flatters the scores.")
     say(f"The scores are in {path}")
-    result = {"step": step, "samples": data.count(split), "metrics": evaluation.metrics}
+    stored = config.stored()
+    settings: Record = {key: stored[key] for key in ("weights", "validation") if key in stored}
+    settings |= {"scale": config.data.scale, "precision": config.train.precision}
+    scored = {"input": stored["data"]["root"], "split": split, "checkpoint": config.checkpoint}
+    counts = {"step": step, "samples": data.count(split), "training_samples": seen}
+    result = scored | {"settings": settings} | counts | {"metrics": evaluation.metrics}
     return RunFolder(path.parent).write_json(path.name, result)
 
 

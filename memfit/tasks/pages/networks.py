@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from memfit.data.geometry import Size
+from memfit.data.preprocessing import Preprocessing
+from memfit.files import Record
 from memfit.models.outputs import main_output
 
 
@@ -14,9 +17,13 @@ class AtQuarterSize(nn.Module):
 
     STRIDE = 4
 
-    def __init__(self, network: nn.Module, maps: int, fit: Callable[[Size], Size]) -> None:
+    def __init__(
+        self, network: nn.Module, maps: int, fit: Callable[[Size], Size], expected: Record | None
+    ) -> None:
+        """`expected` is a pretrained network's normalisation. It gets white paper, as it knows."""
         super().__init__()
         self.network, self.maps, self.fit = network, maps, fit
+        self.expected = expected and Preprocessing(3).following(expected)
 
     @classmethod
     def cells(cls, size: Size) -> Size:
@@ -26,6 +33,10 @@ class AtQuarterSize(nn.Module):
         height, width = pages.shape[-2:]
         whole = self.fit((height, width))
         padded = F.pad(pages, (0, whole[1] - width, 0, whole[0] - height))
+        if own := self.expected:
+            planes = zip(padded.unbind(1), own.mean, own.std, strict=True)
+            normal = [(1 - plane - mean) / std for plane, mean, std in planes]
+            padded = torch.stack(normal[::-1] if own.bgr else normal, 1)
         logits = main_output(self.network(padded), self.maps)
         if logits.shape[-2:] != whole:
             logits = F.interpolate(logits, whole, mode="bilinear")

@@ -104,7 +104,8 @@ class Pages(Task[Config, Checked]):
             counts[:, -1] = 16
             return torch.rand(batch, metadata.channels, *size), counts
 
-        model = network if metadata.spec else AtQuarterSize(network, maps, config.model.padded_size)
+        fit, expected = config.model.padded_size, metadata.normalisation
+        model = network if metadata.spec else AtQuarterSize(network, maps, fit, expected)
         widest = rendering.view.size((10**6, round(10**6 * metadata.aspect) + 1))
         loss_fn, stride = PageLoss(config.pages.dice_weight), config.model.input_stride()
         return Workload(model, network, loss_fn, example, widest, stride, config.data.scale)

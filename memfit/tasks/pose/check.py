@@ -81,7 +81,8 @@ def read(data: PoseDataSettings, known: Metadata | None) -> Checked:
     for frame, found in zip(frames, _SURVEY.over(frames, _stamp, _inspect, parallel), strict=True):
         if _is_usable(frame, found, data, labels, outside):
             identity = frame.name, frame.name, tuple(found["size"]), found["digest"]
-            usable.append(LabelledFrame(*identity, frame, found["channels"], found["intensities"]))
+            channels = 1 if frame.is_grey else found["channels"]
+            usable.append(LabelledFrame(*identity, frame, channels, found["intensities"]))
     if outside:
         labels.warnings.append(
             f"{len(outside)} points lie just outside their frames, and count as missing: "
@@ -175,6 +176,7 @@ def _is_usable(
         for instance in np.flatnonzero(empty)
     ]
     frame.points = points[~empty]
+    frame.areas = None if frame.areas is None else frame.areas[~empty]
     return bool(len(frame.points))
 
 

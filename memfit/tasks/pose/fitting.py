@@ -43,6 +43,7 @@ def fit_metadata(checked: Checked, config: Config, stage: str, stride: int) -> M
         max(len(frame.points) for frame in frames),
         reach,
         has_unlabelled=stage != "instance" and any(f.unlabelled for f in frames),
+        layout=checked.layout,
     )
 
 

@@ -105,6 +105,10 @@ class Frame:
     split: str = "train"
     stated_size: tuple[int, int] | None = None
     unlabelled: list[Unlabelled] = field(default_factory=list)
+    areas: np.ndarray | None = None
+    """Each instance has one, if the format gives it. A missing area is NaN."""
+    is_grey: bool = False
+    """Its video is declared to be grey, whatever its pixels are."""
     points_outside: int = 0
     """So many points were labelled just outside it, and count as missing."""
 

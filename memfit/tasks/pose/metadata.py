@@ -31,13 +31,16 @@ class Metadata(BaseMetadata):
     has_unlabelled: bool = False
     """This says whether the targets come with the regions that get no loss."""
 
+    layout: str | None = None
+    """This is the labels' format, which decides what they mean and how they are scored."""
+
     @property
     def class_names(self) -> list[str]:
         return ["centroid"] if self.stage == "centroid" else self.skeleton.nodes
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing.unnormalised(self.channels, self.window)
+        return Preprocessing.unnormalised(self.channels, self.window).following(self.normalisation)
 
     def levels(self, image: np.ndarray, name: object) -> np.ndarray:
         """Return the channels that the network takes, in 8 bits or from 0 to 1."""

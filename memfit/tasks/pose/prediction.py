@@ -42,7 +42,7 @@ def predictions(
     is_project = source.is_file() and source.suffix.lower() == ".slp"
     clips = (_of_project if is_project else _of_files)(source, settings, warnings)
     sequences = {None if is_image_file(clip.file) else id(clip) for clip in clips}
-    output = destination(output, len(sequences), settings.tracking or metadata.stage == "single")
+    output = destination(output, len(sequences), settings.tracking, metadata)
     results, prepared = list[Result](), 0
 
     def take(clip: _Clip) -> list[str]:
@@ -53,6 +53,7 @@ def predictions(
                 estimator.prepare(image.shape[:2])
                 prepared = image.size
             found = estimator.instances(image, clip.file).astype(np.float32)
+            found[..., 2] = found[..., 2].clip(0, 1)  # A map can overshoot, and a likelihood not.
             own.append(Result(clip.file, number, image.shape, found, clip.video))
         results.extend(own)  # A clip that fails gives none of its frames.
         return []

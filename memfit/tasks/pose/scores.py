@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from memfit.errors import require
 from memfit.tables import table
 from memfit.task.validation import Evaluation
 from memfit.tasks.pose.geometry import extents
@@ -16,6 +17,23 @@ _THRESHOLDS = np.linspace(0.5, 0.95, 10)
 _RECALLS = np.linspace(0, 1, 101)
 _PCK_PIXELS = np.arange(1, 11)
 _LEAST_GATE = 10.0
+_MOST_IN_COCO = 20
+_COCO_PAIRS = dict(eye=25, ear=35, shoulder=79, elbow=72, wrist=62, hip=107, knee=87, ankle=89)
+_COCO_SIGMAS = {"nose": 0.026} | {
+    f"{side}_{part}": thousandths / 1000
+    for part, thousandths in _COCO_PAIRS.items()
+    for side in ("left", "right")
+}
+
+
+def sigmas_for(nodes: list[str], given: Any) -> Any:
+    """Return one for all nodes, or a list."""
+    if given == "auto":
+        names = [node.lower().replace(" ", "_") for node in nodes]
+        return [_COCO_SIGMAS[n] for n in names] if set(names) == _COCO_SIGMAS.keys() else 0.025
+    fits = not isinstance(given, list) or len(given) == len(nodes)
+    require(fits, "validation.oks_sigma", given, f"one number, or {len(nodes)}: one for each node")
+    return given
 
 
 def areas(truth: np.ndarray) -> np.ndarray:
@@ -30,11 +48,13 @@ class Scores:
     """Arrays are instances, nodes, and x and y. An unlabelled point is NaN, and never counts."""
 
     nodes: list[str]
-    sigma: float
+    sigma: Any
     one_animal: bool = False
     """The prediction is then that animal's, however far off it is."""
     area: float | None = None
     """If it is set, it takes the place of each instance's own."""
+    missing_is_hidden: bool = False
+    """A point that is predicted where the labels have none is then invented."""
     frames: dict[int, "_Frame"] = field(default_factory=dict)
     non_finite: int = 0
 
@@ -45,13 +65,15 @@ class Scores:
         scores: np.ndarray,
         truth: np.ndarray,
         unlabelled: Sequence[Unlabelled] = (),
+        given_areas: np.ndarray | None = None,
     ) -> None:
-        order = np.argsort(-scores, kind="stable")
+        """COCO's labels give the areas. As there, only the 20 surest instances then count."""
+        order, sizes = np.argsort(-scores, kind="stable"), areas(truth)
+        if given_areas is not None:
+            order, sizes = order[:_MOST_IN_COCO], np.where(given_areas > 0, given_areas, sizes)
         distances = np.linalg.norm(predicted[order, None] - truth[None], axis=3)
         labelled = np.isfinite(truth[..., 0])
-        spread = (
-            2 * (2 * self.sigma) ** 2 * (areas(truth)[:, None] if self.area is None else self.area)
-        )
+        spread = 8 * np.square(self.sigma) * (sizes[:, None] if self.area is None else self.area)
         oks = np.nan_to_num(np.exp(-(distances**2) / spread)).sum(2) / labelled.sum(1)
         pairs = self._pairs(distances, truth)
         errors = np.where(labelled, np.inf, np.nan)
@@ -60,8 +82,11 @@ class Scores:
         excused = _excused(inside, hits, [each.is_crowd for each in unlabelled])
         false = inside.max(1, initial=0) < _THRESHOLDS[0]
         false[pairs[0]] = False
+        hidden = ~labelled[pairs[1]] & self.missing_is_hidden
+        invented = hidden & np.isfinite(predicted[order][pairs[0], :, 0])
+        counts = int(false.sum()), int(hidden.sum()), int(invented.sum())
         self.frames[number] = _Frame(
-            scores[order], hits, excused, int(false.sum()), oks[pairs], errors.astype(np.float32)
+            scores[order], hits, excused, *counts, oks[pairs], errors.astype(np.float32)
         )
 
     def _inside(self, predicted: np.ndarray, unlabelled: Sequence[Unlabelled]) -> np.ndarray:
@@ -72,7 +97,7 @@ class Scores:
         squared = ((points - points.clip(low, high)) ** 2).sum(3)
         areas = np.maximum([each.area for each in unlabelled], 1)[:, None]
         found = np.maximum(np.isfinite(points[..., 0]).sum(2), 1)
-        oks: np.ndarray = np.nansum(np.exp(-squared / (2 * (2 * self.sigma) ** 2 * areas)), 2)
+        oks: np.ndarray = np.nansum(np.exp(-squared / (8 * np.square(self.sigma) * areas)), 2)
         return np.asarray(oks / found)
 
     def _pairs(self, distances: np.ndarray, truth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -119,6 +144,8 @@ class Scores:
             "instances_found": len(paired) / len(errors),
             "frames_complete": float(np.mean([len(f.paired) == len(f.errors) for f in frames])),
             "false_instances": false,
+            "hidden_points": sum(frame.hidden for frame in frames),
+            "invented_points": sum(frame.invented for frame in frames),
             "oks_sigma": self.sigma,
             "error_px": {
                 n: _mean(e[np.isfinite(e)]) for n, e in zip(self.nodes, errors.T, strict=True)
@@ -134,6 +161,9 @@ class _Frame:
     excused: np.ndarray
     """This says likewise whether it lies on something unlabelled, and so does not count."""
     false: int
+    hidden: int
+    """So many points of the animals that were found are not visible."""
+    invented: int
     paired: np.ndarray
     """This is the OKS of each animal that was found."""
     errors: np.ndarray
@@ -189,8 +219,11 @@ def _table(metrics: dict[str, Any]) -> str:
 
     mean = f"{pixels(metrics['mean_error_px'])}, of {metrics['points_found']:.1%} of the points"
     found = f"{metrics['instances_found']:.1%}, and {metrics['false_instances']} false ones"
-    oks = f"{metrics['oks_map']:.3f} (sigma {metrics['oks_sigma']}, area of the points' box)"
+    sigma = "by node" if isinstance(metrics["oks_sigma"], list) else metrics["oks_sigma"]
+    oks = f"{metrics['oks_map']:.3f} (sigma {sigma})"
     rows = [(node, pixels(error)) for node, error in metrics["error_px"].items()]
     rows += [("mean error", mean), ("PCK, 1 to 10 px", f"{metrics['pck']:.3f}")]
     rows += [("animals found", found), ("OKS mAP", oks)]
+    if hidden := metrics["hidden_points"]:
+        rows.append(("invented points", f"{metrics['invented_points']} of {hidden} hidden ones"))
     return table(rows, "<<")

@@ -10,6 +10,7 @@ from memfit.config import base
 from memfit.config.data import SIZE, TwoRootSettings, sides_of
 from memfit.config.keys import (
     BELOW_ONE,
+    FACTORS,
     POSITIVE,
     PROBABILITY,
     RUNNING,
@@ -26,6 +27,13 @@ from memfit.tasks.pose import profiles
 
 _STAGES = ["centroid", "instance"]
 _STRIDE = Rule("1, 2, 4, 8, 16 or 32", lambda stride: stride in (1, 2, 4, 8, 16, 32))
+_SIGMAS = Rule(
+    "a number above 0, or one for each node",
+    lambda given: all(
+        isinstance(sigma, int | float) and POSITIVE.holds(sigma)
+        for sigma in (given if isinstance(given, list) else [given])
+    ),
+)
 _PAIRS = Rule(
     "a list of pairs of names, as in [[a,b],[b,c]]",
     lambda pairs: all(isinstance(p, list) and len(set(map(str, p))) == len(p) == 2 for p in pairs),
@@ -41,8 +49,9 @@ class PoseSettings(Settings):
     """The stride of the confidence maps."""
     sigma: float = key(2.5, at_least(0.5), per_stage=True)
     """The spread of a peak, in the maps' cells."""
-    missing: str = key("ignore", one_of("ignore", "zero"))
-    """Whether a missing point's map gets no loss, or is learnt as empty."""
+    missing: str = key("auto", one_of("auto", "ignore", "zero"))
+    """A missing point's map gets no loss, or is learnt as empty. `auto` follows the format: in
+    COCO such a point is not labelled, and in SLEAP and DeepLabCut it is not visible."""
     anchor: str | None = None
     """The node that crops are centred on. By default it is the middle of the points' box."""
     paf_stride: int = key(8, _STRIDE)
@@ -81,6 +90,10 @@ class PoseDataSettings(TwoRootSettings):
     """What the network takes."""
     num_nodes: int | None = key(None, at_least(1))
     """The number of nodes, for `plan` and `verify` without data."""
+    mean: list[float] | None = None
+    """Per channel, for pixels from 0 to 1. By default it is a pretrained network's own, or 0."""
+    std: list[float] | None = key(None, FACTORS)
+    """The deviations to match. By default they are a pretrained network's own, or 1."""
     crop: Any = key("auto", SIZE.or_word("auto"), per_stage=True)
     """The size of a training sample, after scaling."""
 
@@ -106,8 +119,9 @@ class DecodeSettings(Settings):
     """The lowest peak that counts."""
     max_instances: int | None = key(None, at_least(1))
     """Keep this many in each frame, by score."""
-    oks_sigma: float = key(0.025, POSITIVE)
-    """The tolerance of the object keypoint similarity, for every node."""
+    oks_sigma: Any = key("auto", _SIGMAS.or_word("auto"))
+    """The tolerance of the object keypoint similarity. `auto` is COCO's for its people's 17
+    nodes, and otherwise 0.025."""
 
 
 def span_of(frames: Any) -> range | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memfit.data.geometry import Size, rounded_up, scaled
+from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
 from memfit.files import Record
 from memfit.task.base import Model, Task
@@ -53,6 +54,8 @@ class Pose(Task[Config, Checked]):
     def inspect(self, data: Checked, is_new: bool) -> None:
         if is_new and data.splits["train"]:
             check.note_unseen_nodes(data)
+        given = self.config.data
+        Preprocessing(data.metadata.channels, None, None, given.mean, given.std)  # It checks them.
         crowded = [entry.name for entry in data.entries if len(entry.frame.points) > 1]
         if crowded and self._stage == "single":
             data.errors.append(
@@ -92,11 +95,13 @@ class Pose(Task[Config, Checked]):
             images = torch.rand(batch, metadata.channels, *size)
             return images, [points, images[:, :1] < 0.01] if metadata.has_unlabelled else points
 
+        usual = "ignore" if metadata.layout == "coco" else "zero"
+        missing = usual if pose.missing == "auto" else pose.missing
         mining = HardMining(pose.hard_weight, pose.hard_ratio, pose.min_hard, pose.max_hard)
         loss_fn = PoseLoss(
             stride=pose.output_stride,
             sigma=pose.sigma,
-            ignore_missing=pose.missing == "ignore" and stage != "centroid",
+            ignore_missing=missing == "ignore" and stage != "centroid",
             limbs=metadata.limbs,
             paf_stride=pose.paf_stride,
             paf_sigma=pose.paf_sigma,

@@ -1,5 +1,6 @@
 """Writes predicted instances as SLEAP's project, its analysis file, or DeepLabCut's CSV."""
 
+import io
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ import numpy as np
 from memfit.data.destinations import output_file
 from memfit.errors import UserError
 from memfit.files import OUTPUT_FORMAT, replacing, replacing_path
-from memfit.tables import write_csv
+from memfit.importing import import_extra
+from memfit.tables import as_typed, write_csv
 from memfit.tasks.pose.estimator import scores_of
 from memfit.tasks.pose.metadata import Metadata
 
@@ -33,15 +35,18 @@ class Result:
         return list(range(len(self.instances))) if self.tracks is None else self.tracks
 
 
-def destination(output: Path, videos: int, has_identities: bool) -> Path:
+def destination(output: Path, videos: int, tracking: bool, metadata: Metadata) -> Path:
     path = output_file(output, [".slp", ".csv", ".h5"], "predictions.slp")
     if path.exists() and _SCORER.encode() not in path.read_bytes():
         raise UserError(f"{path} exists, and memfit did not write it. Choose another output.")
+    if path.suffix.lower() == ".h5" and metadata.layout == "deeplabcut":
+        import_extra("tables", "deeplabcut", "DeepLabCut's .h5 file")
+        return path
     if path.suffix.lower() == ".h5" and videos > 1:
         raise UserError(
             f"output={path} holds one video, and the input has {videos}. Write a .slp file."
         )
-    if path.suffix.lower() == ".h5" and not has_identities:
+    if path.suffix.lower() == ".h5" and not (tracking or metadata.stage == "single"):
         raise UserError(f"output={path} holds tracks. Add predict.tracking=true")
     return path
 
@@ -51,6 +56,9 @@ def write(path: Path, results: list[Result], metadata: Metadata, source: Path) -
         with replacing(path, "output") as file:
             _write_csv(file, results, metadata, source)
         return
+    if path.suffix.lower() == ".h5" and metadata.layout == "deeplabcut":
+        _write_table(path, results, metadata, source)
+        return
     import sleap_io  # It is slow to load.
 
     labels = _project(sleap_io, results, metadata)
@@ -59,6 +67,17 @@ def write(path: Path, results: list[Result], metadata: Metadata, source: Path) -
             sleap_io.save_slp(labels, str(partial), restore_original_videos=False, verbose=False)
         else:
             sleap_io.save_analysis_h5(labels, str(partial))
+
+
+def _write_table(path: Path, results: list[Result], metadata: Metadata, source: Path) -> None:
+    """DeepLabCut's own file is the CSV file's table, as pandas stores it."""
+    pandas = import_extra("pandas", "deeplabcut", "DeepLabCut's .h5 file")
+    _write_csv(text := io.BytesIO(), results, metadata, source)
+    text.seek(0)
+    table = pandas.read_csv(text, header=list(range(4 - (metadata.stage == "single"))), index_col=0)
+    with replacing_path(path, "output") as partial:
+        names = table.rename(columns=as_typed).rename_axis(None)
+        names.to_hdf(partial, key="df_with_missing", format="table", mode="w")
 
 
 def _write_csv(out: IO[bytes], results: list[Result], metadata: Metadata, source: Path) -> None:

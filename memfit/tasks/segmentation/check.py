@@ -2,17 +2,26 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from memfit.data.geometry import automatic_crop, scaled, shown
+from memfit.data.maps import has_rasterio, is_map
+from memfit.data.naming import mirrored_classes
 from memfit.data.preprocessing import common_window
+from memfit.data.raster import described
 from memfit.errors import first_of
 from memfit.files import Record
 from memfit.tables import table
 from memfit.task.checking import CheckedSet, Entry
-from memfit.tasks.segmentation.class_inference import infer_classes, mask_format, unknown_values
+from memfit.tasks.segmentation.class_inference import (
+    infer_classes,
+    mask_format,
+    matched_by_name,
+    unknown_values,
+)
 from memfit.tasks.segmentation.classes import Classes
 from memfit.tasks.segmentation.corpus import Corpus, Sample
 from memfit.tasks.segmentation.masks import MaskFormat
@@ -70,7 +79,7 @@ def pixels_by_class(entries: Iterable[Labelled], classes: Classes) -> np.ndarray
 
 
 def fit_metadata(checked: Checked, data: DataSettings, stride: int) -> Metadata:
-    classes = infer_classes(checked.corpus, checked.findings, data)
+    classes = infer_classes(checked.corpus, checked.findings, _for_ade20k(checked, data))
     readable = [entry.found for entry in checked.splits["train"] if entry.found.channels]
     counts = Counter(3 if found.channels == 1 else found.channels for found in readable)
     channels = len(data.channels or ()) or next(iter(counts.most_common(1)), (3,))[0]
@@ -88,20 +97,37 @@ def fit_metadata(checked: Checked, data: DataSettings, stride: int) -> Metadata:
         [scaled(f.size, data.scale_of(f.size)) for f in readable], stride
     )
     pixels = pixels_by_class(checked.splits["train"], classes).tolist()
-    return Metadata(classes, pixels, channels, window, crop)
+    mirrored, scaling = mirrored_classes(classes.names), readable[0].scaling if readable else None
+    return Metadata(classes, pixels, channels, window, crop, mirrored=mirrored, scaling=scaling)
 
 
-def inspect_images(checked: Checked, data: DataSettings) -> None:
+def _for_ade20k(checked: Checked, data: DataSettings) -> DataSettings:
+    """ADE20K's value 0 means "not labelled". Other sets in its layout have two classes."""
+    masks = [Path(entry.sample.mask_name) for entry in checked.splits["train"]]
+    in_its_layout = any(mask.parts[-3:-1] == ("annotations", "training") for mask in masks)
+    is_named = any(mask.name.startswith("ADE_") for mask in masks)
+    has_many = any(1 < value < 255 for found in checked.findings for value in found.values)
+    is_ade20k = in_its_layout and has_many and (data.ade20k or is_named)
+    return replace(data, ignore_index=0) if is_ade20k and data.ignore_index == 255 else data
+
+
+def inspect_images(checked: Checked, data: DataSettings, is_new: bool) -> None:
     preprocessing = checked.metadata.preprocessing(data)
     for entry in checked.entries:
         found = entry.found
         unfit = found.channels and preprocessing.fault(entry.location, found.channels, found.dtype)
         checked.errors += [fault for fault in (found.error, unfit) if isinstance(fault, str)]
-    _require_same_units(checked)
+    if is_new:
+        _require_same_units(checked)
     _note_oddities(checked)
 
 
 def inspect_labels(checked: Checked, data: LabelSettings, is_new: bool) -> None:
+    if not is_new:
+        classes = checked.metadata.classes
+        own = data if classes.gap is None else replace(data, ignore_index=classes.gap)
+        classes = matched_by_name(classes, checked.corpus, checked.findings, own)
+        checked.metadata = replace(checked.metadata, classes=classes)
     faults = (unknown_values(e.sample, e.found, checked.metadata.classes) for e in checked.entries)
     checked.errors += filter(None, faults)
     if is_new and data.group_by and checked.held_out is None:
@@ -112,7 +138,7 @@ def inspect_labels(checked: Checked, data: LabelSettings, is_new: bool) -> None:
 
 def _require_same_units(checked: Checked) -> None:
     """Stored values are what the network gets. One window suits them only if they are alike."""
-    examples = {e.found.units or "none": e.location for e in checked.entries if e.digest}
+    examples = {described(e.found.scaling): e.location for e in checked.entries if e.digest}
     if len(examples) > 1:
         two = first_of((f"{location} ({units})" for units, location in examples.items()), 2)
         checked.errors.append(
@@ -124,7 +150,11 @@ def _require_same_units(checked: Checked) -> None:
 def _note_oddities(checked: Checked) -> None:
     entries = checked.entries
     deep = [entry.location for entry in entries if entry.found.intensities]
+    masks = [] if has_rasterio() else [entry.sample.mask_name for entry in entries]
     notes = {
+        'georeferenced masks, whose places are checked only after pip install ".[geo]"': [
+            name for name in masks if is_map(Path(name))
+        ],
         "masks with lossy compression, which are cut at 128 into black and white": [
             entry.sample.mask_name for entry in entries if entry.found.lossy
         ],

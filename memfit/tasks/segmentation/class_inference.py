@@ -1,9 +1,11 @@
 """Works out the classes from the settings, the set's legend and the values in its masks."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from memfit.data import limits
+from memfit.data.text import folded
 from memfit.errors import first_of
 from memfit.tasks.segmentation import IGNORE
 from memfit.tasks.segmentation.classes import Classes, distinct_colours
@@ -32,6 +34,37 @@ def _colours(legend: Legend, settings: LabelSettings) -> list[Colour]:
 def infer_classes(corpus: Corpus, findings: Sequence[Findings], settings: LabelSettings) -> Classes:
     """Add what is wrong or doubtful to the corpus's errors and warnings."""
     return _Inference(corpus, list(zip(corpus.samples, findings, strict=True)), settings).run()
+
+
+def matched_by_name(
+    run: Classes, corpus: Corpus, findings: Sequence[Findings], settings: LabelSettings
+) -> Classes:
+    """Return a run's classes, with the values that they have in this set's masks.
+
+    Numbers decide only where the set or the run has no names, or the settings give the values.
+    """
+    labels = {folded(name): label for label, name in enumerate(run.names)}
+    is_named = not all(re.fullmatch(r"class \d+|background", name) for name in labels)
+    has_given_values = settings.listed.keys() - {"class_names"} or settings.binary_threshold
+    if has_given_values or not (is_named and corpus.legend.names):
+        return run
+    scratch, unset = (
+        replace(corpus, errors=[], warnings=[]),
+        dict(num_classes=None, class_names=None),
+    )
+    own = infer_classes(scratch, findings, replace(settings, **unset))  # type: ignore[arg-type]
+    if settings.class_names and labels.keys() & map(folded, own.names) <= {"background"}:
+        return run  # The user has renamed them.
+    corpus.errors += scratch.errors
+    pixels = sum((own.pixels(found.values) for found in findings), own.pixels({}))
+    present = (name for name, count in zip(own.names, pixels, strict=True) if count)
+    if unknown := [name for name in present if folded(name) not in labels]:
+        corpus.errors.append(
+            f"{corpus.legend.source} has the classes {first_of(unknown)}, which the run lacks. Its "
+            f"own are {first_of(run.names)}. Give them those names, or remove them."
+        )
+    new = {label: labels.get(folded(name), IGNORE) for label, name in enumerate(own.names)}
+    return replace(run, of_values={v: new.get(label, IGNORE) for v, label in own.of_values.items()})
 
 
 def unknown_values(sample: Sample, found: Findings, classes: Classes) -> str | None:
@@ -79,7 +112,7 @@ class _Inference:
             )
         shown = next((c for c in (colours, legend.colours) if c and len(c) == count), None)
         names = names or [f"class {label}" for label in range(count)]
-        classes = Classes(names, shown or distinct_colours(count), table)
+        classes = Classes(names, shown or distinct_colours(count), table, regions=legend.regions)
         if has_gap and ignore is not None and ignore < count > 2:
             return classes.closed_up(ignore)
         return classes

@@ -19,6 +19,8 @@ class Classes:
     """This gives the class, or `IGNORE`, of each value that a mask may store."""
     gap: int | None = None
     """This value is ignored among the classes' own, which count from one less above it."""
+    regions: list[list[int]] | None = None
+    """Where regions overlap, each class is scored as the union of these classes."""
 
     def closed_up(self, ignored: int) -> "Classes":
         """Return the classes without the one that is ignored."""
@@ -33,6 +35,12 @@ class Classes:
         """Return the classes' numbers in the set's own masks or legend."""
         labels = range(len(self.names))
         return [label + (self.gap is not None and label >= self.gap) for label in labels]
+
+    @property
+    def stored_values(self) -> list[int]:
+        """Return the lowest value that the masks have for each class."""
+        values = {label: value for value, label in sorted(self.of_values.items(), reverse=True)}
+        return [values.get(label, label) for label in range(len(self.names))]
 
     @property
     def impossible(self) -> set[int]:

@@ -56,6 +56,8 @@ class Legend:
     colours: list[Colour] | None = None
     of_values: dict[int, int] | None = None
     """A format may have its own table from stored values to classes. Colours are then for show."""
+    regions: list[list[int]] | None = None
+    """Each class may name a region, which is made up of these classes."""
 
 
 @dataclass

@@ -17,6 +17,7 @@ from memfit.tasks.segmentation import IGNORE
 from memfit.tasks.segmentation.check import Checked, Labelled
 from memfit.tasks.segmentation.pictures import side_by_side
 from memfit.tasks.segmentation.settings import AugmentSettings, DataSettings
+from memfit.tasks.segmentation.sides import swapped
 
 _Crop = tuple[np.ndarray, np.ndarray]
 """These are the image's levels and the labels."""
@@ -40,7 +41,7 @@ class Crops(Samples[_Crop]):
         self._channels = [entry.found.channels for entry in split]
         self._by_windows = list(map(_is_large_map, split))
         self._preprocessing, self._scale_of = metadata.preprocessing(data), data.scale_of
-        self._settings = augment
+        self._settings, self._mirrored = augment, metadata.mirrored
         self._augment = Augmentation(
             augment.steps, (augment.horizontal_flip, augment.vertical_flip), IGNORE
         )
@@ -65,7 +66,13 @@ class Crops(Samples[_Crop]):
         if self._settings.rare_class_share and rng.random() < self._settings.rare_class_share:
             wanted = int(rng.choice(len(self._odds), p=self._odds))
             index = int(rng.choice(self._holders[wanted]))
-        return self._augment(*self._cropped(index, rng, wanted), rng)
+        crop = self._cropped(index, rng, wanted)
+        if not self._mirrored:
+            return self._augment(*crop, rng)
+        levels, labels, is_mirrored = self._augment.with_handedness(*crop, rng)
+        if is_mirrored and -1 in self._mirrored:
+            return levels[:, ::-1].copy(), labels[:, ::-1].copy()
+        return levels, swapped(labels, self._mirrored) if is_mirrored else labels
 
     def _cropped(self, index: int, rng: np.random.Generator, wanted: int | None) -> _Crop:
         load = self._loader(index, whole=wanted is not None)

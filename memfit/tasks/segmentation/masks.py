@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from memfit.data.decoding import read_raster
-from memfit.data.raster import Raster
+from memfit.data.raster import Raster, Scaling
 from memfit.errors import UserError
 
 Colour = tuple[int, int, int]
@@ -34,8 +34,8 @@ class Mask(NamedTuple):
     values: np.ndarray
     """There is one integer for each pixel."""
     lossy: bool = False
-    units: str = ""
-    """These are the units that the image declares."""
+    scaling: Scaling = [[0.0, 0.0]]  # noqa: RUF012
+    """This is its image's."""
 
     def without(self, void: np.ndarray | None) -> "Mask":
         if void is None or void.shape != self.values.shape:
@@ -44,7 +44,7 @@ class Mask(NamedTuple):
 
     def under(self, image: Raster) -> tuple[np.ndarray, "Mask"]:
         """Return the image's shades, and the labels of those pixels that have data."""
-        return image.shades(), self.without(image.void())._replace(units=image.units)
+        return image.shades(), self.without(image.void())._replace(scaling=image.scaling)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class MaskFormat:
 
     def decode(self, raster: Raster, name: object) -> Mask:
         # GDAL's tools declare the background of burnt-in outlines, 0, as no-data.
+        raster = replace(raster, masked=None) if raster.has_alpha else raster  # It is background.
         void = (replace(raster, no_data=None) if raster.no_data == 0 else raster).void()
         if void is not None:
             raster = replace(raster, pixels=np.where(void[..., None], 0, raster.pixels))
@@ -68,6 +69,8 @@ class MaskFormat:
         pixels = _without_alpha(raster)
         if pixels.shape[2] not in (1, 3):
             raise UserError(f"{name} has {pixels.shape[2]} planes. Save one class index a pixel.")
+        if pixels.dtype.kind == "f" and are_nearly_whole(pixels):
+            pixels = np.rint(pixels)
         if self.threshold is not None:
             return Mask((pixels.max(axis=2) >= self.threshold).astype(np.uint8))
         if raster.lossy:
@@ -95,6 +98,11 @@ class MaskFormat:
             table[index] = packed(colour) if colour in self.colours else index
         values: np.ndarray = table[indices]
         return values
+
+
+def are_nearly_whole(labels: np.ndarray) -> bool:
+    """A file's scale factor leaves whole numbers a little off."""
+    return bool((np.abs(labels - np.rint(labels)) < 0.1).all())
 
 
 def _without_alpha(raster: Raster) -> np.ndarray:

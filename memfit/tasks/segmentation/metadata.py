@@ -1,10 +1,11 @@
 """Holds what is learnt from the data, which a run needs to resume or to predict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from memfit.data.geometry import Size
 from memfit.data.preprocessing import Preprocessing
+from memfit.data.raster import Scaling
 from memfit.files import Record
 from memfit.task.base import BaseMetadata
 from memfit.tasks.segmentation.classes import Classes
@@ -19,15 +20,20 @@ class Metadata(BaseMetadata):
     channels: int
     window: list[list[float]] | None
     crop: Size
+    mirrored: list[int] | None = field(default=None, kw_only=True)
+    """Where classes have sides, each becomes this one in a mirror. -1 means that it has no twin."""
+    scaling: Scaling | None = field(default=None, kw_only=True)
+    """This turns the training images' stored values into measurements."""
 
     @property
     def class_names(self) -> list[str]:
         return self.classes.names
 
     def preprocessing(self, data: DataSettings) -> Preprocessing:
-        return Preprocessing(
+        own = Preprocessing(
             self.channels, data.channels, self.window, data.mean, data.std, data.bgr
         )
+        return own.following(self.normalisation)
 
     def plain(self) -> Record:
         record, classes = super().plain(), self.classes
@@ -36,6 +42,7 @@ class Metadata(BaseMetadata):
             "crop": list(self.crop),
             "colours": [list(colour) for colour in classes.colours],
             "class_gap": classes.gap,
+            "class_regions": classes.regions,
             "classes_of_values": [list(pair) for pair in classes.of_values.items()],
         }
 
@@ -43,7 +50,8 @@ class Metadata(BaseMetadata):
     def of(cls, record: Record) -> Self:
         colours = [(red, green, blue) for red, green, blue in record["colours"]]
         table = dict(record["classes_of_values"])
-        classes = Classes(record["class_names"], colours, table, record["class_gap"])
+        rest = record["class_gap"], record["class_regions"]
+        classes = Classes(record["class_names"], colours, table, *rest)
         return super().of(record | {"classes": classes, "crop": tuple(record["crop"])})
 
 

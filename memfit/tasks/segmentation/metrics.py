@@ -78,6 +78,13 @@ class IoU:
             for hit, union in zip(hits.tolist(), unions.tolist(), strict=True)
         ]
 
+    def of_union(self, labels: list[int]) -> float | None:
+        """Return the IoU of these classes taken as one."""
+        confusion = self.confusion
+        hits = int(confusion[labels][:, labels].sum())
+        union = int(self._counts[labels].sum() + confusion[:, labels].sum()) - hits
+        return hits / union if union else None
+
     def compute(self) -> float | None:
         """Return the mean over the classes that are present, or None if no pixel was counted."""
         return mean_of_present(self.per_class())

@@ -1,8 +1,10 @@
 """Writes the masks of unlabelled images, and of maps with their place on Earth."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 
@@ -10,34 +12,44 @@ import numpy as np
 import tifffile
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
 
-from memfit.data import maps
+from memfit.config.data import sides_of
+from memfit.data import limits, maps
 from memfit.data.decoding import read_raster
 from memfit.data.destinations import is_somebodys
 from memfit.data.geometry import Size
 from memfit.data.preprocessing import as_rgb
-from memfit.data.raster import Raster
+from memfit.data.raster import Raster, converted
 from memfit.errors import UserError
 from memfit.files import CREATOR, replacing, replacing_path
 from memfit.progress_bars import progress_bar
-from memfit.tasks.segmentation.classes import Classes
+from memfit.tasks.segmentation.metadata import Metadata
+from memfit.tasks.segmentation.metrics import labels_from
 from memfit.tasks.segmentation.pictures import overlay
 from memfit.tasks.segmentation.readers import cityscapes
 from memfit.tasks.segmentation.segmenter import Segmenter
 from memfit.tasks.segmentation.settings import PredictSettings
+from memfit.tasks.segmentation.tiling import Tiling, halo_of
 
 _MOST_PIXELS_WHOLE = 1 << 26
-_TILE, _CONTEXT = 1024, 128
+_TILE = 1024
 _NO_CLASS = -1
+_NOT_LOCAL = (
+    "This network's logits depend on all of a map, so tiles cannot give them. To label it in "
+    "overlapping windows, set validation.window=1024"
+)
 
 
 @dataclass
 class MaskWriter:
     segmenter: Segmenter
-    classes: Classes
+    metadata: Metadata
     settings: PredictSettings
+    stride: int
 
     def __post_init__(self) -> None:
+        self.classes = self.metadata.classes
         self._prepared: Size | None = None
         numbers, self._palette = self.classes.numbers, None
         # By label. The last is for a pixel without a class.
@@ -78,7 +90,7 @@ class MaskWriter:
 
     def _write_image(self, source: Path, target: Path, extra: Path | None) -> None:
         raster = read_raster(source)
-        labels, shares = self._labelled(raster, raster.void(), source)
+        labels, shares = self._labelled(raster, source)
         picture = Image.fromarray(self._values[labels])
         if self._palette is not None:
             picture.putpalette(self._palette.tobytes())
@@ -95,70 +107,94 @@ class MaskWriter:
 
     def _write_map(self, source: Path, target: Path, extra: Path | None) -> Iterator[str]:
         with maps.Map(source) as scene, ExitStack() as files:
-            values, names = self._values, self.classes.names
+            values, names, size = self._values, self.classes.names, scene.size
             mask = files.enter_context(scene.twin(target, 1, values.dtype, int(values[-1])))
             if self._palette is not None:
                 mask.write_colormap(1, dict(enumerate(map(tuple, self._palette.tolist()))))
             if extra:
                 odds = files.enter_context(scene.twin(extra, len(names), np.float32, np.nan))
                 odds.descriptions = tuple(names)
-            tiles = list(self._tiles(scene.size))
+            tiling, whole = self._tiling(scene, source), (slice(0, size[0]), slice(0, size[1]))
+            is_small = size[0] * size[1] <= _MOST_PIXELS_WHOLE
+            side = (self.settings.tile or _TILE) if tiling else max(size)
+            spans = ([slice(at, min(at + side, n)) for at in range(0, n, side)] for n in size)
+            tiles = list(product(*spans))
             if len(tiles) > 1:
-                rows, columns = (max(t[1][i].stop - t[1][i].start for t in tiles) for i in (0, 1))
-                self.segmenter = self.segmenter.frugal((rows, columns), bool(extra))
                 yield f"{source} is labelled in {len(tiles):,} tiles. predict.tile sets their side."
-            for tile, seen, inner in progress_bar(tiles, source.name):
-                raster = scene.read(seen, self._channels())
-                voids = [each for each in (raster.void(), scene.masked(seen)) if each is not None]
-                labels, shares = self._labelled(raster, np.any(voids, 0) if voids else None, source)
-                window = tuple((side.start, side.stop) for side in tile)
-                mask.write(values[labels[inner]], 1, window=window)
+            drawn = np.empty(size, np.int16) if is_small and self.settings.overlays else None
+            for tile in progress_bar(tiles, source.name):
+                raster = scene.read(tile, self._channels())
+                labels, shares = self._labelled(
+                    raster, source, tiling.logits(tile) if tiling else None
+                )
+                window = tuple((span.start, span.stop) for span in tile)
+                mask.write(values[labels], 1, window=window)
                 if extra:
-                    odds.write(shares[:, inner[0], inner[1]], window=window)
-            if len(tiles) == 1:
-                self._draw(raster, labels, target)
+                    odds.write(shares, window=window)
+                if drawn is not None:
+                    drawn[tile] = labels
+            if drawn is not None:
+                self._draw(scene.read(whole, self._channels()), drawn, target)
 
     def _channels(self) -> int:
         """Return how many of a file's bands may be wanted."""
         preprocessing = self.segmenter.preprocessing
         return max(preprocessing.chosen) + 1 if preprocessing.chosen else preprocessing.channels
 
-    def _tiles(self, size: Size) -> Iterator[tuple[maps.Part, maps.Part, maps.Part]]:
-        """Yield each tile, the part that the network sees for it, and the tile's place in that."""
-        is_small = size[0] * size[1] <= _MOST_PIXELS_WHOLE
-        scaled_alike = self.segmenter.scale_of(size) == self.segmenter.scale_of((1, 1))
-        step = self.settings.tile or (max(size) if is_small else _TILE)
-        if not scaled_alike:
-            step = max(size)
-        sides = []
-        for length in size:
-            own = []
-            for start in range(0, length, step):
-                stop = min(start + step, length)
-                low, high = max(0, start - _CONTEXT), min(length, stop + _CONTEXT)
-                own.append((slice(start, stop), slice(low, high), slice(start - low, stop - low)))
-            sides.append(own)
-        for rows, columns in product(*sides):
-            yield (rows[0], columns[0]), (rows[1], columns[1]), (rows[2], columns[2])
+    def _tiling(self, scene: maps.Map, source: Path) -> Tiling | None:
+        """Return None for a map that is to be labelled whole, which the plan cuts into bands."""
+        segmenter, size, tile = self.segmenter, scene.size, self.settings.tile
+        is_small = max(size) <= tile if tile else size[0] * size[1] <= _MOST_PIXELS_WHOLE
+        if is_small and segmenter.scales(size) == [1]:
+            return None
+        window = sides_of(segmenter.settings.window)
+        halo = max(window) if window else self._halo
+        if halo is None:
+            limits.require_within(source, size[0] * size[1], limits.PIXELS, "pixels", _NOT_LOCAL)
+            return None
 
-    def _labelled(
-        self, raster: Raster, void: np.ndarray | None, source: Path
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the labels, and if they are wanted the probabilities."""
-        image, segmenter, wanted = raster.shades(), self.segmenter, self.settings.probabilities
-        size, preprocessing = image.shape[:2], segmenter.preprocessing
+        def levels(part: maps.Part) -> np.ndarray:
+            image = self._image(scene.read(part, self._channels()), source)
+            return segmenter.preprocessing.levels(image)
+
+        seen = (tile or _TILE) + math.ceil(2 * (halo + self.stride) / max(segmenter.scales(size)))
+        largest = min(seen, size[0]), min(seen, size[1])
+        return Tiling(segmenter.frugal(largest), levels, size, self.stride, halo)
+
+    @cached_property
+    def _halo(self) -> int | None:
+        return halo_of(self.segmenter, self.stride)
+
+    def _image(self, raster: Raster, source: Path) -> np.ndarray:
+        image, preprocessing = raster.shades(), self.segmenter.preprocessing
         if fault := preprocessing.fault(source, image.shape[2], image.dtype.name):
             raise UserError(fault)
         self._was_scaled_down |= image.dtype != np.uint8 and preprocessing.window is None
-        if self._prepared != (largest := segmenter.largest_of([self._prepared or size, size])):
-            segmenter.prepare(size, wanted)
-            self._prepared = largest
-        if wanted:
-            labels, shares = segmenter.probabilities(image)
+        return converted(image, raster.scaling, self.metadata.scaling)
+
+    def _labelled(
+        self, raster: Raster, source: Path, logits: Tensor | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the labels, and if they are wanted the probabilities. A tile brings its logits."""
+        segmenter, wanted, size = (
+            self.segmenter,
+            self.settings.probabilities,
+            raster.pixels.shape[:2],
+        )
+        shares = np.empty((0, *size), np.float32)
+        if logits is not None:
+            labels = labels_from(logits[None])[0].numpy()
+            shares = logits.softmax(0).float().numpy() if wanted else shares
         else:
-            labels, shares = segmenter.labels(image), np.empty((0, *size), np.float32)
+            image = self._image(raster, source)
+            if self._prepared != (largest := segmenter.largest_of([self._prepared or size, size])):
+                segmenter.prepare(size, wanted)
+                self._prepared = largest
+            labels, shares = (
+                segmenter.probabilities(image) if wanted else (segmenter.labels(image), shares)
+            )
         self._non_finite += int((labels < 0).sum())
-        if void is not None:
+        if (void := raster.void()) is not None:
             labels[void], shares[:, void] = _NO_CLASS, np.nan
         return labels, shares
 

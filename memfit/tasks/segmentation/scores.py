@@ -23,8 +23,10 @@ def _dice(iou: float | None) -> float | None:
 class Scores:
     """Its size does not grow with the number of images."""
 
-    def __init__(self, names: list[str], impossible: Collection[int] = ()) -> None:
-        self._names, self._impossible = names, impossible
+    def __init__(
+        self, names: list[str], impossible: Collection[int] = (), regions: Any = None
+    ) -> None:
+        self._names, self._impossible, self._regions = names, impossible, regions
         self._pooled = IoU(len(names), IGNORE)
         self._sums = np.zeros((3, len(names)))
         """These sum IoU, Dice and 1 by class, over the images where it is true or predicted."""
@@ -34,16 +36,19 @@ class Scores:
         for top in range(0, len(truth), rows):
             own.update(*(torch.tensor(labels[top : top + rows]) for labels in (prediction, truth)))
         self._pooled.merge(own)
-        for label, iou in enumerate(own.per_class()):
+        for label, iou in enumerate(self._ious(own)):
             if iou is not None:
                 self._sums[:, label] += np.array([iou, _dice(iou), 1])
+
+    def _ious(self, counts: IoU) -> list[float | None]:
+        return list(map(counts.of_union, self._regions)) if self._regions else counts.per_class()
 
     def merge(self, other: "Scores") -> None:
         self._pooled.merge(other._pooled)
         self._sums += other._sums
 
     def metrics(self) -> dict[str, Any]:
-        pooled = self._pooled.per_class()
+        pooled = self._ious(self._pooled)
         ious, dices, counts = self._sums.tolist()
         columns = {
             "iou": pooled,

@@ -19,6 +19,7 @@ from memfit.task.workload import Predictor, Predictors
 from memfit.tasks.segmentation.metrics import labels_from
 from memfit.tasks.segmentation.networks import FullSize, Labeller, padded
 from memfit.tasks.segmentation.settings import ValidationSettings
+from memfit.tasks.segmentation.sides import require_twins, swapped_logits
 from memfit.tasks.segmentation.windows import SlidingLogits
 
 _BAND_LOGITS = 1 << 19
@@ -32,26 +33,28 @@ class Segmenter:
     scale_of: Callable[[Sequence[int]], float]
     settings: ValidationSettings
     predictor_for: Predictors
+    mirrored: list[int] | None = None
 
     def __post_init__(self) -> None:
+        require_twins(self.mirrored, self.settings.flip)
         self._of_labels = self.predictor_for(Labeller(self.model))
         self._of_logits = self.predictor_for(self.model)
         self._dtype = next(self.model.parameters()).dtype
 
-    def frugal(self, size: Size, logits: bool) -> "Segmenter":
+    def frugal(self, size: Size) -> "Segmenter":
         """Return one for tiles, which are there to save host memory, and so get little of it."""
         twin = replace(self, predictor_for=partial(self.predictor_for, on_host=_FRUGAL_BYTES))
         try:
-            twin.prepare(size, logits)
+            twin.prepare(size, logits=True)
         except UserError:
             return self
         return twin
 
-    def _scales(self, size: Sequence[int]) -> list[float]:
+    def scales(self, size: Sequence[int]) -> list[float]:
         return [self.scale_of(size) * factor for factor in self.settings.scales]
 
     def _is_direct(self, size: Sequence[int]) -> bool:
-        return self._scales(size) == [1] and not self.settings.flip and not self.settings.window
+        return self.scales(size) == [1] and not self.settings.flip and not self.settings.window
 
     def largest_of(self, sizes: Iterable[Size]) -> Size:
         """Return the one that is largest as the network sees it."""
@@ -59,7 +62,7 @@ class Segmenter:
 
     def prepare(self, size: Size, logits: bool = False) -> Plan:
         """Plan for an image of this size, or say which windows would fit."""
-        largest = scaled(size, max(self._scales(size)))
+        largest = scaled(size, max(self.scales(size)))
         window = sides_of(self.settings.window) or largest
         seen = min(window[0], largest[0]), min(window[1], largest[1])
         try:
@@ -91,20 +94,24 @@ class Segmenter:
         """Yield the mean logits of all views, from the top down."""
         levels, (height, width) = self.preprocessing.levels(image), image.shape[:2]
         views = []
-        for scale in self._scales((height, width)):
+        for scale in self.scales((height, width)):
             view = resize_image(levels, scaled((height, width), scale))
             window = sides_of(self.settings.window) or view.shape[:2]
-            views.append(SlidingLogits(view, window, self.settings.overlap, self._logits))
+            views.append(SlidingLogits(view, window, self.settings.overlap, self.logits))
         band = max(1, _BAND_LOGITS // (self.model.classes * width))
         for start in range(0, height, band):
             stop = min(start + band, height)
             logits = torch.stack([v.resized_rows(start, stop, (height, width)) for v in views])
             yield slice(start, stop), logits.mean(0)
 
-    def _logits(self, levels: np.ndarray) -> Tensor:
-        logits = self._run(self._of_logits, levels).to(self._dtype)
+    def plain_logits(self, levels: np.ndarray) -> Tensor:
+        """Return the network's logits for these pixels, as they are."""
+        return self._run(self._of_logits, levels).to(self._dtype)
+
+    def logits(self, levels: np.ndarray) -> Tensor:
+        logits = self.plain_logits(levels)
         if self.settings.flip:
-            flipped = self._run(self._of_logits, levels[:, ::-1])
+            flipped = swapped_logits(self._run(self._of_logits, levels[:, ::-1]), self.mirrored)
             for own, mirrored in zip(logits, flipped, strict=True):
                 own.add_(mirrored.flip(-1)).div_(2)
         return logits

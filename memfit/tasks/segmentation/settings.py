@@ -9,7 +9,7 @@ from memfit.config import base, data
 from memfit.config.data import SIZE, sides_of
 from memfit.config.keys import (
     BELOW_ONE,
-    POSITIVE,
+    FACTORS,
     PROBABILITY,
     RUNNING,
     UP_TO_ONE,
@@ -38,7 +38,6 @@ _COLOURS = Rule(
     ),
 )
 _INDICES = Rule("a list of indices from 0", lambda indices: min(indices or [-1]) >= 0)
-_FACTORS = Rule("a list of numbers above 0", lambda each: each and all(map(POSITIVE.holds, each)))
 
 
 @dataclass
@@ -106,11 +105,14 @@ class DataSettings(LabelSettings):
     channels: list[int] | None = key(None, _INDICES)
     """The channels to use, which are all by default."""
     mean: list[float] | None = None
-    """Per channel, for pixels from 0 to 1. It is ImageNet's for three channels, and else 0.45."""
-    std: list[float] | None = key(None, _FACTORS)
-    """The deviations to match. They are ImageNet's for three channels, and else 0.225."""
+    """Per channel, for pixels from 0 to 1. By default it is a pretrained network's own, or else
+    ImageNet's for three channels, and 0.45 for others."""
+    std: list[float] | None = key(None, FACTORS)
+    """The deviations to match. Their default is found likewise, with 0.225 for others."""
     bgr: bool = False
     """The network takes the channels in reverse."""
+    ade20k: bool = False
+    """Take masks in `annotations/training` for ADE20K's, whose 0 is ignored, under any name."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,7 +140,7 @@ class AugmentSettings(Settings):
     antialias: bool = False
     """Also smooth what that factor shrinks, which is closer to FC-HarDNet's own code."""
     horizontal_flip: float = key(0.5, PROBABILITY)
-    """Swap left and right."""
+    """Swap left and right, and the classes whose names have those sides."""
     vertical_flip: float = key(0.0, PROBABILITY)
     """Swap top and bottom."""
     rare_class_share: float = key(0.0, PROBABILITY)
@@ -223,7 +225,7 @@ class ValidationSettings(Settings):
     """The share by which they overlap."""
     flip: bool = False
     """Average with the mirror image's logits."""
-    scales: list[float] = key([1.0], _FACTORS)
+    scales: list[float] = key([1.0], FACTORS)
     """Average the logits over these factors."""
 
     def unused(self) -> set[str]:

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from memfit.data.geometry import Size
+from memfit.data.maps import has_rasterio, misplacement
 from memfit.data.preprocessing import intensity_range
+from memfit.data.raster import Scaling
 from memfit.data.surveying import Survey, pixel_digest
 from memfit.errors import UserError
-from memfit.tasks.segmentation.corpus import Sample
+from memfit.tasks.segmentation.corpus import FilePair, Sample
 from memfit.tasks.segmentation.masks import NO_DATA, MaskFormat
 
-_SURVEY = Survey("masks", version=2)
+_SURVEY = Survey("masks", version=3)
 _MOST_VALUES = 4096
 
 
@@ -33,13 +36,13 @@ class Findings:
     """This says whether nearly every value but 0 covers one small, compact patch."""
     no_data: int = 0
     lossy: bool = False
-    units: str = ""
+    scaling: Scaling = field(default_factory=list)
     error: str | None = None
 
 
 def survey(samples: Sequence[Sample], masks: MaskFormat) -> list[Findings]:
     def stamp(sample: Sample) -> str | None:
-        return (own := sample.stamp()) and f"{own} {masks}"
+        return (own := sample.stamp()) and f"{own} {masks} {has_rasterio()}"
 
     return list(map(_restored, _SURVEY.over(samples, stamp, lambda s: asdict(_inspect(s, masks)))))
 
@@ -51,12 +54,12 @@ def _restored(known: dict[str, Any]) -> Findings:
 
 def _inspect(sample: Sample, masks: MaskFormat) -> Findings:
     try:
-        image, (mask, lossy, units) = sample.load(masks)
+        image, (mask, lossy, scaling) = sample.load(masks)
     except UserError as error:
         return Findings(error=str(error))
     height, width, channels = image.shape
     found = Findings((height, width), channels, image.dtype.name, pixel_digest(image))
-    found.lossy, found.units = lossy, units
+    found.lossy, found.scaling = lossy, scaling
     if image.dtype != np.uint8:
         void = mask == NO_DATA if mask.shape == found.size else None
         found.intensities, found.finite = intensity_range(image, void), not np.isinf(image).any()
@@ -74,6 +77,8 @@ def _inspect(sample: Sample, masks: MaskFormat) -> Findings:
             "does. Replace it with the labels."
         )
         found.values = {}
+    elif isinstance(sample, FilePair):
+        found.error = misplacement(Path(sample.image_name), Path(sample.mask_name))
     return found
 
 

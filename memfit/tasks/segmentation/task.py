@@ -23,6 +23,7 @@ from memfit.tasks.segmentation.prediction import MaskWriter
 from memfit.tasks.segmentation.readers import find_corpus
 from memfit.tasks.segmentation.segmenter import Segmenter
 from memfit.tasks.segmentation.settings import Config
+from memfit.tasks.segmentation.sides import sides_note
 from memfit.tasks.segmentation.validation import MaskValidation
 
 
@@ -40,7 +41,7 @@ class Segmentation(Task[Config, Checked]):
         return check.fit_metadata(data, self.config.data, self.config.model.input_stride())
 
     def inspect(self, data: Checked, is_new: bool) -> None:
-        check.inspect_images(data, self.config.data)
+        check.inspect_images(data, self.config.data, is_new)
         check.inspect_labels(data, self.config.data, is_new)
 
     def assumed_metadata(self) -> tuple[Metadata, list[str]] | None:
@@ -75,6 +76,10 @@ class Segmentation(Task[Config, Checked]):
     def describe(self, data: Checked) -> list[str]:
         metadata, model = data.metadata, self.config.model
         lines = [f"{len(metadata.class_names)} classes"]
+        if metadata.classes.gap is not None:
+            lines.append(f"the masks' value {metadata.classes.gap} is ignored")
+        if metadata.mirrored:
+            lines.append(sides_note(metadata.mirrored))
         if metadata.window:
             ranges = ", ".join(f"{low:g} to {high:g}" for low, high in metadata.window[:8])
             lines.append(f"intensities are read in a window of {ranges}")
@@ -94,18 +99,20 @@ class Segmentation(Task[Config, Checked]):
         self, model: Model, source: Path, output: Path, predictors: Predictors
     ) -> Predictions[Path]:
         segmenter = self._segmenter(model, predictors)
-        write = MaskWriter(segmenter, model.metadata.classes, self.config.predict).write
+        write = MaskWriter(
+            segmenter, model.metadata, self.config.predict, model.workload.stride
+        ).write
         return one_file_each(destinations(source, output, [".png", ".tif", ".tiff"]), output, write)
 
     def exportable(self, model: Model) -> Exportable:
         classes, data = model.metadata.classes, self.config.data
         notes = dict(colours=classes.colours, scale=data.scale, short_side=data.short_side)
+        notes |= dict(class_values=classes.numbers, scaling=model.metadata.scaling)
         module = Logits(model.workload.network, len(classes.names))
         return Exportable(module, model.metadata.preprocessing(data), ["logits"], notes)
 
     def _segmenter(self, model: Model, predictors: Predictors) -> Segmenter:
         module: Any = model.workload.model
         data, settings = self.config.data, self.config.validation
-        return Segmenter(
-            module, model.metadata.preprocessing(data), data.scale_of, settings, predictors
-        )
+        preprocessing, mirrored = model.metadata.preprocessing(data), model.metadata.mirrored
+        return Segmenter(module, preprocessing, data.scale_of, settings, predictors, mirrored)

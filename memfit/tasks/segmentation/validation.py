@@ -6,10 +6,11 @@ import numpy as np
 
 from memfit.autoscale.plan import Plan
 from memfit.data.preprocessing import as_rgb
+from memfit.data.raster import converted
 from memfit.task.validation import Drawing, Validation
 from memfit.tasks.segmentation.check import Checked, Labelled
-from memfit.tasks.segmentation.classes import Classes
 from memfit.tasks.segmentation.masks import MaskFormat
+from memfit.tasks.segmentation.metadata import Metadata
 from memfit.tasks.segmentation.pictures import comparison
 from memfit.tasks.segmentation.scores import Scores
 from memfit.tasks.segmentation.segmenter import Segmenter
@@ -17,16 +18,16 @@ from memfit.tasks.segmentation.segmenter import Segmenter
 Loaded = tuple[np.ndarray, np.ndarray]
 
 
-def _load(masks: MaskFormat, classes: Classes, entry: Labelled) -> Loaded:
+def _load(masks: MaskFormat, metadata: Metadata, entry: Labelled) -> Loaded:
     image, mask = entry.sample.load(masks)
-    return image, classes.decode(mask.values)
+    return converted(image, mask.scaling, metadata.scaling), metadata.classes.decode(mask.values)
 
 
 class MaskValidation(Validation[Loaded, Scores]):
     def __init__(self, checked: Checked, split: str, segmenter: Segmenter) -> None:
         self._classes, self._segmenter = checked.metadata.classes, segmenter
         self._largest = segmenter.largest_of(entry.size for entry in checked.split(split))
-        super().__init__(checked.split(split), partial(_load, checked.masks, self._classes))
+        super().__init__(checked.split(split), partial(_load, checked.masks, checked.metadata))
 
     def prepare(self) -> Plan:
         return self._segmenter.prepare(self._largest)

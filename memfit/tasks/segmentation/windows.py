@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from memfit.data.geometry import Size
 
 
-def _starts(length: int, window: int, overlap: float) -> list[int]:
+def window_starts(length: int, window: int, overlap: float) -> list[int]:
     """The last window is moved back to end at the border."""
     return [*range(0, length - window, max(1, round(window * (1 - overlap)))), length - window]
 
@@ -32,7 +32,9 @@ class SlidingLogits:
         self._image, self._infer = image, infer
         height, width = image.shape[:2]
         self._window = min(window[0], height), min(window[1], width)
-        tops, self._lefts = (_starts(image.shape[i], self._window[i], overlap) for i in (0, 1))
+        tops, self._lefts = (
+            window_starts(image.shape[i], self._window[i], overlap) for i in (0, 1)
+        )
         self._tops = deque(tops)
         self._down = _coverage(height, self._window[0], tops)[:, None]
         self._across = _coverage(width, self._window[1], self._lefts)

@@ -16,11 +16,14 @@ from memfit.data.text import folded, read_json
 from memfit.errors import UserError, existing_path, first_of, malformed_refused
 from memfit.tasks.segmentation import IGNORE
 from memfit.tasks.segmentation.corpus import Corpus, Legend
+from memfit.tasks.segmentation.masks import are_nearly_whole
 from memfit.tasks.volumes.files import Volume, is_volume_file, read_volume, stem_of
 
 _DECATHLON = {
     "imagestr": "images",
     "labelstr": "labels",
+    "imagesva": "images_val",
+    "labelsva": "labels_val",
     "imagests": "images_test",
     "labelsts": "labels_test",
 }
@@ -33,6 +36,8 @@ class Case:
     images: tuple[Path, ...]
     """There is a file for each modality, or one with them all."""
     label: Path | None = None
+    structures: tuple[Path, ...] = ()
+    """`label` may be a folder, with one of these binary files for each class but the first."""
 
     @property
     def image_name(self) -> str:
@@ -43,7 +48,7 @@ class Case:
         return str(self.label)
 
     def stamp(self) -> str | None:
-        return stamp_of(*self.images, *filter(None, [self.label]))
+        return stamp_of(*self.images, *filter(None, self.structures or [self.label]))
 
     def image(self) -> Volume:
         first, *others = map(read_volume, self.images)
@@ -55,24 +60,33 @@ class Case:
     def values(self, image: Volume, threshold: int | None) -> np.ndarray:
         """Return what the label file stores."""
         assert self.label is not None
-        labels = read_volume(self.label)
-        image.require_same_grid(labels)
-        if len(labels.voxels) > 1:
+        if not self.structures:
+            return _stored(self.label, image, threshold)
+        values, sizes = np.zeros(image.size, np.uint16), [np.inf]
+        for label, path in enumerate(self.structures, 1):
+            inside = _stored(path, image, 1) > 0
+            sizes.append(inside.sum())
+            larger = np.array(sizes) > sizes[-1]  # Where two overlap, the smaller one shows.
+            values[inside] = np.where(larger[values[inside]], label, values[inside])
+        return values if threshold is None else (values > 0).astype(np.uint8)
+
+
+def _stored(path: Path, image: Volume, threshold: int | None) -> np.ndarray:
+    labels = read_volume(path)
+    image.require_same_grid(labels)
+    if len(labels.voxels) > 1:
+        raise UserError(f"{path} has {len(labels.voxels)} channels. Save one class index a voxel.")
+    values: np.ndarray = labels.voxels[0]
+    if values.dtype.kind == "f":
+        if threshold is None and not are_nearly_whole(values):
             raise UserError(
-                f"{self.label} has {len(labels.voxels)} channels. Save one class index a voxel."
+                f"{path} holds fractions. Save class indices, or for one foreground class of all "
+                "that is above a half, set data.binary_threshold=1"
             )
-        values: np.ndarray = labels.voxels[0]
-        if threshold is not None:
-            return np.ascontiguousarray(values >= threshold, np.uint8)
-        if values.dtype.kind == "f":  # NIfTI's scale factor leaves whole numbers a little off.
-            whole = np.rint(values)
-            if not (np.abs(values - whole) < 0.01).all():
-                raise UserError(
-                    f"{self.label} holds fractions. Save class indices, or set "
-                    "data.binary_threshold=1"
-                )
-            values = whole.astype(np.int32)
-        return np.ascontiguousarray(values)
+        values = np.rint(np.nan_to_num(values)).astype(np.int32)
+    return np.ascontiguousarray(
+        values if threshold is None else (values >= threshold).view(np.uint8)
+    )
 
 
 @dataclass
@@ -127,11 +141,14 @@ class _Files:
     def pair(self, corpus: Corpus) -> list[str]:
         """Add the cases, and return the tags of their modalities."""
         cases: dict[_Key, dict[str, Path]] = defaultdict(dict)
+        structures = self._gather_structures(corpus)
         for (split, place, stem), path in self.images:
             name, tag = stem, ""
             if (split, place, stem) not in self.labels:
                 match = _MODALITY.fullmatch(stem)
                 name, tag = (match[1], match[2]) if match else ("", stem)
+            if (split, place, "") in structures:
+                name = ""
             if (split, place, name) in self.labels:
                 if (twin := cases[split, place, name].setdefault(tag, path)) != path:
                     corpus.errors.append(f"{twin} and {path} have the same name. Remove one.")
@@ -155,9 +172,33 @@ class _Files:
                     f"the modalities {first_of(tags) or 'in one file'}. Add or remove one."
                 )
             else:
-                case = Case(tuple(cases[key][tag] for tag in tags), label)
+                case = Case(tuple(cases[key][tag] for tag in tags), label, structures.get(key, ()))
                 corpus.splits[key[0]].append(case)  # type: ignore[arg-type]
         return list(tags)
+
+    def _gather_structures(self, corpus: Corpus) -> dict[_Key, tuple[Path, ...]]:
+        """Join the label files of a case's own folder that are named after no image."""
+        stems = {(split, place, stem) for (split, place, stem), _ in self.images}
+        stems |= {(*key[:2], match[1]) for key in stems if (match := _MODALITY.fullmatch(key[2]))}
+        paired = {key[:2] for key in stems & self.labels.keys()}
+        files: dict[_Key, dict[str, Path]] = defaultdict(dict)
+        for key, paths in self.labels.items():
+            if key[1] and key[:2] not in paired:
+                files[key[0], key[1], ""] |= {stem_of(path): path for path in paths}
+        if max(map(len, files.values()), default=0) < 2:
+            return {}
+        names = sorted({name for own in files.values() for name in own})
+        limits.require_few_classes(corpus.root, len(names) + 1)
+        table = {label: label for label in range(len(names) + 1)}
+        corpus.legend = Legend(str(corpus.root), ["background", *names], None, table)
+        self.labels = {k: paths for k, paths in self.labels.items() if (*k[:2], "") not in files}
+        for key, own in files.items():
+            self.labels[key] = [folder := next(iter(own.values())).parent]
+            if lacking := [name for name in names if name not in own]:
+                corpus.errors.append(
+                    f"{folder} has no file for {first_of(lacking)}. Add one, which may be empty."
+                )
+        return {key: tuple(own[n] for n in names if n in own) for key, own in files.items()}
 
 
 def _read_description(file: Path, corpus: Corpus) -> list[str]:
@@ -169,19 +210,21 @@ def _read_description(file: Path, corpus: Corpus) -> list[str]:
         named = content.get("modality") or content.get("channel_names") or {}
         modalities = [str(named[key]) for key in sorted(named, key=int)]
         labels = content.get("labels") or {}
-        if any(isinstance(value, list) for value in labels.values()):
-            corpus.warnings.append(
-                f"{file} has overlapping regions. Each value is learnt as a class."
-            )
-            return modalities
         by_value = all(key.isdecimal() for key in labels)
-        names = {int(a if by_value else b): str(b if by_value else a) for a, b in labels.items()}
+        pairs = [(str(b), int(a)) if by_value else (a, b) for a, b in labels.items()]
+        regions = [(name, np.ravel(own).astype(int).tolist()) for name, own in pairs]
+        # A value is named after the smallest region that has it.
+        largest_first = sorted(regions, key=lambda region: -len(region[1]))
+        region_of = {value: region for region in largest_first for value in region[1]}
+        names = {value: name for value, (name, _) in region_of.items()}
     limits.require_few_classes(file, len(names))
     values = sorted(value for value, name in names.items() if name != "ignore")
     if len(values) >= 2:
         table = dict.fromkeys([*names, 255], IGNORE) | {value: k for k, value in enumerate(values)}
         own = distinct_class_names([names[value] for value in values])
-        corpus.legend = Legend(str(file), own, None, table)
+        members = [[table[member] for member in region_of[value][1]] for value in values]
+        overlap = any(len(labels) > 1 for labels in members)
+        corpus.legend = Legend(str(file), own, None, table, members if overlap else None)
     return modalities
 
 

@@ -2,24 +2,27 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from memfit.data.naming import mirrored_classes
 from memfit.data.surveying import Found, Survey, pixel_digest
 from memfit.errors import UserError
 from memfit.files import Record
 from memfit.tasks.segmentation import check as images
 from memfit.tasks.segmentation.class_inference import infer_classes
+from memfit.tasks.segmentation.corpus import Legend
 from memfit.tasks.segmentation.masks import MaskFormat
 from memfit.tasks.segmentation.survey import Findings
 from memfit.tasks.volumes import shapes
 from memfit.tasks.volumes.cases import Case, VolumeSet, find_cases
-from memfit.tasks.volumes.metadata import Metadata
+from memfit.tasks.volumes.metadata import SCHEMES, Metadata
 from memfit.tasks.volumes.settings import Sides, VolumeDataSettings
+from memfit.tasks.volumes.spacing import UNCALIBRATED, Spacing
 
-_SURVEY = Survey("volumes", version=1)
+_SURVEY = Survey("volumes", version=2)
 _SAMPLED_VOXELS = 400
 _AIR = -900
 """This is in Hounsfield units."""
@@ -28,7 +31,7 @@ _AIR = -900
 @dataclass
 class Labelled(images.Labelled):
     sample: Case  # type: ignore[assignment]
-    spacing: list[float]
+    spacing: Spacing
     lowest: list[float]
     foreground: np.ndarray
     """These are some of the labelled voxels' intensities, by channel."""
@@ -56,7 +59,7 @@ def read(data: VolumeDataSettings) -> Checked:
     found_set, threshold = find_cases(data.root), data.binary_threshold
     corpus, cases = found_set.corpus, list[Any](found_set.corpus.samples)
     if threshold:
-        corpus.legend.names = corpus.legend.of_values = None
+        corpus.legend = Legend()
     checked = Checked(corpus, MaskFormat(threshold=threshold), data.skip_unlabelled)
     checked.found_set = found_set
     surveyed = _SURVEY.over(
@@ -77,7 +80,11 @@ def read(data: VolumeDataSettings) -> Checked:
 
 
 def inspect_volumes(checked: Checked) -> None:
-    for entry in checked.entries:
+    for entry in (entry for entry in checked.entries if isinstance(entry, Labelled)):
+        try:
+            checked.metadata.resampled(entry.size, entry.spacing, entry.location)
+        except UserError as error:
+            checked.errors.append(str(error))
         if entry.found.channels != checked.metadata.channels:
             checked.errors.append(
                 f"{entry.location} has {entry.found.channels} modalities, where "
@@ -100,7 +107,7 @@ def _inspect(case: Case, threshold: int | None) -> Found:
     labelled = image.voxels[:, (values != 0) & finite]
     return {
         "size": image.size,
-        "spacing": image.spacing,
+        "spacing": asdict(image.spacing),
         "digest": pixel_digest(image.voxels),
         "values": np.column_stack([kinds, counts]).astype(np.int64).tolist(),
         "finite": bool(finite.all()),
@@ -116,7 +123,7 @@ def _entry(name: str, case: Any, found: Found) -> Labelled:
     identity = name, case.image_name, size, found["digest"], case, findings
     return Labelled(
         *identity,
-        found["spacing"],
+        Spacing(**found["spacing"]),
         found["lowest"],
         np.array(found["foreground"], np.float32),
     )
@@ -128,16 +135,23 @@ def fit_metadata(checked: Checked, data: VolumeDataSettings, stride: int | None)
     entries = checked.volumes("train")
     channels = next(iter(Counter(e.found.channels for e in entries).most_common(1)), (1,))[0]
     entries = [entry for entry in entries if entry.found.channels == channels]
-    own_spacing = data.spacing or shapes.common_spacing([e.spacing for e in entries] or [[1.0] * 3])
+    units = Counter(entry.spacing.unit for entry in entries if entry.spacing.unit != UNCALIBRATED)
+    unit = max(units, key=units.__getitem__, default=UNCALIBRATED)
+    known = [entry for entry in entries if not units or entry.spacing.unit != UNCALIBRATED]
+    steps = [entry.spacing.measured_in(unit, entry.location) for entry in known]
+    own_spacing = data.spacing or shapes.common_spacing(steps or [[1.0] * 3])
     spacing = [step / data.scale for step in own_spacing]
-    sizes = [shapes.resampled_size(entry.size, entry.spacing, spacing) for entry in entries]
+    sizes = [
+        shapes.resampled_size(e.size, own, spacing) for e, own in zip(known, steps, strict=True)
+    ]
     wanted = data.crop_size or shapes.automatic_patch(sizes or [(32, 32, 32)], spacing)
     names = [*found.modalities, *[""] * channels]
     windows = [_window(entries, channel, names[channel], data) for channel in range(channels)]
     pixels = images.pixels_by_class(entries, classes)
     crop, kernels, strides = patch_and_levels(wanted, spacing, stride, bool(data.crop_size))
     shared = classes, pixels.tolist(), channels, None, crop
-    return Metadata(*shared, spacing, windows, found.tags, kernels, strides)
+    sides = mirrored_classes(classes.names)
+    return Metadata(*shared, spacing, windows, found.tags, kernels, strides, unit, mirrored=sides)
 
 
 def patch_and_levels(
@@ -149,8 +163,12 @@ def patch_and_levels(
 
 def _window(
     entries: list[Labelled], channel: int, modality: str, data: VolumeDataSettings
-) -> list[float] | None:
+) -> list[float] | str | None:
     """Without a name, a modality is taken for CT if every volume has air at its usual value."""
+    if data.normalisation == "none":
+        return "nonorm"
+    if data.normalisation == "auto" and not data.window and modality.lower() in SCHEMES:
+        return modality.lower()
     has_air = bool(entries) and all(entry.lowest[channel] < _AIR for entry in entries)
     is_ct = modality.lower() == "ct" if modality else has_air
     if data.normalisation == "zscore" or not (is_ct or data.window or data.normalisation == "ct"):

@@ -10,6 +10,7 @@ from torch import Tensor
 from memfit.data.cache import cache_folder
 from memfit.progress_bars import progress_bar
 from memfit.task.samples import Samples
+from memfit.tasks.segmentation.sides import swapped
 from memfit.tasks.volumes.check import Checked
 from memfit.tasks.volumes.metadata import monai
 from memfit.tasks.volumes.pictures import three_planes
@@ -40,6 +41,7 @@ class Patches(Samples[_Patch]):
         ]
         self._crop, self._spacing = np.array(metadata.crop), np.array(metadata.spacing)
         self._settings, self._colours = augment, metadata.classes.colours
+        self._mirrored = metadata.mirrored
         super().__init__(len(self._volumes), seed)
 
     def encode(self, sample: _Patch) -> tuple[Tensor, Tensor]:
@@ -57,6 +59,11 @@ class Patches(Samples[_Patch]):
         else:
             image, labels = volume.patch(tuple(corner), tuple(self._crop))
         axes = np.flatnonzero(rng.random(3) < settings.flip)
+        if self._mirrored and len(axes) % 2:
+            lacks_a_twin = -1 in self._mirrored
+            axes, labels = (
+                (axes[1:], labels) if lacks_a_twin else (axes, swapped(labels, self._mirrored))
+            )
         image, labels = np.flip(image, tuple(axes + 1)), np.flip(labels, tuple(axes))
         return self._shaded(image.copy(), rng), labels.copy()
 

@@ -11,13 +11,15 @@ import numpy as np
 import tifffile
 
 from memfit.data import limits
-from memfit.data.text import read_json
-from memfit.errors import UserError, malformed_refused
+from memfit.errors import UserError
 from memfit.files import CREATOR, replacing
 from memfit.importing import import_extra
+from memfit.tasks.volumes.spacing import Spacing, agreed_steps, stack_spacing
 
 NIFTI, TIFF = (".nii.gz", ".nii"), (".tif", ".tiff")
 _MILLIMETRES = {"meter": 1000.0, "micron": 0.001}
+_BEST_COMPRESSION = 1100
+"""Deflate makes no file smaller by more than this factor."""
 _SLACK = 0.1
 """Grids may differ by this share of a voxel, as programs round an affine differently."""
 
@@ -36,7 +38,7 @@ class Volume:
     voxels: np.ndarray
     """Channels come first. NIfTI's axes run to the right, forwards and upwards. A stack's are
     planes, rows and columns."""
-    spacing: tuple[float, ...]
+    spacing: Spacing
     affine: np.ndarray | None = None
     """It places `voxels` in space, if the file has one."""
     original: Any = None
@@ -54,11 +56,8 @@ class Volume:
         elif self.affine is not None and other.affine is not None:
             corners = np.column_stack([np.indices((2, 2, 2)).reshape(3, -1).T * self.size, [1] * 8])
             apart = np.linalg.norm(corners @ (self.affine - other.affine).T, axis=1).max()
-            cause = (
-                f"its corners lie up to {apart:.3g} away"
-                if apart > _SLACK * min(self.spacing)
-                else None
-            )
+            if apart > _SLACK * np.linalg.norm(self.affine[:3, :3], axis=0).min():
+                cause = f"its corners lie up to {apart:.3g} away"
         if cause:
             raise UserError(
                 f"{other.path} is not on the grid of {self.path}: {cause}. Resample it to that "
@@ -84,6 +83,9 @@ def _nifti(path: Path) -> Volume:
     nibabel = import_extra("nibabel", "volumes", f"Reading {path}")
     image = nibabel.load(path, mmap=False)
     _require_few_voxels(path, image.shape)
+    most = path.stat().st_size * (_BEST_COMPRESSION if path.suffix.lower() == ".gz" else 1)
+    if math.prod(image.shape) * image.get_data_dtype().itemsize > most:
+        raise ValueError(f"its header declares {image.shape} voxels, which it is too short to hold")
     sides = (*image.shape, 1, 1)[:3]
     voxels = np.asanyarray(image.dataobj).reshape(*sides, -1)
     if voxels.dtype.kind not in "iuf":
@@ -91,7 +93,10 @@ def _nifti(path: Path) -> Volume:
     turn = nibabel.io_orientation(image.affine)
     affine = image.affine @ nibabel.orientations.inv_ornt_aff(turn, sides)
     unit = _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1.0)
-    spacing = tuple((nibabel.affines.voxel_sizes(affine) * unit).tolist())
+    stated = nibabel.affines.voxel_sizes(image.affine)
+    true = agreed_steps(path, stated, image.header["pixdim"][1:4]) if image.ndim > 2 else stated
+    steps, written = ((own[np.argsort(turn[:, 0])] * unit).tolist() for own in (true, stated))
+    spacing = Spacing(steps, "mm", written)
     upright = np.moveaxis(nibabel.apply_orientation(voxels, turn), -1, 0)
     return Volume(path, upright, spacing, affine, (image.header, image.affine, turn))
 
@@ -101,7 +106,7 @@ def _stack(path: Path) -> Volume:
         series = file.series[0]
         _require_few_voxels(path, series.shape)
         voxels, axes = series.asarray(), series.axes
-        spacing = _stack_spacing(path, file)
+        spacing = stack_spacing(path, file)
     if voxels.ndim == 3 and axes.endswith("YX"):  # Whatever its planes are called.
         voxels = voxels[None]
     elif voxels.ndim == 4:
@@ -114,32 +119,12 @@ def _stack(path: Path) -> Volume:
     return Volume(path, voxels.astype(np.uint8) if voxels.dtype == bool else voxels, spacing)
 
 
-def _stack_spacing(path: Path, file: Any) -> tuple[float, ...]:
-    """Read it from nnU-Net's JSON file, or OME's or ImageJ's notes. Otherwise voxels are cubes."""
-    notes = path.with_name(f"{path.stem.removesuffix('_0000')}.json")
-    steps: Any = 1, 1, 1
-    if notes.is_file():
-        with malformed_refused(notes, "nnU-Net"):
-            steps = read_json(notes)["spacing"]
-    elif file.is_ome:
-        image = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]
-        pixels = (image[0] if isinstance(image, list) else image)["Pixels"]
-        steps = [pixels.get(f"PhysicalSize{axis}", 1) for axis in "ZYX"]
-    elif file.is_imagej and "unit" in file.imagej_metadata:
-        across, down = file.pages.first.resolution
-        steps = file.imagej_metadata.get("spacing", 1), 1 / down, 1 / across
-    spacing = tuple(map(float, steps))
-    if len(spacing) != 3 or not all(0 < step < math.inf for step in spacing):
-        raise UserError(f"{path} has the spacing {spacing}. Give it three lengths above 0.")
-    return spacing
-
-
 def write_labels(labels: np.ndarray, like: Volume, target: Path) -> None:
     """`labels` are on the grid of `like.voxels`."""
     if like.original is None:
-        planes, down, across = like.spacing
+        planes, down, across = like.spacing.steps
         content = io.BytesIO()
-        notes = {"axes": "ZYX", "spacing": planes, "unit": "unit"}
+        notes = {"axes": "ZYX", "spacing": planes, "unit": like.spacing.unit}
         size = dict(resolution=(1 / across, 1 / down), metadata=notes)
         tifffile.imwrite(content, labels, imagej=True, software=CREATOR, **size)  # type: ignore[arg-type]
         data = content.getvalue()

@@ -1,15 +1,23 @@
 """Holds what is learnt from the volumes, and how one is brought to the network."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from memfit.data import limits
+from memfit.data.geometry import shown
+from memfit.errors import UserError
 from memfit.importing import import_extra
 from memfit.tasks.segmentation.metadata import Metadata as OfImages
 from memfit.tasks.volumes.files import Volume
 from memfit.tasks.volumes.settings import Sides
 from memfit.tasks.volumes.shapes import resampled_size
+from memfit.tasks.volumes.spacing import Spacing
+
+SCHEMES = {"nonorm": 1, "rgb_to_0_1": 255, "rescale_to_0_1": 0}
+"""nnU-Net lets a channel's name choose one of these. The first two divide by a fixed number."""
 
 
 def monai(module: str) -> Any:
@@ -19,22 +27,43 @@ def monai(module: str) -> Any:
 @dataclass(frozen=True)
 class Metadata(OfImages):
     spacing: list[float]
-    windows: list[list[float] | None]
-    """A CT channel has its low, high, mean and deviation. None means a z-score for each volume."""
+    windows: list[list[float] | str | None]
+    """A CT channel has its low, high, mean and deviation. Another has one of nnU-Net's names for
+    a scheme, or None for a z-score of each volume."""
     tags: list[str]
     kernels: list[list[int]]
     strides: list[list[int]]
+    unit: str | None = None
+    """The spacing is measured in this."""
+
+    def resampled(self, size: Sides, spacing: Spacing, name: object) -> Sides:
+        """Return a volume's size at the common spacing, or refuse one that is far from it."""
+        steps = spacing.measured_in(self.unit, name)
+        new, growth = (
+            resampled_size(size, steps, self.spacing),
+            np.divide(steps, self.spacing).prod(),
+        )
+        if not 1e-5 < growth < 1e3 or math.prod(new) * self.channels > limits.VOXELS:
+            raise UserError(
+                f"{name} has voxels of {shown(steps)}, so at the spacing {shown(self.spacing)} it "
+                f"would have {shown(new)} of them. Mend its header, or set data.spacing."
+            )
+        return new
 
     def prepared(self, volume: Volume) -> np.ndarray:
         """Return the voxels normalised, and at the common spacing."""
-        size = resampled_size(volume.size, volume.spacing, self.spacing)
+        size = self.resampled(volume.size, volume.spacing, volume.path)
         channels = zip(volume.voxels, self.windows, strict=True)
         return np.stack([resized(_normalised(own, window), size) for own, window in channels])
 
 
-def _normalised(channel: np.ndarray, window: list[float] | None) -> np.ndarray:
+def _normalised(channel: np.ndarray, window: list[float] | str | None) -> np.ndarray:
     is_known = np.isfinite(channel)
-    if window:
+    if isinstance(window, str):
+        least = float(channel.min(initial=np.inf, where=is_known))
+        span = float(channel.max(initial=-np.inf, where=is_known)) - least
+        mean, deviation = (least, span) if window == "rescale_to_0_1" else (0, SCHEMES[window])
+    elif window:
         low, high, mean, deviation = window
         channel = channel.clip(low, high)
     else:

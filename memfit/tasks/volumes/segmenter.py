@@ -17,6 +17,7 @@ from memfit.task.predicting import Predictions, one_file_each
 from memfit.task.remedies import over_budget
 from memfit.task.workload import Predictor
 from memfit.tasks.segmentation.metrics import IoU
+from memfit.tasks.segmentation.sides import require_twins, swapped_logits
 from memfit.tasks.volumes.cases import Case, cases_to_predict
 from memfit.tasks.volumes.files import NIFTI, TIFF, Volume, write_labels
 from memfit.tasks.volumes.metadata import Metadata, monai, resized
@@ -31,6 +32,7 @@ class Segmenter:
     settings: WindowSettings
 
     def prepare(self) -> Plan:
+        require_twins(self.metadata.mirrored, self.settings.flip)
         window = torch.empty(1, self.metadata.channels, *self.metadata.crop, dtype=self.dtype)
         try:
             return self.predictor.prepare_predict(window)
@@ -58,8 +60,11 @@ class Segmenter:
     def _logits(self, window: Tensor) -> Tensor:
         counts = range(4 if self.settings.flip else 1)
         mirrors = list(chain.from_iterable(combinations((2, 3, 4), count) for count in counts))
+        order = self.metadata.mirrored
         views = (
-            self.predictor.predict(window.flip(axes)).to(self.dtype).flip(axes) for axes in mirrors
+            swapped_logits(logits[0], order if len(axes) % 2 else None)[None].flip(axes)
+            for axes in mirrors
+            for logits in [self.predictor.predict(window.flip(axes)).to(self.dtype)]
         )
         total: Tensor = sum(views, torch.zeros(()))
         return total / len(mirrors)
@@ -92,11 +97,6 @@ class Segmenter:
         labels = self.labels(volume)
         if unknown := int((labels < 0).sum()):
             yield f"{case.image_name}: {unknown:,} voxels had non-finite logits, and have no class."
-        # Each class gets the value that the labels had for it.
-        stored = {
-            label: value
-            for value, label in sorted(metadata.classes.of_values.items(), reverse=True)
-        }
-        values = [stored.get(label, label) for label in range(len(metadata.classes.names))]
+        values = metadata.classes.stored_values
         no_class, dtype = (255, "u1") if max(values) < 255 else (65535, "u2")
         write_labels(np.array([*values, no_class], dtype)[labels], volume, target)

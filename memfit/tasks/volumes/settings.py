@@ -36,16 +36,17 @@ class VolumeDataSettings(LabelSettings):
     crop: Any = key("auto", _PATCH.or_word("auto"))
     """The size of a patch."""
     spacing: list[float] | None = key(None, _SPACING)
-    """In millimetres for NIfTI, and by default the set's own. `data.scale` divides it."""
-    normalisation: str = key("auto", one_of("auto", "ct", "zscore"))
+    """In millimetres for NIfTI and microns for stacks, and by default the set's own. `data.scale`
+    divides it."""
+    normalisation: str = key("auto", one_of("auto", "ct", "zscore", "none"))
     """`ct` scales all volumes alike, and `zscore` each by its own mean and deviation."""
     cache_dir: str | None = key(None, path=True, may_change=True)
     """The folder for the prepared volumes, which by default is in memfit's cache."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        has_effect = self.normalisation != "zscore" or not self.window
-        self.require("window", has_effect, "unset for data.normalisation=zscore")
+        has_effect = self.normalisation in ("auto", "ct") or not self.window
+        self.require("window", has_effect, f"unset for data.normalisation={self.normalisation}")
 
     @property
     def crop_size(self) -> Any:
@@ -61,7 +62,7 @@ class VolumeAugmentSettings(Settings):
     """The most degrees round each axis. Three patches in ten are turned and scaled."""
     scale_range: list[float] = like(WarpSettings, "scale_range", [0.85, 1.2])
     flip: float = key(0.0, PROBABILITY)
-    """Flip each axis. Leave it off if left and right are different classes."""
+    """Flip each axis. A mirror image swaps the classes whose names have a left and a right."""
     intensity: float = key(0.15, PROBABILITY)
     """Apply each of noise, gain and gamma."""
 

@@ -26,6 +26,7 @@ class Prepared:
         recipe = (
             case.stamp(),
             metadata.spacing,
+            metadata.unit,
             metadata.windows,
             sorted(metadata.classes.of_values.items()),
         )

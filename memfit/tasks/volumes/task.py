@@ -112,7 +112,8 @@ class Volumes(Task[Config, Checked]):
     def describe(self, data: Checked) -> list[str]:
         metadata = data.metadata
         scalings = (
-            f"a CT window of {w[0]:g} to {w[1]:g}" if w else "a z-score" for w in metadata.windows
+            f"a CT window of {w[0]:g} to {w[1]:g}" if isinstance(w, list) else w or "a z-score"
+            for w in metadata.windows
         )
         steps = " × ".join(f"{step:.3g}" for step in metadata.spacing)
         lines = [f"{len(metadata.class_names)} classes"]
@@ -134,7 +135,8 @@ class Volumes(Task[Config, Checked]):
 
     def exportable(self, model: Model) -> Exportable:
         metadata = model.metadata
-        notes = {key: getattr(metadata, key) for key in ("spacing", "windows", "crop")}
+        notes = {key: getattr(metadata, key) for key in ("spacing", "unit", "windows", "crop")}
+        notes["class_values"] = metadata.classes.stored_values
         unchanged = Preprocessing.unnormalised(metadata.channels)
         module = Logits(model.workload.network, len(metadata.class_names))
         return Exportable(module, unchanged, ["logits"], notes, sides=3)

@@ -46,11 +46,13 @@ class VolumeValidation(Validation[Loaded, Scores]):
         return self._segmenter.prepare()
 
     def empty_scores(self) -> Scores:
-        return VolumeScores(self._classes.names, self._classes.impossible)
+        return VolumeScores(self._classes.names, self._classes.impossible, self._classes.regions)
 
     def score(self, scores: Scores, index: int, loaded: Loaded) -> Drawing:
         volume, truth = loaded
         labels = self._segmenter.labels(volume)
         scores.add(*(each.reshape(-1, each.shape[-1]) for each in (labels, truth)))
         colours = self._classes.colours
-        return lambda: three_planes(volume.voxels[0], [truth, labels], volume.spacing, colours)
+        return lambda: three_planes(
+            volume.voxels[0], [truth, labels], volume.spacing.steps, colours
+        )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,12 +34,21 @@ def _leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
         if isinstance(value, dict):
             yield from _leaves(value, f"{prefix}{key}.")
         elif value is not None:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", value if str(key).endswith("part") else _as_meant(value)
+
+
+def _as_meant(value: Any) -> Any:
+    """Editors write 2 as 2.0 or as "2", and true as "true"."""
+    if isinstance(value, str):
+        with suppress(ValueError):
+            meant = json.loads(value.lower())
+            value = meant if isinstance(meant, int | float) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class Profile:
     def __init__(self, file: Path, content: dict[str, Any]) -> None:
-        self.file, self._given = file, dict(_leaves(content))
+        self.file, self._content, self._given = file, content, dict(_leaves(content))
         self.stage = ""
         self.keys: dict[str, Any] = dict(AS_IN_SLEAP)
         self._taken: set[str] = set()
@@ -49,8 +59,12 @@ class Profile:
         self._taken.add(name)
         return self._given.get(name, default)
 
-    def has(self, section: str) -> bool:
-        return any(name.startswith(f"{section}.") for name in self._given)
+    def is_null(self, name: str) -> bool:
+        """Say whether it, or a section round it, is turned off. One that is left out is not."""
+        holder: Any = self._content
+        for part in name.split("."):
+            holder = holder and holder.get(part, {})
+        return holder is None
 
     def set(self, key: str, value: Any, source: str) -> None:
         self.keys[key], self._sources[key] = value, source

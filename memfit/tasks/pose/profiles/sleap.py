@@ -21,6 +21,8 @@ def _data(profile: Profile) -> None:
     profile.colour("data.preprocessing")
     if profile.stage == "instance":
         profile.copy("data.instance_cropping", crop_size=("data.crop", None))
+    if profile.stage in ("centroid", "instance"):  # It centres the crops, whatever the head says.
+        profile.copy("data.instance_cropping", center_on_part=("pose.anchor", None))
     profile.require("data.labels", split_by_inds=False)
     profile.pass_over("data", "labels instance_cropping")
     profile.pass_over("data.preprocessing", "pad_to_stride resize_and_pad_to_target")

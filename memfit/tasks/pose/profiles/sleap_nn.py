@@ -1,5 +1,7 @@
 """Reads the YAML of sleap-nn, which SLEAP uses from 1.5 on, with that program's defaults."""
 
+import numpy as np
+
 from memfit.tasks.pose.profiles.profile import Profile
 
 _BOOKKEEPING = (
@@ -37,8 +39,9 @@ def _data(profile: Profile, section: str) -> None:
     profile.require(section, user_instances_only=True)
     profile.copy(images, scale=("data.scale", 1.0))
     profile.colour(images)
-    if profile.stage == "instance":
-        profile.copy(images, crop_size=("data.crop", None))
+    if profile.stage == "instance" and (side := profile.get(f"{images}.crop_size")):
+        scaled = np.rint(np.multiply(side, profile.keys["data.scale"]))  # It crops first.
+        profile.set("data.crop", scaled.astype(int).tolist(), f"{images}.crop_size")
     profile.require(images, crop_mode="fixed", crop_centering="auto")
     profile.require(f"{images}.tiling", enabled=False)
     profile.pass_over(images, "max_height max_width crop_size min_crop_size crop_padding tiling")
@@ -61,10 +64,9 @@ def _trainer(profile: Profile, section: str) -> None:
     profile.mining(f"{section}.online_hard_keypoint_mining")
 
     rates, stopping = f"{section}.lr_scheduler.reduce_lr_on_plateau", f"{section}.early_stopping"
-    profile.set(
-        "optim.schedule", "plateau" if profile.has(rates) else "constant", f"{section}.lr_scheduler"
-    )
-    if profile.has(rates):
+    has_cuts = not profile.is_null(rates)
+    profile.set("optim.schedule", "plateau" if has_cuts else "constant", f"{section}.lr_scheduler")
+    if has_cuts:
         profile.copy(rates, factor=("optim.factor", 0.5), cooldown=("optim.cooldown", 3))
         profile.copy(rates, min_lr=("optim.min_lr", 1e-8))
         # torch cuts the rate one epoch after its patience has run out.
@@ -75,25 +77,30 @@ def _trainer(profile: Profile, section: str) -> None:
 
 
 def _geometry(profile: Profile, section: str) -> None:
-    def is_always(name: str, default: float | None) -> bool:
-        chance = profile.get(f"{section}.{name}_p", default)
-        if chance is None:
+    chances = {
+        name: None if profile.is_null(key := f"{section}.{name}_p") else profile.get(key, default)
+        for name, default in dict(rotation=1, scale=1, translate=None).items()
+    }
+
+    def is_always(name: str) -> bool:
+        chance = chances[name] or 0
+        if set(chances.values()) == {None}:  # Only then does one chance hold for all three.
             name, chance = "affine", profile.get(f"{section}.affine_p", 0)
         if chance not in (0, 1):
             profile.refuse(f"{section}.{name}_p", "Set it to 0 or 1.")
         return bool(chance)
 
-    if not profile.has(section):
+    if profile.is_null(section):
         return
-    if is_always("rotation", 1):
+    if is_always("rotation"):
         profile.reach(
             "augment.rotation", (f"{section}.rotation_min", -15), (f"{section}.rotation_max", 15)
         )
-    if is_always("scale", 1):
+    if is_always("scale"):
         ends = [profile.get(f"{section}.scale_min", 0.9), profile.get(f"{section}.scale_max", 1.1)]
         profile.set("augment.scale_range", ends, f"{section}.scale_min")
     shifts = (profile.get(f"{section}.translate_{side}") for side in ("width", "height"))
-    if any(shifts) and is_always("translate", None):
+    if any(shifts) and is_always("translate"):
         profile.require(section, translate_width=0, translate_height=0)
     profile.copy(section, flip_p=("augment.horizontal_flip", None))
     profile.require(section, erase_p=0, mixup_p=0)

@@ -53,6 +53,7 @@ def _add_frames(
 ) -> None:
     count = len(labels.skeleton.nodes)
     instances: dict[str, list[np.ndarray]] = defaultdict(list)
+    areas: dict[str, list[float]] = defaultdict(list)
     unlabelled: dict[str, list[Unlabelled]] = defaultdict(list)
     for annotation in document["annotations"]:
         if str(annotation["category_id"]) not in kinds:
@@ -73,12 +74,14 @@ def _add_frames(
             np.array_equal(points, p, equal_nan=True) for p in own
         ):
             own.append(points)  # Some files list each annotation twice.
+            areas[str(annotation["image_id"])].append(float(annotation.get("area") or np.nan))
     for entry in document["images"]:
         own = instances.pop(str(entry["id"]), [])
         if own and (path := files.image(entry["file_name"], file, labels.errors)):
             frame = Frame.of_image(path, files.folder, np.array(own))
             frame.split, frame.stated_size = split_of(file), stated_size(entry)
             frame.unlabelled = unlabelled[str(entry["id"])]
+            frame.areas = np.array(areas[str(entry["id"])])
             labels.frames.append(frame)
     if instances:
         labels.warnings.append(f"{file} annotates {len(instances)} images that it does not list.")

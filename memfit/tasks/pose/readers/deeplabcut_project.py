@@ -21,10 +21,11 @@ class Project:
         project = cls(file)
         if not file.is_file():
             return project
-        settings = read_yaml(file) or {}
+        settings = read_yaml(file, as_typed=True) or {}
         with malformed_refused(file, "DeepLabCut"):
             project.scorer = str(settings.get("scorer") or "").strip()
-            project.videos = [as_written(str(v)).stem for v in settings.get("video_sets") or ()]
+            videos = (as_written(str(video)) for video in settings.get("video_sets") or ())
+            project.videos = [video.stem for video in videos if video.suffix]  # Demos have a note.
             parts = settings.get("bodyparts")
             parts = parts if isinstance(parts, list) else settings.get("multianimalbodyparts")
             project.parts = list(dict.fromkeys(str(part).strip() for part in parts or ()))

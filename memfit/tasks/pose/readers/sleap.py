@@ -58,6 +58,7 @@ def read(root: Path) -> Labels | None:
             for frame, source in zip(frames, sources, strict=True):
                 points = np.array([_points(labels, each) for each in frame.user_instances])
                 labels.frames.append(Frame.of_video(source, sequence, int(frame.frame_idx), points))
+                labels.frames[-1].is_grey = bool(video.backend_metadata.get("grayscale"))
         except UserError as error:
             labels.errors.append(str(error))
     return labels

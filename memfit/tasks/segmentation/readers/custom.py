@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,29 @@ class Item:
                 f"{self.image_name} failed ({type(error).__name__}: {error}). It must give an "
                 "image and a mask, as a pair or under those keys."
             ) from None
+        if _is_one_hot(mask):
+            if (mask.sum(axis=2) != 1).any():
+                raise UserError(
+                    f"{self.image_name} has a mask of {mask.shape[2]} planes, where a pixel is in "
+                    "no class or in several. Give the background a plane, or give class indices."
+                )
+            mask = mask.argmax(axis=2)[..., None]
         return masks.decode(Raster(mask), self.mask_name).under(Raster(image))
+
+
+def _is_one_hot(mask: np.ndarray) -> bool:
+    return bool((mask != mask[..., :1]).any() and np.isin(mask, (0, 1)).all())
+
+
+def _planes(dataset: Any) -> list[str] | None:
+    """Name the classes of one-hot masks, of which the last may be in none of them."""
+    with suppress(Exception):  # The check will report it, with every other fault.
+        item = dataset[0]
+        if _is_one_hot(
+            mask := _channels_last(item["mask"] if isinstance(item, Mapping) else item[1])
+        ):
+            return [f"class {label}" for label in range(mask.shape[2])]
+    return None
 
 
 def _channels_last(picture: Any) -> np.ndarray:
@@ -68,5 +91,6 @@ def read(settings: DataSettings) -> Corpus:
         name = f"{settings._target_}({split})" if has_splits else settings._target_
         corpus.splits[split] = [Item(dataset, i, f"{name}[{i}]") for i in range(len(dataset))]
     names = getattr(dataset, "class_names", None)
+    names = _planes(dataset) if names is None else names
     corpus.legend = Legend(settings._target_, None if names is None else list(map(str, names)))
     return corpus

@@ -151,10 +151,10 @@ def _region(shape: dict[str, Any], height: int, width: int) -> np.ndarray:
         radius = math.dist(places[0], places[1]) if kind == "circle" else _POINT_RADIUS
         draw.ellipse([x - radius, y - radius, x + radius, y + radius], fill=1, outline=1)
     elif kind in ("line", "linestrip"):
-        draw.line(places, fill=1, width=_LINE_WIDTH)
+        draw.line(places, fill=1, width=_LINE_WIDTH, joint="curve")
     elif kind == "mask":
         inside = with_pillow(Path("its mask"), base64.b64decode(shape["mask"])).pixels[..., 0] > 0
-        canvas.paste(Image.fromarray(inside), (int(places[0][0]), int(places[0][1])))
+        canvas.paste(Image.fromarray(inside), (round(places[0][0]), round(places[0][1])))
     else:
         raise ValueError(f"memfit knows no shape_type {kind}")
     return np.asarray(canvas) > 0

@@ -13,15 +13,15 @@ from memfit.data import limits
 from memfit.data.cache import stamp_of
 from memfit.data.decoding import read_raster
 from memfit.data.images import files_under, is_image_file
-from memfit.data.naming import folder_meaning, split_of_folders
+from memfit.data.naming import folder_meaning
 from memfit.data.outlines import require_drawable
-from memfit.data.text import folded, read_text, read_yaml
+from memfit.data.text import folded, read_text
 from memfit.errors import UserError, malformed_refused
 from memfit.tasks.segmentation.corpus import Corpus
 from memfit.tasks.segmentation.masks import Mask, MaskFormat
 from memfit.tasks.segmentation.readers.legends import read_legend
-from memfit.tasks.segmentation.readers.lists import splits_of_stems
 from memfit.tasks.segmentation.readers.shapes import Shape, legend_of, painted
+from memfit.tasks.segmentation.readers.yolo_description import Description
 
 _NAME_FILES = ("classes.txt", "obj.names", "labels.txt")
 _ROUNDING = 0.01
@@ -42,7 +42,9 @@ class Labelled:
         return stamp_of(Path(self.image_name), Path(self.mask_name))
 
     def load(self, masks: MaskFormat) -> tuple[np.ndarray, Mask]:
-        shapes = list(_shapes(self.file)) if self.file else []
+        """Smaller outlines lie over larger ones, as in Ultralytics."""
+        pairs = sorted(_shapes(self.file), key=lambda pair: -pair[1]) if self.file else []
+        shapes = [shape for shape, _ in pairs]
         return painted(read_raster(Path(self.image_name)), shapes, masks, self.mask_name)
 
 
@@ -50,6 +52,8 @@ def read(root: Path) -> Corpus | None:
     folder = root.parent if root.suffix.lower() in (".yaml", ".yml") and root.is_file() else root
     if not folder.is_dir():
         return None
+    description = Description.find(root, folder)
+    folder = description.folder
     images, texts = [], {}
     for path in files_under(folder):
         if is_image_file(path):
@@ -60,20 +64,23 @@ def read(root: Path) -> Corpus | None:
     if not any(files.values()):
         return None
 
-    corpus, listed = Corpus("yolo", folder), splits_of_stems(folder)
+    corpus = Corpus("yolo", folder)
+    splits = description.splits(images, corpus)
+    files = {image: file for image, file in files.items() if image in splits}
     seen: dict[Path, Path] = {}
     for image, file in _in_labelled_folders(files, corpus).items():
         if file and (twin := seen.setdefault(file, image)) != image:
             corpus.errors.append(f"{twin} and {image} have the same name. Remove or rename one.")
-        split = split_of_folders(image, folder) or listed.get(folded(image.stem), "train")
-        corpus.splits[split].append(Labelled(str(image), file))
-    places = {file.parent for file in seen} - {folder}
+        corpus.splits[splits[image]].append(Labelled(str(image), file))
+    places, keys = {file.parent for file in seen} - {folder}, {_key(i, folder) for i in images}
     corpus.warnings += [
         f"{file} has no image, and is left out."
         for file in texts.values()
-        if file.parent in places and file not in seen and folded(file.name) not in _NAME_FILES
+        if file.parent in places
+        and _key(file, folder) not in keys
+        and folded(file.name) not in _NAME_FILES
     ]
-    source, names = _names(root, folder) or (folder, _numbered(list(seen)))
+    source, names = _names(description) or (folder, _numbered(list(seen)))
     corpus.legend = legend_of(source, names)
     return corpus
 
@@ -98,16 +105,12 @@ def _in_labelled_folders(files: dict[Path, Path | None], corpus: Corpus) -> dict
     return kept
 
 
-def _names(root: Path, folder: Path) -> tuple[Path, list[str]] | None:
-    settings = [root] if root.is_file() else sorted(folder.glob("[!.]*.[yY]*[mM][lL]"))
-    for file in settings:
-        content = read_yaml(file)
-        if not (isinstance(content, dict) and content.get("names")):
-            continue
-        if "kpt_shape" in content:
-            raise UserError(f"{file} describes YOLO keypoints, not outlines. Export polygons.")
+def _names(description: Description) -> tuple[Path, list[str]] | None:
+    file, folder, content = description.file, description.folder, description.content
+    if "kpt_shape" in content:
+        raise UserError(f"{file} describes YOLO keypoints, not outlines. Export polygons.")
+    if names := content.get("names"):
         with malformed_refused(file, "YOLO"):
-            names = content["names"]
             pairs = enumerate(names) if isinstance(names, list) else names.items()
             table = {int(number): str(name).strip() for number, name in pairs}
         limits.require_few_classes(file, max(table) + 1)
@@ -122,13 +125,14 @@ def _numbered(files: list[Path]) -> list[str]:
     highest = 1
     for file in files:
         try:
-            highest = max([highest, *(shape.label for shape in _shapes(file))])
+            highest = max([highest, *(shape.label for shape, _ in _shapes(file))])
         except UserError:  # The check will report it, with every other fault.
             continue
     return [f"class {number}" for number in range(highest)]
 
 
-def _shapes(file: Path) -> Iterator[Shape]:
+def _shapes(file: Path) -> Iterator[tuple[Shape, float]]:
+    """Yield each with its area."""
     for number, line in enumerate(read_text(file).split("\n"), 1):
         fields = re.findall(r"[^\s,;]+", line.partition("#")[0])
         if not fields:
@@ -147,7 +151,8 @@ def _shapes(file: Path) -> Iterator[Shape]:
         points = np.array(numbers)
         if len(points) < 6 or len(points) % 2 or not (np.abs(points - 0.5) < 1.5).all():
             raise UserError(f"{where} needs three or more x and y, each from 0 to 1. Mend it.")
-        yield Shape(f"line {number}", int(label) + 1, partial(_region, points.reshape(-1, 2)))
+        shape = Shape(f"line {number}", int(label) + 1, partial(_region, points.reshape(-1, 2)))
+        yield shape, cv2.contourArea(points.reshape(-1, 2).astype(np.float32))
 
 
 def _region(points: np.ndarray, height: int, width: int) -> np.ndarray:
