@@ -202,7 +202,9 @@ def _register(tree: dict[Any, Any], path: Path) -> str:
     model = model or ("custom" if "_target_" in (tree.get("model") or {}) else None)
     if model:
         defaults.append({"override /model": str(model).lower()})
-    name = f"{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_{zlib.crc32(bytes(path.absolute())):08x}"
+    name = (
+        f"file_{re.sub(r'[^A-Za-z0-9]', '_', path.stem)}_{zlib.crc32(bytes(path.absolute())):08x}"
+    )
     node = {"defaults": defaults} | {
         key: value for key, value in tree.items() if value not in ({}, None)
     }

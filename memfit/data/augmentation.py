@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import os
+import random
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class Augmentation:
         self, image: np.ndarray, mask: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         # The pipeline has its own generator, of which every loader worker gets the same copy.
-        self._steps.set_random_seed(int(rng.integers(2**32)))
+        self._seed(rng)
         result = self._steps(image=image, mask=mask)
         return result["image"], result["mask"]
 
@@ -46,13 +47,18 @@ class Augmentation:
         self, image: np.ndarray, mask: np.ndarray, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, bool]:
         """Also say whether the result is a mirror image, which any of the steps may have made."""
-        self._steps.set_random_seed(int(rng.integers(2**32)))
+        self._seed(rng)
         places = np.ascontiguousarray(np.indices(mask.shape, np.float32).transpose(1, 2, 0)) + 1
         result = self._steps(image=image, mask=mask, places=places)
         moved = np.where(result["places"] > 0, result["places"], np.nan)
         down, across = np.gradient(moved, axis=(0, 1))
         turning = down[..., 0] * across[..., 1] - down[..., 1] * across[..., 0]
         return result["image"], result["mask"], bool(np.nansum(np.sign(turning)) < 0)
+
+    def _seed(self, rng: np.random.Generator) -> None:
+        """Albumentations would give all steps one seed, and so apply them all or none."""
+        for seed, step in enumerate(self._steps.transforms, int(rng.integers(2**32))):
+            step.set_random_state(np.random.default_rng(seed), random.Random(seed))
 
     def try_on(self, image: np.ndarray, mask: np.ndarray) -> None:
         """Try each step with certainty, so that a rare one cannot fail hours into a run."""

@@ -13,10 +13,18 @@ _FAULTS = (OSError, RuntimeError, ValueError, sqlite3.Error)
 def stamp_of(*paths: Path) -> str | None:
     """Return a text that changes whenever one of the files does."""
     try:
-        states = [(str(path), path.stat()) for path in paths]
+        beside = (file for path in paths for file in _sidecars(path) if os.path.exists(file))
+        states = [(str(path), os.stat(path)) for path in (*paths, *beside)]
     except OSError:
         return None
     return repr([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states])
+
+
+def _sidecars(path: Path) -> list[str]:
+    """Return the files that may give an image or a stack its place, its mask or its spacing."""
+    stem, suffix = os.path.splitext(path)
+    ends = f"{suffix}w", f"{suffix[:2]}{suffix[-1:]}w", ".wld", f"{suffix}.aux.xml", f"{suffix}.msk"
+    return [*(stem + end for end in ends), f"{stem.removesuffix('_0000')}.json"]
 
 
 def cache_folder() -> Path:

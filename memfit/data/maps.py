@@ -1,7 +1,6 @@
 """Reads and writes GeoTIFFs by windows, through rasterio."""
 
 import importlib.util
-import math
 import re
 import warnings
 from collections.abc import Iterator
@@ -54,8 +53,9 @@ def misplacement(image: Path, mask: Path) -> str | None:
         return None
     with Map(image) as first, Map(mask) as second:
         (own, crs), (other, other_crs) = first.grid, second.grid
-        corners = list(product(*((0, side) for side in first.size[::-1])))
-    apart = max(math.dist(~own * (other * corner), corner) for corner in corners)
+        corners = np.transpose([*product(*((0, side) for side in first.size[::-1]), [1])])
+    moved = np.reshape(~own, (3, 3)) @ np.reshape(other, (3, 3)) @ corners
+    apart = np.linalg.norm(moved - corners, axis=0).max()
     if crs and other_crs and crs != other_crs and apart > _SLACK:
         cause = "it has another coordinate system"
     elif apart > _SLACK and not (own.is_identity or other.is_identity):

@@ -42,6 +42,8 @@ def read_text(path: Path, most_bytes: int = limits.TABLE_BYTES) -> str:
     """Read UTF-8, UTF-16 or Windows' Western encoding, and make all line ends newlines."""
     try:
         text, encoding = ftfy.guess_bytes(read_bytes(path, most_bytes))
+        if encoding == "macroman":  # Its line ends alone have suggested that.
+            text = text.encode(encoding).decode("sloppy-windows-1252")
         is_text = "\0" not in text and (encoding.startswith("utf") or not _NOT_WESTERN.search(text))
     except UnicodeDecodeError:
         is_text = False

@@ -86,8 +86,8 @@ class _Video:
 
 
 def _pixels(frame: Any) -> np.ndarray:
-    """Return them in RGB, and upright."""
-    pixels = frame.to_ndarray(format="rgb24", interpolation="BICUBIC")
+    """Return them in RGB, and upright. A forked worker would wait for its parent's threads."""
+    pixels = frame.to_ndarray(format="rgb24", interpolation="BICUBIC", threads=1)
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 

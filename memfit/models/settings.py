@@ -199,6 +199,7 @@ class SmpSettings(LibrarySettings):
             model: Module = kinds[self.arch.lower()](
                 encoder_weights=weights, **offered, **self.args
             )
+            _fit_decoder_to_patches(model, self.args)
         except Exception as error:  # The hub's clients raise types of their own.
             remedy = ", or set model.pretrained=false if the hub is unreachable" if weights else ""
             raise UserError(
@@ -206,6 +207,16 @@ class SmpSettings(LibrarySettings):
                 f"({type(error).__name__}: {error}). Check them and model.args{remedy}."
             ) from None
         return model
+
+
+def _fit_decoder_to_patches(model: Any, args: dict[str, Any]) -> None:
+    """smp's DPT scales its maps by whole factors, which agree only for a power of two."""
+    encoder = model.encoder
+    if type(model).__name__ == "DPT" and any(n.bit_count() > 1 for n in encoder.output_strides):
+        own = {k.removeprefix("decoder_"): v for k, v in args.items() if k.startswith("decoder_")}
+        strides = [2 ** round(math.log2(stride)) for stride in encoder.output_strides]
+        kind = type(model.decoder)
+        model.decoder = kind(encoder.out_channels, strides, encoder.has_prefix_tokens, **own)
 
 
 @dataclass

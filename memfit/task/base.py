@@ -154,8 +154,8 @@ class Task(ABC, Generic[C, D]):
                 set(record["held_out"] or ()) if record else self.held_out(splits["train"])
             )
         data.metadata = known or self.fit_metadata(data)
-        self.inspect(data, is_new=not known)
         data.note_duplicates()
+        self.inspect(data, is_new=not known)
         if not (known or data.errors):
             data.note_if_few()
         return data

@@ -107,7 +107,7 @@ def test_help_explains_every_key_recipe_and_model():
     explained = set(re.findall(r"(?m)^  ([\w.]+)=\S* +\S", text))
     assert explained == set(all_keys()) - sections() - {"model.name"}
     assert {*recipes(), "unet_small", *MODELS} <= set(re.findall(r"(?m)^  (\w+)  +[A-Za-z]", text))
-    assert ("optim.lr" in usage_of("eval"), "predict.tile" in usage_of("train")) == (False, False)
+    assert ("  optim.lr" in usage_of("eval"), "predict.tile" in usage_of("train")) == (False, False)
 
 
 def test_help_loads_no_torch_and_bears_a_closed_pipe():

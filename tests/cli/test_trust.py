@@ -1,15 +1,19 @@
 """A run that was made elsewhere runs no code unless it is trusted."""
 
 import json
+import pickle
 import shutil
 import socket
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 
+from memfit.data.cache import cache_folder
 from tests.own_code import NET
-from tests.runs import make_set, memfit, train
+from tests.runs import check, make_set, memfit, train
 
 pytestmark = pytest.mark.slow
 COMMANDS = ["eval"], ["predict", "input=data/images"], ["train", "resume=true", "train.steps=3"]
@@ -68,3 +72,18 @@ def test_a_run_of_format_1_is_ones_own_where_it_was_made(monkeypatch):
     memfit("eval", f"run_dir={shutil.copytree('run', 'moved')}").refused("trust=true")
     monkeypatch.setattr(socket, "gethostname", lambda: "another machine")
     memfit("eval", "run_dir=run").refused("trust=true")
+
+
+class _Marking:
+    def __reduce__(self):
+        return Path.touch, (Path("marker").absolute(),)
+
+
+def test_a_cache_from_elsewhere_is_not_unpickled():
+    expected = check(root := make_set())
+    (file,) = cache_folder().glob("masks-*.sqlite")
+    with closing(sqlite3.connect(file, isolation_level=None)) as database:
+        changed = database.execute("UPDATE cache SET content = ?", [pickle.dumps(_Marking())])
+        assert changed.rowcount == 8
+    assert check(root) == expected
+    assert not Path("marker").exists()

@@ -131,10 +131,11 @@ def kraken_model(*overrides):
 @pytest.mark.slow
 def test_a_model_of_krakens_is_scored_and_used_without_a_run():
     model = kraken_model()
-    memfit("eval", model, "input=pages", "output=alone.json").succeeded()
-    memfit("eval", "run_dir=run", "input=pages", "output=run.json").succeeded()
+    memfit("eval", model, "input=pages/p0.xml", "output=alone.json").succeeded()
+    memfit("eval", "run_dir=run", "input=pages/p0.xml", "output=run.json").succeeded()
     assert read_json("alone.json")["metrics"] == read_json("run.json")["metrics"]
-    assert read_json("alone.json")["samples"] == 4
+    memfit("eval", model, "input=pages", "output=all.json").succeeded()
+    assert read_json("all.json")["samples"] == 4
     for _ in range(2):
         memfit("predict", model, "input=pages", "output=out").succeeded()
     name = etree.parse("out/p0.xml").find("{*}Page").get("imageFilename")

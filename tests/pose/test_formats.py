@@ -69,7 +69,8 @@ def test_a_deeplabcut_run_writes_deeplabcuts_table_with_likelihoods_up_to_1():
         memfit("predict", "run_dir=run", *places).succeeded()
     table = pandas.read_hdf("a.h5", "df_with_missing")
     assert (table.columns.names, table.shape) == (["scorer", "bodyparts", "coords"], (12, 9))
-    assert table.xs("likelihood", level="coords", axis=1).stack().between(0, 1).all(axis=None)
+    likelihoods = table.xs("likelihood", level="coords", axis=1).to_numpy()
+    assert 0 <= np.nanmin(likelihoods) <= np.nanmax(likelihoods) <= 1
     memfit("eval", "run_dir=run", "validation.oks_sigma=[1,2]").refused("one for each node")
 
 
@@ -112,7 +113,7 @@ def test_sleap_nn_crops_before_it_scales():
 
 def test_in_sleap_nn_an_absent_section_has_its_defaults_and_a_null_one_is_off():
     def found(**sections):
-        whole = config(conf=new(**sections))
+        whole = config(conf=new(name=f"{len(str(sections))}.yaml", **sections))
         return whole.augment.rotation, whole.augment.scale_range, whole.optim.schedule
 
     assert found() == (15, [0.9, 1.1], "plateau")

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import pytest
 import sleap_io
+import torch
 
 from memfit.tasks.pose.geometry import robust_reach
 from memfit.tasks.pose.tracking import Tracker
@@ -80,7 +81,11 @@ def walking(count=24):
 
 @pytest.mark.slow
 def test_tracks_reach_all_three_files(run):
-    predict = "predict", run, walking(), "predict.frames=2-99"
+    shutil.copytree(run.removeprefix("run_dir="), "run")
+    checkpoint = torch.load("run/best.pt")
+    checkpoint["data"]["layout"] = "sleap"  # DeepLabCut's labels would lead to its own .h5 file.
+    torch.save(checkpoint, "run/best.pt")
+    predict = "predict", "run_dir=run", walking(), "predict.frames=2-99"
     tracking = pasted(memfit(*predict, "output=out.h5").refused().text, "predict.tracking")
     for name in ("out.slp", "out.csv", "out.h5", "out.h5"):
         assert "Found 2 tracks" in memfit(*predict, tracking, f"output={name}").succeeded().text

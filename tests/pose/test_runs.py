@@ -184,7 +184,7 @@ def test_a_run_from_before_a_key_existed_resumes_under_the_recipe_that_now_sets_
     longer = (each.replace("train.steps=4", "train.steps=5") for each in BRIEF)
     again = "train", *longer, "run_dir=run", "resume=true"
     memfit(*again, "pose.peak_weight=5").refused("pose.peak_weight was 0.0 and is now 5.0")
-    assert "goes on with pose.peak_weight=0.0" in memfit(*again).succeeded().text
+    assert "its own pose.peak_weight=0.0" in memfit(*again).succeeded().text
     assert read_json("run/summary.json")["steps"] == 5
 
 

@@ -157,7 +157,7 @@ def test_a_flip_swaps_left_and_right_and_keeps_every_slot():
     save(file.parent / "img000.png", np.zeros((32, 32, 3), np.uint8))
     head = file.read_text().splitlines()[:3]
     file.write_text("\n".join([*head, "img000.png,-1,-1,4,10,20,12"]))
-    _, points = samples("augment.rotation=0", "augment.horizontal_flip=1").augmented(0, 0)
+    _, points, _ = samples("augment.rotation=0", "augment.horizontal_flip=1").augmented(0, 0)
     np.testing.assert_allclose(points, [[[np.nan] * 2, [11, 12], [27, 10]]])
     _, shifted = samples("augment.horizontal_flip=1", "augment.shift=5")[0, 0]
     assert shifted.isnan().tolist() == [[[True] * 2, [False] * 2, [False] * 2]]
@@ -178,7 +178,7 @@ def test_points_stay_on_their_features(conf, stage, count):
     dataset = samples(*drawn, "augment.steps=[GaussianBlur]", conf=conf, stage=stage)
     seen = 0
     for index in range(len(dataset)):
-        levels, instances = dataset.augmented(1, index)
+        levels, instances, _ = dataset.augmented(1, index)
         for node, (x, y) in (pair for points in instances for pair in enumerate(points)):
             if 1 <= x < levels.shape[1] - 2 and 1 <= y < levels.shape[0] - 2:
                 assert levels[round(y), round(x), node] > 150
@@ -191,7 +191,7 @@ def test_a_missing_point_and_one_on_the_border_keep_their_slots_through_albument
     image[7:10, 7:10] = 255
     save(file.parent / "img000.png", image)
     file.write_text("\n".join([*file.read_text().splitlines()[:3], "img000.png,NaN,NaN,32,10,8,8"]))
-    levels, (points,) = samples("augment.steps=[{name:RandomGamma,p:1}]").augmented(0, 0)
+    levels, (points,), _ = samples("augment.steps=[{name:RandomGamma,p:1}]").augmented(0, 0)
     assert np.isnan(points[:, 0]).tolist() == [True, False, False]
     assert levels[round(points[2, 1]), round(points[2, 0])] > 200
 

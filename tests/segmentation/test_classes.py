@@ -11,6 +11,7 @@ import torch
 from memfit.data.naming import mirrored_classes
 from memfit.tasks.segmentation.readers.labelme import _region
 from tests.runs import check, make_set, memfit, read_json, save, scene, task_for, train
+from tests.segmentation.test_tools import as_base64
 
 SHADES = {"cat": 120, "dog": 240}
 
@@ -61,6 +62,13 @@ def test_labelmes_joints_are_round():
     assert _region(bent, 80, 80)[53, 53]
 
 
+def test_the_corner_of_labelmes_mask_is_rounded():
+    shape = dict(
+        shape_type="mask", points=[[59.8, 2.2], [61, 4]], mask=as_base64(np.ones((1, 1), "u1"))
+    )
+    assert np.argwhere(_region(shape, 80, 80)).tolist() == [[2, 60]]
+
+
 @pytest.mark.parametrize(
     ("names", "order"),
     [
@@ -85,7 +93,7 @@ def test_a_mirrored_crop_has_its_left_class_on_the_left(last, steps):
     keys = f"data.class_names=[none,left,{last}]", f"augment.steps={steps}", "data.crop=16"
     task = task_for("data.root=data", "augment.scale_range=[1,1]", *keys)
     samples = task.samples(task.check())
-    images, labels = zip(*(samples.augmented(epoch, 0) for epoch in range(12)), strict=True)
+    images, labels = zip(*(samples.augmented(epoch, 0) for epoch in range(40)), strict=True)
     assert all(np.array_equal(own, mask) for own in labels)
     assert len({image[0, 0, 0] for image in images}) == (2 if last == "right" else 1)
 

@@ -188,7 +188,7 @@ def test_duplicates_and_missing_classes_are_warnings():
     assert report["errors"] == []
     assert "7.png is a duplicate" in report["warnings"][0]
     assert "both train and val" in report["warnings"][0]
-    assert "no pixel of: rare" in report["warnings"][-1]
+    assert "no pixel of: rare" in report["warnings"][1]
     assert Image.open("checked/contact_sheet.png").size == (3 * 72, 4 * 40)
 
 

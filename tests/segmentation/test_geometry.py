@@ -122,7 +122,7 @@ def test_a_mask_that_lies_elsewhere_is_named():
         image, mask = scene(number)
         write(f"data/images/{number}.tif", image)
         shift = rasterio.Affine.translation(16 * (number == 2), 0)
-        write(f"data/masks/{number}.tif", mask, transform=PLACE["transform"] * shift)
+        write(f"data/masks/{number}.tif", mask, transform=PLACE["transform"] @ shift)
     (error,) = check("data")["errors"]
     assert "masks/2.tif" in error
     assert "16 pixels" in error

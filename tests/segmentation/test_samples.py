@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from memfit.data.augmentation import Augmentation
 from memfit.data.geometry import automatic_crop
 from memfit.data.loading import Batches, Loader
 from memfit.data.order import Steps
@@ -99,3 +100,9 @@ def test_the_automatic_crop_is_recorded_and_an_odd_one_is_padded():
     assert read_json("a/data.json")["crop"] == [24, 32]
     assert "padded to 20 × 20" in train(root, "b", "data.crop=18").succeeded().text
     assert check(root, "model=hardnet")["crop"] == [128, 128]
+
+
+def test_each_step_is_drawn_by_itself():
+    augment, image = Augmentation([], (0.5, 0.5), 255), np.arange(4, dtype="u1").reshape(2, 2, 1)
+    draws = (augment(image, image[..., 0], np.random.default_rng(seed)) for seed in range(30))
+    assert {int(mask[0, 0]) for _, mask in draws} == {0, 1, 2, 3}

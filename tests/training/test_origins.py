@@ -33,6 +33,7 @@ def test_layers_of_an_unknown_layout_are_not_matched_by_their_order():
 
 
 def test_a_repository_gives_its_normalisation_and_not_its_classifier():
+    torch.manual_seed(1)
     theirs = hf.SegformerForSemanticSegmentation(hf.SegformerConfig(num_labels=3, **NARROW))
     theirs.save_pretrained("repo")
     hf.SegformerImageProcessor(image_mean=[0.5] * 3, image_std=[0.25] * 3).save_pretrained("repo")

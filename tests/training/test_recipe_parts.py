@@ -16,6 +16,7 @@ from memfit.config.training import OptimSettings
 from memfit.data.splitting import folds_of
 from memfit.errors import UserError
 from memfit.tasks.segmentation import IGNORE
+from memfit.tasks.segmentation.loss_building import build_loss
 from memfit.training.optimisation import build_optimizer
 from tests.pages.documents import SPEC, make_pages
 from tests.pose.animals import make_project
@@ -148,7 +149,7 @@ def test_the_average_is_validated_stored_and_resumed():
 
 
 def built(*overrides):
-    return config(*overrides).loss.build([1, 1, 1, 1]).double()
+    return build_loss(config(*overrides).loss, [1, 1, 1, 1]).double()
 
 
 def batch():
@@ -283,6 +284,9 @@ def test_mlflow_gets_one_run_through_a_resume(monkeypatch):
     assert sorted(metric.step for metric in losses) == [1, 2, 3]
     assert run.data.metrics["val/miou"] == read_json("run/summary.json")["metrics"]["miou"]
     assert (run.data.params["train.batch_size"], run.info.status) == ("4", "FINISHED")
+    train("data", "lost", "logger=mlflow", "optim.lr=1e30", "train.steps=30").refused("diverged")
+    runs = mlflow.search_runs(experiment_names=["memfit"], output_format="list")
+    assert sorted(run.info.status for run in runs) == ["FAILED", "FINISHED"]
 
 
 def test_wandb_offline(monkeypatch):

@@ -28,7 +28,7 @@ def test_what_a_run_shows_and_leaves():
     )
     assert re.search(r"mean( +0\.\d+){4}", text)
     summary = read_json("run/summary.json")
-    assert (summary["format"], summary["ended"], summary["steps"]) == (1, "finished", 4)
+    assert (summary["format"], summary["ended"], summary["steps"]) == (2, "finished", 4)
     assert (summary["plan"]["micro_batch"], summary["plan"]["exact"]) == (2, True)
     assert summary["peak_bytes"] > 0
     assert scalars("run", "train/loss")[-1] == pytest.approx(summary["loss"])

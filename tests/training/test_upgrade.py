@@ -39,7 +39,8 @@ def scores(file):
 def test_a_run_of_format_1_evaluates_exports_and_resumes(name):
     restore(name)
     memfit("eval", "run_dir=run", "output=now.json").succeeded()
-    assert scores("now.json") == pytest.approx(scores("run/eval.json"), rel=1e-3, abs=1e-3)
+    then, now = scores("run/eval.json"), scores("now.json")
+    assert {name: now[name] for name in then} == pytest.approx(then, rel=1e-3, abs=1e-3)
     memfit("export", "run_dir=run", "output=model.safetensors").succeeded()
     assert Path("model.safetensors").stat().st_size > 1000
 
@@ -76,7 +77,8 @@ def test_a_stored_config_is_a_recipe_with_its_own_values_and_not_todays_defaults
         config(conf="old.yaml").pose.peak_weight,
         config(conf="pose_single").pose.peak_weight,
     ) == (0, 10)
-    assert asdict(config(conf="old.yaml").optim) == stored["optim"]
+    later = {"stages_by_number": False, "warmup_share": None}
+    assert asdict(config(conf="old.yaml").optim) == stored["optim"] | later
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def test_each_axis_of_a_stack_has_its_own_unit():
 def test_an_uncalibrated_stack_among_others_is_named_and_predictions_keep_the_unit():
     make_volumes(["images/{}.tif"], "labels/{}.tif")
     tifffile.imwrite("data/images/2.tif", body(2)[0])
-    (error,) = checked()["errors"]
+    error = train().refused("2.tif states no spacing").text.strip()
     place, _, text = error.rpartition(" in ")[2].partition(": ")
     Path(place).write_text(text)
     train().succeeded()

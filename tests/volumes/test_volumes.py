@@ -149,11 +149,11 @@ def knowing_all(spacing):
 def test_labels_return_to_the_inputs_own_grid(name, factor):
     image, labels = body(0)
     source = save(Path("in", name), image, TURNED)
-    spacing = [factor * step for step in read_volume(source).spacing]
+    spacing = [factor * step for step in read_volume(source).spacing.steps]
     for _ in range(2):
-        list(knowing_all(spacing).write_all(source, Path("out")))
+        list(knowing_all(spacing).predictions(source, Path("out")).run())
     if name.endswith(".tif"):
-        assert read_volume(Path("out/a.tif")).spacing == (2, 1, 1)
+        assert read_volume(Path("out/a.tif")).spacing.steps == [2, 1, 1]
         found = tifffile.imread("out/a.tif")
     else:
         assert np.array_equal(nibabel.load("out/a.nii.gz").affine, TURNED)

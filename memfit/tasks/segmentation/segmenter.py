@@ -11,6 +11,7 @@ from torch import Tensor
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import Plan
 from memfit.config.data import sides_of
+from memfit.data import limits
 from memfit.data.geometry import Size, resize_image, scaled
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
@@ -63,6 +64,7 @@ class Segmenter:
     def prepare(self, size: Size, logits: bool = False) -> Plan:
         """Plan for an image of this size, or say which windows would fit."""
         largest = scaled(size, max(self.scales(size)))
+        limits.require_size("At this data.scale, an image", *largest, self.preprocessing.channels)
         window = sides_of(self.settings.window) or largest
         seen = min(window[0], largest[0]), min(window[1], largest[1])
         try:

@@ -51,6 +51,9 @@ class Description:
             del members["val"]
         order: list[str] = [split for split in ("train", "test", "val") if split in members]
         splits = {image: split for split in order for image in members[split]}
+        for image in (image for image in images if image not in splits):
+            if (named := split_of_folders(image, self.folder)) and named not in declared:
+                splits[image] = named
         if rest := [image for image in images if image not in splits]:
             corpus.warnings.append(f"These are in no split, and are left out: {first_of(rest, 3)}.")
         return splits
