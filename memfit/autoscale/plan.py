@@ -39,6 +39,12 @@ class Plan:
     notes: tuple[str, ...] = ()
     bands: int = 1
     """No stage cuts a sample into more."""
+    offloaded_weight_bytes: int = 0
+    """So many bytes of weights stay on the host, with their gradients and optimiser state."""
+    host_bytes: int = 0
+    """All that is offloaded takes at most this much host memory, or for a CPU scratch space."""
+    transferred_bytes: int = 0
+    """So many cross the bus in a step, in both directions together."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"notes": list(self.notes)}
@@ -55,6 +61,8 @@ class Plan:
             parts.append("activation checkpointing")
         if self.offloaded_bytes:
             parts.append(f"offload of {format_bytes(self.offloaded_bytes)}")
+        if self.offloaded_weight_bytes:
+            parts.append(f"{format_bytes(self.offloaded_weight_bytes)} of weights on the host")
         parts = parts or ["the whole batch at once"]
         if self.autocast:
             parts.append(f"{self.autocast} autocast")
@@ -68,6 +76,9 @@ class Plan:
             saving = self.plain_peak_bytes / self.peak_bytes
             memory += f"; the plain step needs {plain}, {saving:.1f} times as much"
         lines = [f"Plan: {self.means}", f"  result: {result}", f"  memory: {memory}"]
+        if self.offloaded_weight_bytes:
+            host, moved = format_bytes(self.host_bytes), format_bytes(self.transferred_bytes)
+            lines.append(f"  host:   {host}, with {moved} transferred in a step")
         if self.relative_time is not None:
             lines.append(f"  time:   about {self.relative_time:.2f} times the plain step's")
         return "\n".join(lines + [f"  note:   {note}" for note in self.notes])

@@ -16,10 +16,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
+from memfit.autoscale.device.host_tensor import is_offloaded
 from memfit.autoscale.driver.calls import BudgetedCalls, Call, intercept_calls
 from memfit.autoscale.driver.open_step import alone, thread
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.state.placement import move
 from memfit.autoscale.state.resident import Resident
 
 M = TypeVar("M", bound=nn.Module)
@@ -49,10 +51,14 @@ def wrap(
 
 
 def unwrap(model: M) -> M:
-    """Take the budget off the module and all its parts again, and return it."""
+    """Take the budget off the module, bring its weights back to the device, and return it."""
     with alone():
         for module in _innermost(model).modules():
             vars(module).pop(_KEY, None)
+        if weights := list(filter(is_offloaded, model.parameters())):
+            (resident := Resident(None)).find_optimizers(weights)
+            for weight in weights:
+                move(weight, resident)
     return model
 
 
@@ -104,7 +110,11 @@ def _extend_torch() -> None:
             return within_budget(partial(plain, module), module, args, kwargs)
         return plain(module, *args, **kwargs)
 
-    intercept_calls(gate)
+    def budget_of(module: nn.Module) -> Budget | None:
+        settings = vars(module).get(_KEY)
+        return Budget.parse(settings["budget"]) if settings and settings["offload"] else None
+
+    intercept_calls(gate, budget_of)
     ForkingPickler.register(_Settings, lambda settings: (_Settings, (dict(settings),)))
 
 

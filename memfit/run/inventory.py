@@ -44,6 +44,16 @@ class Inventory(Resident):
     def given(self) -> list[Optimizer]:
         return [*self._made.values()]
 
+    def find_optimizers(self, weights: list[Tensor]) -> None:
+        """It has heard of them all."""
+
+    def others(self, weights: list[Tensor]) -> list[Tensor]:
+        own = set(weights)
+        held = (
+            each for module in [*self._modules.values()] for each in private.own_tensors(module)
+        )
+        return [t for t in dict.fromkeys(held) if isinstance(t, nn.Parameter) and t not in own]
+
     def of(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
     ) -> ResidentBytes:

@@ -39,6 +39,7 @@ class Process(CallsWithTails):
     def __init__(self, budget: str, offload: bool, send: Send) -> None:
         self._inventory, self._send, self._thread = Inventory(), send, _Thread()
         super().__init__(Budget.parse(budget), Options(None, "auto", offload), self._inventory)
+        self._offloads_beyond = Budget.parse(budget) if offload else None
         self._compiled = CompiledFunctions(self._report)
         self._loops = WeakIdKeyDictionary()
         """These modules take a whole step in their call, so their parts get the budget."""
@@ -46,7 +47,7 @@ class Process(CallsWithTails):
         """A plan is sent whole only once, since a run may use it a million times."""
 
     def take_over(self) -> None:
-        intercept_calls(self._gate)
+        intercept_calls(self._gate, lambda module: self._offloads_beyond)
         private.extend_engine(self._engine)
         self._inventory.watch()
         self._compiled.watch()

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from memfit.autoscale.autoscaler import Autoscaler
+from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.batch import tensors_in
+from memfit.autoscale.state.placement import offload_before_moving
 from memfit.autoscale.state.resident import Resident
 from memfit.config.base import Config
 from memfit.task.workload import Predictor, Workload
@@ -51,6 +53,9 @@ class Learner:
         self.peak = PeakMemory(device)
         self._workload, self._device, self._train = workload, device, train
         self._options, self._clip_norm = memory.options(train), optim.clip_norm
+        if memory.offload:
+            budget = Budget.parse(memory.budget)
+            offload_before_moving(workload.model, lambda t: t.to(device, train.dtype), budget)
         for module in (workload.model, workload.loss_fn):
             module.to(device, train.dtype).train()
         self._optimizer = build_optimizer(optim, workload.network)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import Hardware
+from memfit.autoscale.device.host_tensor import is_offloaded
 from memfit.autoscale.ir.graph import is_strided, node_of_call
 from memfit.autoscale.ops import cost
 
@@ -42,7 +43,7 @@ class Meter:
 
     def count(self, tensor: Tensor) -> None:
         key = private.storage_key(tensor)
-        if key not in self.allocations:
+        if key not in self.allocations and not is_offloaded(tensor):
             storage = tensor.untyped_storage()
             size = storage.nbytes() if tensor.device == self.device else 0
             self.allocations[key] = Allocation(self, size)
@@ -60,11 +61,11 @@ class Meter:
         for tensor in results:
             if private.storage_key(tensor) not in old:
                 self.count(tensor)
-        workspace = 0
+        workspace = 0 if op.is_view else sum(t.nbytes for t in operands if is_offloaded(t))
         large = any(tensor.nbytes >= _SMALLEST_WITH_WORKSPACE for tensor in results)
         if large and op.namespace == "aten" and not op.is_view:
             node = node_of_call(op, args, kwargs, results)
-            workspace = sum(cost.workspace(node, self._hardware))
+            workspace += sum(cost.workspace(node, self._hardware))
             if kernel := cost.convolution_kernel(node):
                 self.convolutions.add(kernel)
         self.real_peak = max(self.real_peak, self.real + workspace)

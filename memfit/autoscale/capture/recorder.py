@@ -248,7 +248,8 @@ class Recorder(private.TorchDispatchMode):
             return True
         if weighs:
             samples = [t for t in operands if self._has_samples(t)]
-            if self.recording and (samples or torch.is_grad_enabled()):
+            predicts = self.is_in_a_call and self._step.loss_fn is None
+            if self.recording and (samples or predicts or torch.is_grad_enabled()):
                 return True
             if any(tensor.ndim > 3 or tensor.numel() >= _LARGE for tensor in samples):
                 self.recording = True

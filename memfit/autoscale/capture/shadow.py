@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.host_tensor import HostTensor, is_offloaded, loaded
 from memfit.autoscale.ir.graph import Value
 
 
@@ -140,13 +141,15 @@ class Shadow(Tensor):
     ) -> Any:
         """It is either filled, or used where the recorder is not, as in another thread."""
         _expose(private.tree_leaves((args, kwargs)), "code outside the step", writable=True)
+        if any(map(is_offloaded, private.tree_leaves((args, kwargs)))):  # No kernel can read those.
+            return HostTensor.__torch_dispatch__(func, types, args, kwargs)
         with private.no_dispatch():
             return func(*args, **(kwargs or {}))
 
     def fill(self, real: Tensor) -> None:
         """Give it its values. Its place in the autograd graph stays."""
         self.ref = None
-        private.set_data(self, real)
+        give_values(self, real)
 
     def reshaped(self, ref: Ref) -> "Shadow":
         """Change its shape in place, as `unsqueeze_` does."""
@@ -164,6 +167,17 @@ class Shadow(Tensor):
         ref, alias.__class__ = vars(alias).pop("ref"), _with_subclass(cls)
         alias.ref = ref
         return alias
+
+
+def give_values(tensor: Tensor, real: Tensor) -> None:
+    """A shadow whose values are on the host becomes a `HostTensor`, and so goes on sharing them."""
+    if isinstance(real, HostTensor) and type(tensor) in (Shadow, HostTensor):
+        private.set_data(tensor, real)
+        tensor.__class__, vars(tensor)["on_host"] = HostTensor, real.on_host
+    elif is_offloaded(tensor):
+        tensor.data = real
+    else:
+        private.set_data(tensor, loaded(real))
 
 
 _refs = WeakIdKeyDictionary()
@@ -239,6 +253,7 @@ def release(shadows: list[Shadow], keep_graph: bool) -> None:
 
     With `keep_graph` each becomes an alias of what it was, and so keeps its place in autograd.
     """
+    shadows = [shadow for shadow in shadows if not is_offloaded(shadow)]
     with private.no_torch_function(), torch.inference_mode(False):
         gradients = [s.grad if s.is_leaf or s.retains_grad else None for s in shadows]
         pairs = sorted(zip(shadows, gradients, strict=True), key=lambda pair: pair[1] is not None)

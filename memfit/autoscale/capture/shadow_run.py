@@ -13,7 +13,7 @@ from torch import Tensor
 from memfit.autoscale.capture.interception import Interception, layers_adapted
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.saved import Offload, SavedTensors
-from memfit.autoscale.capture.shadow import Memory, Ref, Shadow, interned, release
+from memfit.autoscale.capture.shadow import Memory, Ref, Shadow, give_values, interned, release
 from memfit.autoscale.capture.signature import is_plain
 from memfit.autoscale.capture.tape import Role
 from memfit.autoscale.capture.tensors import is_at_hand, smallest
@@ -131,11 +131,13 @@ class ShadowRun:
         survivors = [memory for memory in tensors.pending() if not is_at_hand(memory)]
         self._survivors = [*survivors, *(m for m in tensors.written() if m not in survivors)]
         slots = [memory.slot for memory in self._survivors]
-        for _, ref in self._gradients:
+        leaves = {}
+        for leaf, ref in self._gradients:
             if isinstance(ref, Ref):
+                leaves[len(slots)] = leaf
                 slots.append(ref.memory.slot if ref.slot is None else ref.slot)
         tensors.add_break(slots)
-        self.tape.ended = True
+        self.tape.ended, self.tape.gradients = True, leaves
 
     @property
     def has_survivors(self) -> bool:
@@ -207,7 +209,7 @@ class ShadowRun:
                 real = torch.full((), unknown, dtype=meta.dtype, device="cpu").expand(meta.shape)
             else:
                 real = root if ref.slot is None else ref.meta.view_of(root)
-            private.set_data(tensor, real)
+            give_values(tensor, real)
         for shadow in shadows:
             shadow.ref = None
         release(shadows, keep_graph=False)

@@ -25,6 +25,7 @@ from memfit.autoscale.capture.effects import draws_blindly, draws_random_numbers
 from memfit.autoscale.capture.shadow import Meta, interned
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.hardware import Hardware
+from memfit.autoscale.device.host_tensor import HostTensor
 from memfit.autoscale.device.torch_private import OpOverload
 from memfit.autoscale.errors import UntraceableError
 from memfit.autoscale.ir.graph import Node, Number, Value, aten, make_node, name_of, target_of
@@ -419,7 +420,7 @@ def _from_template(template: tuple[Any, ...], sizes: list[int]) -> Meta:
 
 def is_plain(tensor: Tensor) -> bool:
     subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if subclass and not isinstance(tensor, private.FakeTensor):
+    if subclass and not isinstance(tensor, private.FakeTensor | HostTensor):
         return False
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 

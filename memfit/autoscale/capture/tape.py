@@ -1,6 +1,7 @@
 """The calls of one step, in the order in which the user's code made them."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from memfit.autoscale.capture.shadow import Meta
 from memfit.autoscale.capture.signature import Signature
+from memfit.autoscale.device.host_tensor import is_offloaded
 
 Role = Literal["model", "data", "other"]
 """An input is the model's batch, any further data such as a loss's targets, or neither."""
@@ -17,6 +19,7 @@ Role = Literal["model", "data", "other"]
 class Input(NamedTuple):
     meta: Meta
     role: Role
+    is_offloaded: bool
 
 
 @dataclass
@@ -64,6 +67,8 @@ class Tape:
     ended: bool = False
     eager_sizes: list[tuple[int, ...]] = field(default_factory=list)
     """These are the shapes that the calls after a fallback have read."""
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+    """For each gradient that its end waits for, this has its place in `wanted`, and its leaf."""
     _firsts: list[int] = field(default_factory=list)
 
     def add(
@@ -81,14 +86,27 @@ class Tape:
         return slot
 
     def add_input(self, tensor: Tensor, meta: Meta, role: Role) -> int:
-        what = Input(meta, role)
+        what = Input(meta, role, is_offloaded(tensor))
         self.add(what, what, ())
         self.inputs[len(self.metas)] = tensor
         return self.new_slot(meta)
 
+    def replace_input(self, slot: int, tensor: Tensor) -> None:
+        """The same values have moved to or from the host."""
+        position = bisect_right(self._firsts, slot) - 1
+        what = self.entries[position]
+        assert isinstance(what, Input)
+        what = what._replace(is_offloaded=is_offloaded(tensor))
+        self.inputs[slot], self.entries[position], self.structure[position] = (
+            tensor,
+            what,
+            (what, ()),
+        )
+
     def add_break(self, pause: GraphBreak, slots: Sequence[int]) -> None:
         self.add(pause, GraphBreak, tuple(slots))
         self.breaks.append(pause)
+        self.gradients = {}
 
     def reopen(self) -> None:
         """Take its end off, if it has one."""

@@ -15,6 +15,7 @@ from memfit.autoscale.capture.shadow import Filler, Memory, Meta, Ref, Shadow, m
 from memfit.autoscale.capture.signature import users_place
 from memfit.autoscale.capture.tape import GraphBreak, Role, Tape
 from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.host_tensor import HostTensor, is_offloaded
 
 Compute = Callable[[Tape, Meter], list[Tensor]]
 """It returns what the tape's latest graph break waits for, each in memory of its own."""
@@ -38,6 +39,8 @@ class Tensors:
         """These are the real tensors that became inputs, as the user's code has them."""
         self.steady: set[int] = set()
         """These storages are taken not to change unseen, even if NumPy could share them."""
+        self.leaves: dict[Memory, Tensor] = {}
+        """These memories are the gradients of those leaves, in a backward pass that is ending."""
         self.fills_instead: Callable[[list[Memory]], list[Memory]] | None = None
         """If this is set, each graph break ends the tape, and computes what this returns."""
 
@@ -58,7 +61,7 @@ class Tensors:
         return self.shadow(Ref(memory, memory.meta))
 
     def alive(self) -> list[Shadow]:
-        shadows = private.alive(self._shadows)
+        shadows = [each for each in private.alive(self._shadows) if not is_offloaded(each)]
         self._shadows = list(map(weakref.ref, shadows))
         return shadows
 
@@ -92,7 +95,11 @@ class Tensors:
     def is_shared_with_numpy(self, tensor: Tensor) -> bool:
         """Torch marks such memory as not resizable, as it does a loader's shared memory."""
         storage = Tensor.untyped_storage(tensor)
-        if storage.resizable() or isinstance(tensor, nn.Parameter) or not tensor.is_cpu:
+        if (
+            storage.resizable()
+            or isinstance(tensor, nn.Parameter | HostTensor)
+            or not tensor.is_cpu
+        ):
             return False
         return not (storage.is_shared() or private.storage_key(tensor) in self.steady)
 
@@ -126,9 +133,12 @@ class Tensors:
         if computed or stops or ends:
             self.add_break([memory.slot for memory in computed], cause, stops)
             self.tape.ended = ends
+            leaves = ((at, self.leaves.pop(memory, None)) for at, memory in enumerate(computed))
+            self.tape.gradients = {at: leaf for at, leaf in leaves if leaf is not None}
             results = self._compute(self.tape, self._meter)
             if ends:
                 self.tape.go_on()
+                self._meter.real_peak -= sum(each.nbytes for each in results if is_offloaded(each))
         for memory in wanted:
             memory.filled, memory.written, memory.allocation = True, False, None
             if memory.real is not None:
@@ -175,6 +185,25 @@ class Tensors:
         for table in (self._slots, self._inputs, self.entered):
             table.clear()
 
+    def follow(self, key: int, weight: Tensor) -> None:
+        """Read a weight, whose storage had that key, from where it has been moved to."""
+        root, new_key = plain(weight), private.storage_key(weight)
+
+        def moved(old: Tensor) -> Tensor:
+            geometry = old.shape, old.stride(), old.storage_offset()
+            return root.as_strided(*geometry) if old.dtype == root.dtype else old
+
+        self._slots[new_key], self._inputs[new_key] = (
+            self._slots.pop(key, []),
+            self._inputs.pop(key, {}),
+        )
+        for slot in self._slots[new_key]:
+            self.tape.replace_input(slot, moved(self.tape.inputs[slot]))
+        for memory in self._inputs[new_key].values():
+            assert memory.real is not None
+            memory.real = moved(memory.real)
+        self.tape.rewrites += 1
+
     def is_made_by_the_step(self, tensor: Tensor) -> bool:
         """Say whether letting go of it could free memory, since the tape does not hold it."""
         key = private.storage_key(tensor) if tensor.layout == torch.strided else None
@@ -186,7 +215,7 @@ class Tensors:
 
     def forget(self) -> None:
         """Let go of all tensors."""
-        for table in (self._inputs, self.tape.inputs, self.entered):
+        for table in (self._inputs, self.tape.inputs, self.tape.gradients, self.entered):
             table.clear()
         self.journal.forget()
 

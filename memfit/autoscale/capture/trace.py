@@ -30,7 +30,7 @@ class Trace:
     """Where on the tape each of the graph's inputs and captured values is."""
     numbers: list[tuple[Number, int, str]] = field(default_factory=list)
     """Each scalar argument comes with its call's position on the tape, and its name."""
-    output_count: int = 0
+    output_slots: tuple[int, ...] = ()
     """Any further output only stands for memory that the user's code holds."""
 
     def take_numbers(self, tape: Tape) -> None:
@@ -74,7 +74,7 @@ class _Tracer:
                 for node in graph.nodes[first:]:
                     node.place = call.what.place
         graph.outputs = [self._aliases.read(slot) for slot in outputs] + self._held
-        self._trace.output_count = len(outputs)
+        self._trace.output_slots = tuple(outputs)
         graph.drop_unused()
         return self._trace
 

@@ -77,16 +77,16 @@ class MemoryLimit:
 
     def peak(self, step_bytes: float, convolutions: int) -> int:
         reserved = self.hardware.allocator.reserved(max(step_bytes, self.update))
-        return round(self._fixed(convolutions) + reserved)
+        return round(self.fixed(convolutions) + reserved)
 
     def for_tensors(self, convolutions: int) -> float | None:
         if self.budget is None:
             return None
-        return self.hardware.allocator.live(self.budget - self._fixed(convolutions))
+        return self.hardware.allocator.live(self.budget - self.fixed(convolutions))
 
     def fits(self, peak: int) -> bool:
         return self.budget is not None and peak <= self.budget
 
-    def _fixed(self, convolutions: int) -> int:
+    def fixed(self, convolutions: int) -> int:
         hardware = self.hardware
         return self.resident + hardware.context_bytes + convolutions * hardware.convolution_bytes

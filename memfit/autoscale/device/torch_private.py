@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
@@ -135,7 +135,8 @@ def composite(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def storage_key(tensor: Tensor) -> int:
-    key: int = Tensor.untyped_storage(tensor)._cdata
+    """An offloaded tensor has that of its values on the host."""
+    key: int = Tensor.untyped_storage(getattr(tensor, "on_host", tensor))._cdata
     return key
 
 
@@ -154,13 +155,13 @@ def mark_conjugate(tensor: Tensor) -> None:
 
 
 def data_of(tensor: Tensor) -> Tensor:
-    with no_dispatch():
+    with nullcontext() if hasattr(tensor, "on_host") else no_dispatch():
         return tensor.data
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
     with no_dispatch():
-        tensor.data = data
+        Tensor.data.__set__(tensor, data)  # type: ignore[attr-defined]
 
 
 def alive(references: Iterable[Callable[[], T | None]]) -> list[T]:
@@ -176,6 +177,33 @@ def swap(first: Tensor, second: Tensor) -> None:
     """Swap two tensors. `torch.utils.swap_tensors` refuses those with views or weak references."""
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def swap_leaves(leaf: Tensor, new: Tensor) -> None:
+    """Give a leaf another's insides, with its own hooks. Its old memory is freed."""
+    hooks = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+    leaf.grad = None
+    swap(leaf, new)
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if table is not None:
+            setattr(leaf, name, table)
+    set_data(new, torch.empty(0, dtype=new.dtype, device=new.device))
+    if new.requires_grad:  # An earlier graph may still lead to the old insides.
+        new.register_hook(_refuse_a_stale_graph)
+
+
+def _refuse_a_stale_graph(gradient: Tensor) -> None:
+    raise RuntimeError(
+        "A weight has moved to or from the host since this graph's forward pass. Repeat that pass."
+    )
+
+
+def has_other_users(leaf: Tensor) -> bool:
+    """Say whether a view, an alias or an unspent autograd graph refers to it or its memory."""
+    if leaf._use_count() > 1 + leaf.requires_grad:  # type: ignore[attr-defined]
+        return True
+    storage = leaf.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 @contextmanager
@@ -279,6 +307,17 @@ def extend(call: Callable[..., Any], engine: Callable[..., Any], backward: Any) 
         put_in_front(owner, name, extension)
 
 
+def extend_state(on_saving: Callable[..., Any], on_loading: Callable[..., Any]) -> None:
+    """The first sees each module's part of a `state_dict`, the second an optimiser's tensors."""
+    put_in_front(nn.Module, "_save_to_state_dict", on_saving)
+    put_in_front(torch.optim.Optimizer, "_process_value_according_to_param_policy", on_loading)
+
+
+def extend_moves(move: Callable[..., Any]) -> None:
+    """Put a function in front of what a module's `to`, `cuda` and `float` come down to."""
+    put_in_front(nn.Module, "_apply", move)
+
+
 def extend_engine(engine: Callable[..., Any]) -> None:
     put_in_front(torch.autograd, "_engine_run_backward", engine)
 
@@ -331,6 +370,10 @@ def creation_order(node: Any) -> int:
 def own_parameters(module: nn.Module) -> Iterator[Tensor]:
     """Do what `parameters(recurse=False)` does, several times as fast."""
     return (weight for _, weight in module._parameters.items() if weight is not None)
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    return [name for name, _ in module._parameters.items()]
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:

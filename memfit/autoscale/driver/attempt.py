@@ -11,6 +11,7 @@ from memfit.autoscale.device.torch_private import storage_key
 from memfit.autoscale.driver.recording import Recording
 from memfit.autoscale.errors import is_out_of_memory
 from memfit.autoscale.state.batch import sizes_of
+from memfit.autoscale.state.placement import Placement
 from memfit.autoscale.state.random_state import RandomState
 from memfit.autoscale.state.resident import ResidentBytes
 from memfit.autoscale.state.snapshot import Attributes, Buffers, Contents
@@ -26,6 +27,10 @@ class Attempt:
         self.is_recorded = False
         """Once this is set, a failure repeats only the program, and not the user's code."""
         self.resident: ResidentBytes | None = None
+        self.moves = Placement.moves
+        """Those bytes were measured at this count."""
+        self.evacuated: list[Tensor] = []
+        """These weights have been offloaded for it, before it had a plan."""
         self.expects_training = planning or step.loss_fn is not None
         if any(map(is_lazy, step.weights)):
             raise ValueError("The model has lazy layers. Run it once, so that their weights exist.")

@@ -20,6 +20,7 @@ from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.commit import commit
+from memfit.autoscale.state.placement import offload_before_moving
 from memfit.autoscale.state.precision import autocast_dtype
 from memfit.autoscale.state.resident import Resident
 from memfit.autoscale.state.step import Outcome, Step, device_of, own_loss
@@ -128,8 +129,11 @@ class BudgetedCalls:
 _gates: list[Gate] = []
 
 
-def intercept_calls(gate: Gate) -> None:
-    """Send the outermost calls of all modules through a gate. A process keeps its first one."""
+def intercept_calls(gate: Gate, budget_of: Callable[[nn.Module], Budget | None]) -> None:
+    """Send the outermost calls of all modules through a gate. A process keeps its first one.
+
+    A module that is moved to a GPU leaves its weights on the host, if they exceed `budget_of` it.
+    """
     if _gates:
         return
     _gates.append(gate)
@@ -150,4 +154,17 @@ def intercept_calls(gate: Gate) -> None:
             if thread.step and thread.step.is_closed:
                 thread.step.close()
 
+    moving = threading.local()
+
+    def move(plain: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if vars(moving) or not args or not (budget := budget_of(module)):
+            return plain(module, *args, **kwargs)
+        offload_before_moving(module, args[0], budget)
+        moving.is_inside = True  # Its parts come through here too.
+        try:
+            return plain(module, *args, **kwargs)
+        finally:
+            del moving.is_inside
+
+    private.extend_moves(move)
     private.extend(call=call, engine=engine, backward=backward)

@@ -1,14 +1,16 @@
 """A step to be planned, and the outcome of planning it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.capture.trace import EagerPart
 from memfit.autoscale.device.budget import MemoryLimit
+from memfit.autoscale.device.host_tensor import is_offloaded
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.ir.graph import Value
@@ -80,6 +82,8 @@ class Choice:
     """At most so many bytes are offloaded at one time."""
     smallest: bool = False
     explanation: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    """This is the cost model's time for a staged step."""
 
     @property
     def is_eager(self) -> bool:
@@ -95,6 +99,8 @@ class Request:
     memory: MemoryLimit
     explain: bool = False
     schedules: KnownSchedules = field(default_factory=KnownSchedules)
+    is_on_host: Callable[[Tensor], bool] = is_offloaded
+    """This says which tensors are offloaded, or will be if the plan is taken."""
 
     @property
     def may_run_whole(self) -> bool:

@@ -13,11 +13,14 @@ from memfit.autoscale.ir.graph import Graph
 from memfit.autoscale.ir.printer import Printer
 from memfit.autoscale.partition.axes import partition_graph
 from memfit.autoscale.partition.partition import Banding, Partition
+from memfit.autoscale.partition.regions import Regions
 from memfit.autoscale.partition.rows import banding_for
+from memfit.autoscale.partition.tiles import tile_regions
 from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
 from memfit.autoscale.passes.lowering import lower_for_bands, sliding_bounds
+from memfit.autoscale.passes.streaming import stream_weights
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
@@ -67,7 +70,9 @@ def compile_graph(
     """
 
     @cache
-    def partition(banding: Banding | None) -> Partition:
+    def partition(banding: Banding | None, in_tiles: bool = False) -> Partition | None:
+        if in_tiles and not ((plain := partition(None)) and Regions(plain).find()):
+            return None
         tuned = graph.copy()
         fuse_activations(tuned)
         join_calls(tuned)
@@ -75,12 +80,19 @@ def compile_graph(
             lower_for_bands(tuned)
         if training and hardware.channels_last_below:
             prefer_channels_last(tuned, hardware)
-        return partition_graph(tuned, *batches, banding, training)
+        stream_weights(tuned)
+        made = partition_graph(tuned, *batches, banding, training)
+        if in_tiles:
+            tile_regions(made)
+        return made
 
     samples = min(options.micro_batch or 1, batches[1])
     banding = banding_for(graph, batches[0], options.bands, samples)
-    ways = [banding] if options.bands or not banding else [None, banding]
-    find = partial(find_schedule, [partial(partition, way) for way in ways], options)
+    in_bands = [partial(partition, banding)] if banding else []
+    in_samples = [partial(partition, None), partial(partition, None, in_tiles=True)]
+    find = partial(
+        find_schedule, in_bands if options.bands and banding else in_samples + in_bands, options
+    )
     # The smallest plan uses the smallest pieces, and so suits only a step that has as many.
     kind = (batches, banding and banding.bands) if limit is None else None
     schedule, relative_time = find(hardware, device, limit, known, kind)

@@ -56,6 +56,7 @@ class Deferred:
 
         attempt.let_go()
         recording.stop()
+        recording.let_weights_move(False)
         recording.retrying, recording.is_whole = computed, False
         run = recording.run
         run.tape.reopen()

@@ -134,13 +134,17 @@ class OpenStep:
             results = engine(*args, **options)
         if creates_graph and not options["accumulate_grad"]:  # The loss is not yet complete.
             return results
+        is_spent = all(token.is_spent for token in filter(None, (call() for call in self._calls)))
+        refs = (
+            (getattr(each, "ref", None), leaf) for each, leaf in zip(results, leaves, strict=False)
+        )
+        run.tensors.leaves = {ref.memory: leaf for ref, leaf in refs if ref}
         try:
-            self._compute(is_whole=True)
+            self._compute(is_whole=True, may_move=is_spent and bool(leaves))
         except BaseException:
             self._discard()
             raise
-        tokens = filter(None, (call() for call in self._calls))
-        if not run.saved.pending() or all(token.is_spent for token in tokens):
+        if is_spent or not run.saved.pending():
             self._stop()
         gradients, results = ([*results], ()) if leaves else ([], results)
         with inside():
@@ -184,7 +188,7 @@ class OpenStep:
             self._report()
         if not any(call() for call in self._calls):  # Nothing needs a gradient.
             if self.is_recording:
-                self._compute(is_whole=True)
+                self._compute(is_whole=True, may_move=True)
             self.close()
         return output
 
@@ -207,9 +211,15 @@ class OpenStep:
         ):
             yield
 
-    def _compute(self, is_whole: bool) -> None:
-        """`is_whole` says that the tape holds a whole step, by which later ones can be judged."""
+    def _compute(self, is_whole: bool, may_move: bool = False) -> None:
+        """Compute all that waits.
+
+        Args:
+            is_whole: The tape holds a whole step, by which later ones can be judged.
+            may_move: No backward pass is left that could read the weights where they are now.
+        """
         recording = self._recording
+        recording.let_weights_move(may_move)
         tensors, tapes = recording.run.tensors, recording.entry.tapes
         modes = recording.run.recorder, recording.run.interception
         with private.modes_removed(*modes), inside(), private.no_torch_function():

@@ -25,7 +25,7 @@ _MOST_SPARE = 1 / 8
 _NEGLIGIBLE_BYTES = 1 << 16
 
 
-def choose(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
+def choose_route(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Choice:
     """Return the fastest route for a finished tape that fits, or else the smallest."""
     too_large = []
     for choice in _choices(request, tape, meter, real):
@@ -41,13 +41,14 @@ def compute_once(request: Request, tape: Tape, meter: Meter, slots: Sequence[int
     if limit is not None:
         limit -= agreed(step.shard, "the bytes held", meter.real, max)
     replay = Replay(tape, slots)
-    if not slots or (request.may_run_whole and replay.peak(step.device) <= (limit or 0)):
+    may_replay = request.may_run_whole and not _streams(request, tape)
+    if not slots or (may_replay and replay.peak(step.device) <= (limit or 0)):
         return replay.run()
     trace = partial_trace(tape, slots)
     if limit is None:  # The search for the smallest plan would take longer than it is worth.
         options = replace(_ONE_AT_A_TIME, bands=request.options.bands or 1)
         request, limit = replace(request, options=options), math.inf
-    program = _compiled(request, trace, limit).program
+    program = _compiled(request, tape, trace, limit).program
     return next(StagedRoute(trace, program, step.device, step.shard).run(tape))
 
 
@@ -57,7 +58,7 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
     plain = request.memory.peak(meter.plain_peak * fraction, len(meter.convolutions))
     if step.shard:
         require_same_tensors(step.shard, tape)
-    if request.may_run_whole:
+    if request.may_run_whole and not _streams(request, tape):
         notes = () if request.memory.fits(plain) else tuple(break_notes(tape))
         choice = request.choice(EagerRoute(), plain, plain, notes=notes)
         if request.explain:
@@ -74,9 +75,17 @@ def _choices(request: Request, tape: Tape, meter: Meter, real: RealBytes) -> Ite
         yield from _accumulating(request, tape, meter, plain)
 
 
-def _compiled(request: Request, trace: Trace, limit: float | None) -> Compiled:
+def _streams(request: Request, tape: Tape) -> bool:
+    return any(map(request.is_on_host, tape.inputs.values()))
+
+
+def _compiled(request: Request, tape: Tape, trace: Trace, limit: float | None) -> Compiled:
+    given = ((value, tape.inputs.get(slot)) for value, slot in trace.slots.items())
+    on_host = (value for value, each in given if each is not None and request.is_on_host(each))
+    leaves = tape.gradients if trace.output_slots == tape.wanted else {}
+    to_host = (place for place, leaf in leaves.items() if request.is_on_host(leaf))
     return compile_graph(
-        trace.graph,
+        replace(trace.graph, on_host=frozenset(on_host), to_host=frozenset(to_host)),
         request.step.device,
         request.memory.hardware,
         request.options,
@@ -91,7 +100,8 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
     trace = whole_trace(tape, real.after_each_break(request.step.device))
     step, memory, convolutions = request.step, request.memory, len(meter.convolutions)
     limit, spare = memory.for_tensors(convolutions), _room_for_gradients(request)
-    compiled = _compiled(request, trace, None if limit is None else limit - real.held[0] - spare)
+    room = None if limit is None else limit - real.held[0] - spare
+    compiled = _compiled(request, tape, trace, room)
     schedule = compiled.schedule
     choice = request.choice(
         StagedRoute(trace, compiled.program, step.device, step.shard),
@@ -103,6 +113,8 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
         tile=_band_size(trace, schedule.bands) if step.loss_fn is None else None,
         recomputed=schedule.recomputed,
         offloaded_bytes=schedule.offloaded_bytes + meter.offloaded,
+        host_bytes=schedule.stored_bytes + meter.offloaded,
+        transferred_bytes=schedule.transferred_bytes + 2 * meter.offloaded,
         relative_time=round(compiled.relative_time, 2),
         notes=(
             *break_notes(tape),
@@ -110,7 +122,7 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
             *pageable_notes(schedule.stored_bytes, memory.hardware),
         ),
     )
-    choice.stored_bytes = schedule.stored_bytes
+    choice.stored_bytes, choice.seconds = schedule.stored_bytes, schedule.total_seconds
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
 
@@ -119,7 +131,7 @@ def _room_for_gradients(request: Request) -> int:
     """Where it costs little, a loop that keeps this step's gradients needs no second plan."""
     step = request.step
     trained = (weight for weight in step.weights if weight.requires_grad and step.loss_fn)
-    size = sum(w.nbytes for w in trained if w.grad is None)
+    size = sum(w.nbytes for w in trained if w.grad is None and not request.is_on_host(w))
     return size if size <= _MOST_SPARE * (request.memory.budget or 0) else 0
 
 

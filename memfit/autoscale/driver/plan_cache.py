@@ -2,28 +2,30 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
 
-from memfit.autoscale.capture.meter import Meter
-from memfit.autoscale.capture.tape import Tape
+from memfit.autoscale.capture.shadow_run import ShadowRun
 from memfit.autoscale.device.budget import Budget, MemoryLimit
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.driver.agreement import agreed
 from memfit.autoscale.driver.choice import Choice, RealBytes, Request
 from memfit.autoscale.driver.known_tapes import KnownTapes
-from memfit.autoscale.driver.pipeline import choose
+from memfit.autoscale.driver.pipeline import choose_route
+from memfit.autoscale.driver.placing import Placed, Placing
 from memfit.autoscale.eager.route import EagerRoute
-from memfit.autoscale.errors import BudgetError
+from memfit.autoscale.errors import BudgetError, OffloadError
 from memfit.autoscale.plan import format_bytes
 from memfit.autoscale.runtime.stores import store_for
 from memfit.autoscale.schedule.known import KnownSchedules
 from memfit.autoscale.schedule.options import Options
+from memfit.autoscale.state.placement import Moved, Placement, among_processes
 from memfit.autoscale.state.resident import ResidentBytes
 from memfit.autoscale.state.step import Step
 
@@ -58,6 +60,8 @@ class Entry:
     """On a GPU the step may take this much: the budget, or else what was free."""
     overdrawn: bool = False
     """A step ran out of the budget before it had a plan, and may take what is free to get one."""
+    moves: int = 0
+    """This is `Placement.moves` as it was when the memory was measured."""
 
     @property
     def is_eager(self) -> bool:
@@ -86,7 +90,7 @@ class PlanCache:
     def __init__(self, budget: Budget, options: Options, explain: bool = False) -> None:
         self.budget, self.options, self.explain = budget, options, explain
         self._offload_failure: str | None = None
-        self._gpu_is_short = False
+        self._gpu_is_short = self._has_placed = False
         self.schedules = KnownSchedules()
         self._entries: OrderedDict[tuple[Hashable, tuple[Any, ...]], Entry] = OrderedDict()
         self._tapes: OrderedDict[Hashable, KnownTapes] = OrderedDict()
@@ -109,6 +113,8 @@ class PlanCache:
         tapes = _recent(self._tapes, kind, KnownTapes, _MOST_KINDS)
         entry: Entry = _recent(self._entries, found, lambda: Entry(tapes), _MOST_ENTRIES)
         entry.tapes = tapes
+        if entry.moves != Placement.moves:
+            entry.moves, entry.memory, entry.choice = Placement.moves, None, None
         self._measure(entry, step, agreed(step.shard, "the resident bytes", resident, max))
         if entry.choice and not self.still_fits(entry, entry.choice):
             entry.choice = None
@@ -154,11 +160,33 @@ class PlanCache:
             return False
         return memory.fits(peak) or (choice.smallest and (not growth or peak <= budget))
 
+    @property
+    def may_offload_weights(self) -> bool:
+        return self.options.offload and not among_processes()
+
+    def evacuate(self, step: Step, placement: Placement, moved: Moved) -> None:
+        """Offload all the weights, since they leave no room to record. A plan takes some back."""
+        staying = set(placement.weights) - placement.offloaded
+        try:
+            store_for(step.device).require(sum(weight.nbytes for weight in staying))
+            placement.move(set(placement.weights), moved)
+        except OffloadError as error:
+            self.forbid_offload(str(error))
+        self._has_placed = False
+
     def choice(
-        self, entry: Entry, request: Request, tape: Tape, meter: Meter, is_under_way: bool
+        self,
+        entry: Entry,
+        request: Request,
+        run: ShadowRun,
+        placement: Placement | None,
+        is_under_way: bool,
     ) -> Choice:
-        """Plan a finished tape. A step that `is_under_way` is not refused for its size."""
-        shard = request.step.shard
+        """Plan a finished tape. A step that `is_under_way` is not refused for its size.
+
+        Weights come back from the host only for the first plan, so that they never go to and fro.
+        """
+        shard, tape, meter = request.step.shard, run.tape, run.meter
         real = agreed(shard, "the real bytes", RealBytes.of(tape), RealBytes.largest)
         known = entry.tapes.choice_for(tape)
         known = known if known and self.still_fits(entry, known) else None
@@ -172,7 +200,10 @@ class PlanCache:
             return known
         if known:
             real = RealBytes.largest([real.times(_MARGIN_AFTER_GROWTH), known.real])
-        choice = choose(request, tape, meter, real if known else real.times(_MARGIN))
+        real = real if known else real.times(_MARGIN)
+        plan = partial(choose_route, tape=tape, meter=meter, real=real)
+        placed = placement and self._placed(request, run, placement, plan)
+        choice = placed.choice if placed else plan(request)
         peak, budget = agreed(shard, "the peak", choice.plan.peak_bytes, max), entry.budget
         if budget is not None and peak > budget:
             least = peak + _slack(request.step)
@@ -180,14 +211,37 @@ class PlanCache:
             if not (known or is_under_way):
                 raise BudgetError(refusal, least, budget, request.memory.peak(0, 0))
             log.warning("This batch needs more memory than those before it. %s Going on.", refusal)
-        if choice.stored_bytes:
-            store_for(request.step.device).require(choice.stored_bytes)
+        self._require_room_on_the_host(request.step, choice, placement)
+        if placement and placed and placement.may_move and (placed.away or placement.offloaded):
+            placement.move(placed.away, run.tensors.follow)
+            if request.step.loss_fn is not None:
+                placement.note_trained()
+            entry.moves, entry.memory = Placement.moves, placed.memory
+        self._has_placed |= bool(placement and placement.may_move)
         entry.cap = max(budget, peak) if budget else entry.cap
         choice.plan = replace(choice.plan, peak_bytes=peak, budget_bytes=budget or peak)
         log.debug("%s", choice.plan)
         if not choice.is_eager:
             entry.tapes.note(tape, choice, request.memory.for_tensors(0))
         return choice
+
+    def _placed(
+        self, request: Request, run: ShadowRun, placement: Placement, plan: Callable[..., Choice]
+    ) -> Placed:
+        placement.keep_in_place(run.written())
+        predicts = request.step.loss_fn is None
+        is_settled = self._has_placed or (predicts and placement.offloaded and placement.is_trained)
+        allowed = (placement.may_move and it for it in (not is_settled, self.may_offload_weights))
+        return Placing(request, placement, plan, run.meter.plain_peak).best(*allowed)
+
+    def _require_room_on_the_host(
+        self, step: Step, choice: Choice, placement: Placement | None
+    ) -> None:
+        needed = choice.stored_bytes
+        if placement and choice.plan.offloaded_weight_bytes and not placement.is_estimate:
+            needed = choice.plan.host_bytes - sum(weight.nbytes for weight in placement.offloaded)
+        if needed > 0:
+            store_for(step.device).require(needed)
 
     def forbid_offload(self, reason: str) -> None:
         self._offload_failure = reason
@@ -226,6 +280,10 @@ class PlanCache:
             )
         if self._gpu_is_short:
             lines.append("That budget is all that the GPU has free.")
+        if options.offload and among_processes():
+            lines.append(
+                "Weights are offloaded only in a single process, without torch.distributed."
+            )
         if self._offload_failure:
             lines.append(f"Offload is off because {self._offload_failure}.")
         return " ".join([*lines, *(f"Note that {note}." for note in plan.notes)])

@@ -13,6 +13,7 @@ from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.shadow_run import ShadowRun
 from memfit.autoscale.capture.tape import Tape
 from memfit.autoscale.capture.watch import Watch
+from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.agreement import require_same_calls
 from memfit.autoscale.driver.choice import Choice, Request
 from memfit.autoscale.driver.pipeline import compute_once
@@ -22,6 +23,7 @@ from memfit.autoscale.plan import Plan
 from memfit.autoscale.runtime.saved_tensors import Offloader
 from memfit.autoscale.runtime.staged import StagedRoute
 from memfit.autoscale.runtime.stores import store_for
+from memfit.autoscale.state.placement import Placement
 from memfit.autoscale.state.step import Step
 
 LARGE = 1 / 4
@@ -43,6 +45,8 @@ class Recording:
         """It is not if the loop has dropped a forward pass, which then says nothing of others."""
         self.retrying: Callable[[Work], list[Tensor]] = lambda work: work(self.entry)
         """Where the user's code cannot be repeated, this repeats a program that has failed."""
+        self.placement: Placement | None = None
+        """This is set unless the step began as a plain one."""
         self._matching: list[Choice] = []
         self.stop()
         assert entry.memory is not None
@@ -69,6 +73,10 @@ class Recording:
     def capped(self) -> AbstractContextManager[None]:
         return self.entry.capped(self._step)
 
+    def let_weights_move(self, allowed: bool) -> None:
+        if self.placement:
+            self.placement.may_move = allowed
+
     def end(self) -> None:
         """Close the tape of a step that was taken in one call."""
         run = self.run
@@ -82,7 +90,10 @@ class Recording:
         """Return the way to compute the finished tape, and note it for the next steps."""
         entry, run = self.entry, self.run
         is_committed = run.watch.earlier or not self.is_whole
-        choice = self._plans.choice(entry, self._request, run.tape, run.meter, bool(is_committed))
+        with private.without_modes():
+            choice = self._plans.choice(
+                entry, self._request, run, self.placement, bool(is_committed)
+            )
         self.plan = choice.plan
         if self.is_whole or not choice.is_eager:
             entry.choice, entry.totals = choice, run.watch.totals

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from memfit.autoscale.capture.recorder import Fallback
 from memfit.autoscale.device.budget import SHARE_OF_FREE
-from memfit.autoscale.device.torch_private import storage_key
+from memfit.autoscale.device.host_tensor import is_offloaded
+from memfit.autoscale.device.torch_private import storage_key, without_modes
 from memfit.autoscale.driver.agreement import (
     OutOfMemory,
     Retry,
@@ -29,6 +30,7 @@ from memfit.autoscale.ir.graph import is_strided
 from memfit.autoscale.plan import Plan, format_bytes
 from memfit.autoscale.state.batch import batch_size, tensors_in
 from memfit.autoscale.state.commit import make_ready
+from memfit.autoscale.state.placement import Placement, move
 from memfit.autoscale.state.resident import Resident, ResidentBytes
 from memfit.autoscale.state.step import Outcome, Step
 
@@ -37,6 +39,8 @@ log = logging.getLogger("memfit")
 T = TypeVar("T")
 
 _TRIES_OF_THE_SMALLEST_PLAN = 3
+_MOST_GROWTH = 3
+"""An optimiser may make the weights and their gradients take so many times the memory."""
 _RAISE = 1.25
 """The advice is to raise the budget by this factor, if a plan that should have fitted did not."""
 
@@ -46,6 +50,8 @@ class Runner:
         self._plans, self._resident = plans, resident
         self.latest: Plan | None = None
         """This is the plan of a wrapped module's latest step."""
+        self._has_room_for = 0
+        """So many resident bytes have been compared with the budget."""
 
     @property
     def latest_entry(self) -> Entry | None:
@@ -127,6 +133,8 @@ class Runner:
         else:
             self._check_recording(step, entry, batch)
         recording = Recording(step, batch, self._plans, entry)
+        if not entry.is_eager:
+            recording.placement = Placement(step, self._resident, attempt.expects_training)
         attempt.begin(recording)
         if not entry.is_eager:
             recording.run.start(beneath)
@@ -156,8 +164,12 @@ class Runner:
                     attempt.undo(computing=not step.shard)
                 free_memory()
                 last_tries += self._learn(result, step, entry, last_tries)
-        except BaseException:
+        except BaseException as error:
             attempt.undo(computing=not step.shard)
+            while attempt.evacuated and isinstance(error, BudgetError):
+                if is_offloaded(weight := attempt.evacuated.pop()):
+                    move(weight, self._resident)
+            self._has_room_for = 0
             raise
 
     def _learn(self, retry: Retry, step: Step, entry: Entry, last_tries: int) -> bool:
@@ -178,14 +190,37 @@ class Runner:
         return False
 
     def _entry(self, attempt: Attempt) -> Entry:
-        step, buffers = attempt.step, attempt.buffers.tensors
         # Once the step is recorded, its own tensors are on the GPU too.
-        if not (attempt.is_recorded and attempt.resident):
-            trains = attempt.expects_training
-            lasting, update = self._resident.of(step.weights, buffers * 2, step.device, trains)
-            own = attempt.recording.run.meter.real if attempt.recording and step.accelerator else 0
-            attempt.resident = ResidentBytes(lasting - own, update)
-        return self._plans.entry(step, attempt.sizes, attempt.resident)
+        if not (attempt.is_recorded and attempt.resident and attempt.moves == Placement.moves):
+            attempt.resident, attempt.moves = self._measured(attempt), Placement.moves
+        if not attempt.recording and sum(attempt.resident) > self._has_room_for:
+            attempt.resident = self._after_making_room(attempt, attempt.resident)
+            attempt.moves, self._has_room_for = Placement.moves, sum(attempt.resident)
+        return self._plans.entry(attempt.step, attempt.sizes, attempt.resident)
+
+    def _measured(self, attempt: Attempt) -> ResidentBytes:
+        step, buffers, trains = attempt.step, attempt.buffers.tensors, attempt.expects_training
+        lasting, update = self._resident.of(step.weights, buffers * 2, step.device, trains)
+        own = attempt.recording.run.meter.real if attempt.recording and step.accelerator else 0
+        return ResidentBytes(lasting - own, update)
+
+    def _after_making_room(self, attempt: Attempt, resident: ResidentBytes) -> ResidentBytes:
+        """Offload the weights if the budget cannot hold them, with the optimiser's state."""
+        step, plans = attempt.step, self._plans
+        budget = plans.budget.in_bytes(step.accelerator, resident.lasting)
+        if budget is None or not plans.may_offload_weights or self._resident.originals is not None:
+            return resident
+        budget -= step.accelerator.context if step.accelerator else 0
+        has_host_weights = any(map(is_offloaded, step.weights))
+        if step.loss_fn and (_MOST_GROWTH * sum(resident) > budget or has_host_weights):
+            self._resident.find_optimizers(step.weights)
+            resident = self._measured(attempt)
+        if sum(resident) <= budget:
+            return resident
+        placement = Placement(step, self._resident, attempt.expects_training)
+        with without_modes():
+            plans.evacuate(step, placement, lambda key, weight: attempt.evacuated.append(weight))
+        return self._measured(attempt)
 
     def _check_recording(self, step: Step, entry: Entry, batch: int) -> None:
         # The tests cover the CPU. Another device may use other operators and kernels.

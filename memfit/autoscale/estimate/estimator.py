@@ -101,7 +101,9 @@ class CudaEstimator(Autoscaler):
         def plan(kind: type[Step], modules: tuple[Any, Any], device: torch.device) -> Choice:
             given: dict[str, Any] = {item.name: getattr(step, item.name) for item in fields(step)}
             given.update(model=modules[0], loss_fn=modules[1], device=device)
-            return Autoscaler._plan(self, runner, kind(**given), inputs, targets)
+            copied = kind(**given)
+            self._resident.originals = dict(zip(copied.weights, step.weights, strict=True))
+            return Autoscaler._plan(self, runner, copied, inputs, targets)
 
         with suppress(NoValuesError, *private.VALUE_DEPENDENCE):
             if fake_gpu.is_possible():

@@ -263,6 +263,10 @@ class Graph:
     captured: list[Value] = field(default_factory=list)
     """The other tensors that it reads: weights, buffers and constants."""
     outputs: list[Value] = field(default_factory=list)
+    on_host: frozenset[Value] = frozenset()
+    """These of the tensors that it reads are offloaded."""
+    to_host: frozenset[int] = frozenset()
+    """The outputs in these places are the gradients of offloaded weights."""
 
     def add(self, op: Callable[..., Any], outputs: Iterable[Value | None], /, **args: Any) -> Node:
         self.nodes.append(make_node(op, args, outputs))
@@ -287,7 +291,7 @@ class Graph:
                 copies[value], copy.node = copy, node
             nodes.append(node)
         outputs = list(map(copy_of, self.outputs))
-        return Graph(nodes, self.inputs, self.model_inputs, self.captured, outputs)
+        return replace(self, nodes=nodes, outputs=outputs)
 
     def drop_unused(self) -> None:
         needed = set(self.outputs)

@@ -10,6 +10,7 @@ from torch import Tensor
 from memfit.autoscale.ir.graph import Graph, Node
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import keeping
+from memfit.autoscale.ops.reductions import Sum
 from memfit.autoscale.ops.rules import Split, broadcast, tensor_arguments
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
@@ -64,6 +65,20 @@ def _splits(node: Node) -> Iterator[Split]:
         yield Split(cut, (0,) * len(node.outputs))
 
 
+def _tiles(node: Node, by_rows: bool = False) -> Iterator[Split]:
+    """Cut the heads or the query's rows. All rows read the keys, and add to their gradient."""
+    for split in _splits(node):
+        query, is_backward = node.args["query"], "out" in node.args
+        masks = {k: v for k, v in tensor_arguments(node).items() if k.startswith("attn_")}
+        others = split.inputs.keys() - masks.keys()
+        yield Split(
+            dict.fromkeys(others, 1) | broadcast(masks, query.shape, 1), (1,) * len(node.outputs)
+        )
+        if by_rows and not node.args["is_causal"]:
+            cut = dict.fromkeys(others - {"key", "value"}, 2) | broadcast(masks, query.shape, 2)
+            yield Split(cut, (2, Sum, Sum) if is_backward else (2,) * len(node.outputs))
+
+
 def _flops(node: Node) -> int:
     query, key, value = (node.args[name].shape for name in ("query", "key", "value"))
     # The backward pass computes the scores again, and then takes two products for each one.
@@ -101,11 +116,15 @@ for _kernel, _lowering in (
 ):
     _name = f"_scaled_dot_product_{_kernel}"
     define(f"{_name}*", lower=_lowering, splits=_splits, flops=_flops, gpu_workspace=_on_gpu)
+    define(f"{_name}*", tiles=_tiles)
     define(f"{_name}_backward", launches=3)
+# CUDA's kernels pad their statistics along the rows, so there a head is the smallest tile.
+define("_scaled_dot_product_flash_attention_for_cpu*", tiles=partial(_tiles, by_rows=True))
 define(  # Apple's kernel has no backward pass, and torch reads only its first result.
     "_scaled_dot_product_attention_math_for_mps",
     lower=partial(keeping, count=1),
     splits=_splits,
     flops=_flops,
+    tiles=partial(_tiles, by_rows=True),
     gpu_workspace=_scores,
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.reductions import Sum
-from memfit.autoscale.ops.rules import Split, alike, broadcast
+from memfit.autoscale.ops.rules import Split, broadcast
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
 
 
@@ -23,9 +23,15 @@ def _matrix_product(node: Node) -> Iterator[Split]:
         yield Split({left: 1, "mat2": 0}, (Sum,))
 
 
-def _batched_product_and_sum(node: Node) -> Iterator[Split]:
-    bias = broadcast({"self": node.args["self"]}, node.output.shape, 0)
-    yield Split({"batch1": 0, "batch2": 0, **bias}, (0,))
+def _batched_product(node: Node) -> Iterator[Split]:
+    """Cut the batch of matrices, or each one by its rows, by its columns or along the sum."""
+    has_bias = node.target is aten.baddbmm
+    left, right = ("batch1", "batch2") if has_bias else ("self", "mat2")
+    bias = {"self": node.args["self"]} if has_bias else {}
+    for axis, keys in enumerate(([left, right], [left], [right])):
+        yield Split(dict.fromkeys(keys, axis) | broadcast(bias, node.output.shape, axis), (axis,))
+    if not has_bias:
+        yield Split({left: 2, right: 1}, (Sum,))
 
 
 def _in_float32(op: Callable[..., Tensor], **args: Any) -> Tensor:
@@ -54,7 +60,6 @@ def _flops(node: Node) -> int:
 
 
 define("mm addmm", splits=_matrix_product, flops=_flops)
-define("bmm", splits=lambda node: [alike(node, 0)], flops=_flops)
-define("baddbmm", splits=_batched_product_and_sum, flops=_flops)
+define("bmm baddbmm", splits=_batched_product, flops=_flops)
 define("mm addmm bmm baddbmm", lower=_lower, cpu_workspace=_widened)
 define("mm addmm bmm baddbmm mv dot vdot", gpu_workspace=workspace.dense_copies)

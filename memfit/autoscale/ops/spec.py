@@ -45,6 +45,8 @@ class OpSpec:
     splits: rules.SplitRule = rules.whole
     bands: rules.SplitRule = rules.whole
     """These are further ways to cut one sample into bands of rows. `splits` are tried too."""
+    tiles: rules.SplitRule = rules.whole
+    """These are further ways to cut one sample into tiles, which have no halo."""
     lower_for_bands: Callable[[Graph, Node], Outputs] = unchanged
     takes_any_strides: bool = False
     """A piece with gaps need not be made dense for it."""

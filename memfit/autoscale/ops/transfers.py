@@ -1,4 +1,4 @@
-"""The copy that brings a piece of the batch from the host to the GPU."""
+"""The copies between the host and the GPU: of a piece of the batch, a weight or a gradient."""
 
 import math
 from itertools import product
@@ -6,6 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from memfit.autoscale.device.host_tensor import loaded, offloaded
 from memfit.autoscale.device.memory import copies_in_background
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.rules import elementwise
@@ -36,3 +37,6 @@ def fetched_shapes(self: Tensor, order: tuple[int, ...], device: torch.device) -
 
 
 define(fetched, splits=elementwise, takes_any_strides=True, gpu_workspace=workspace.nothing)
+define(
+    loaded, offloaded, takes_any_strides=True, moves_bytes=False, gpu_workspace=workspace.nothing
+)

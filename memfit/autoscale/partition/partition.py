@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from memfit.autoscale.ir.graph import Graph, Node, Value, values_in
+from memfit.autoscale.ir.graph import Graph, Node, Value, aten, values_in
 from memfit.autoscale.ops.rules import Split, tensor_arguments
 from memfit.autoscale.ops.spec import spec_of
+from memfit.autoscale.ops.transfers import loaded
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,23 @@ class Partition:
         return next(self.height(value, axis) for value, axis in aligned_inputs(node, split))
 
     def is_derived(self, node: Node) -> bool:
-        """Say whether a node is a view that is taken anew wherever it is read, and never kept."""
+        """Say whether a node's result is made anew wherever it is read, and never kept."""
         if not node.view:
-            return False
+            return self.loads(node)
         source = node.args["self"]
         return source not in self.axes or node.output.numel >= source.numel
+
+    def loads(self, node: Node) -> bool:
+        """Say whether a node brings an offloaded weight to the device, or casts one that it has."""
+        if node.target is aten._to_copy and self.graph.on_host and node not in self.splits:
+            return self.load_behind(node.args["self"]) is not None
+        return node.target is loaded
+
+    def load_behind(self, value: Value) -> Node | None:
+        """Return the load or the cast of which a value is the result, or a view of it."""
+        while value.node is not None and value.node.view:
+            value = value.node.args["self"]
+        return value.node if value.node is not None and self.loads(value.node) else None
 
     @cached_property
     def sources(self) -> dict[Node, list[Value]]:

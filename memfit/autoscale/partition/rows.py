@@ -48,7 +48,7 @@ def starts_bands(banding: Banding, node: Node, value: Value, rows: int) -> bool:
 
 def row_splits(partition: Partition, node: Node, split: Split) -> Iterator[Split]:
     """Yield the splits into rows that can follow `split`, and agree with how the inputs are cut."""
-    sample, spec = _for_one_sample(node, split, partition.batch), spec_of(node)
+    sample, spec = for_one_sample(node, split, partition.batch), spec_of(node)
     for rules in (spec.bands, spec.splits):
         for rows in rules(sample):
             made = [
@@ -73,7 +73,7 @@ def row_splits(partition: Partition, node: Node, split: Split) -> Iterator[Split
                 yield rows
 
 
-def _for_one_sample(node: Node, split: Split, batch: int) -> Node:
+def for_one_sample(node: Node, split: Split, batch: int) -> Node:
     def shortened(value: Value, axis: object) -> Value:
         if not isinstance(axis, int):
             return value

@@ -53,7 +53,7 @@ class Call(Instruction):
         if self._split and self._split.extent:
             key, item = self._split.extent
             size = args[key] if item is None else args[key][item]
-            _set_extent(args, self._split.extent, size // frame.batch * (frame.stop - frame.start))
+            set_extent(args, self._split.extent, size // frame.batch * (frame.stop - frame.start))
         return args
 
     def _compact(self, args: dict[str, Any]) -> dict[str, Any]:
@@ -140,7 +140,7 @@ class BandCall(Call):
             elif given is not None:
                 args[key] = part(given, args[key], axis, wanted)
         if split.extent:
-            _set_extent(args, split.extent, rows[1] - rows[0])
+            set_extent(args, split.extent, rows[1] - rows[0])
         op, args = self._node.op, self._compact(args)
         return self._listed(split.window.run(op, args, rows) if split.window else op(**args))
 
@@ -165,6 +165,6 @@ def _samples(frame: Frame) -> tuple[int, int]:
     return frame.offset + frame.start, frame.offset + frame.stop
 
 
-def _set_extent(args: dict[str, Any], extent: tuple[str, int | None], size: int) -> None:
+def set_extent(args: dict[str, Any], extent: tuple[str, int | None], size: int) -> None:
     key, item = extent
     args[key] = size if item is None else with_item(args[key], item, size)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memfit.autoscale.ir.graph import Node, Value
 from memfit.autoscale.ops.allocation import cut
+from memfit.autoscale.ops.tiles import tiled
 from memfit.autoscale.runtime.calls import BandCall, Call
 from memfit.autoscale.runtime.instructions import (
     Band,
@@ -23,6 +24,7 @@ from memfit.autoscale.runtime.instructions import (
 )
 from memfit.autoscale.runtime.pieces import Shape
 from memfit.autoscale.runtime.stores import Store
+from memfit.autoscale.runtime.tiles import TiledCall
 from memfit.autoscale.schedule.actions import Kind
 from memfit.autoscale.schedule.schedule import Schedule
 from memfit.autoscale.state.shard import Shard
@@ -78,6 +80,8 @@ class Program:
         for stage in self._stages:
             for instruction in stage.before:
                 instruction.run(frame)
+                for value in instruction.frees:
+                    del tensors[value]
             for start, frame.band in product(range(0, count, stage.samples), stage.bands):
                 frame.start, frame.stop = start, min(start + stage.samples, count)
                 for instruction in stage.body:
@@ -159,7 +163,8 @@ class _Builder:
 
     def _call(self, node: Node, reduced: Sequence[Value] = (), chunk: int = 0) -> Call:
         banded = self._stage.band_count > 1 and node in self._partition.row_splits
-        return (BandCall if banded else Call)(node, self._partition, reduced, chunk)
+        kind = TiledCall if node.target is tiled else BandCall if banded else Call
+        return kind(node, self._partition, reduced, chunk)
 
     def _shape(self, value: Value) -> Shape:
         partition, rows = self._partition, self._partition.rows.get(value)
@@ -183,8 +188,11 @@ class _Builder:
         last = {
             v: step for step in (*stage.before, *stage.body) for v in (*step.reads, *step.writes)
         }
+        before = set(stage.before)
         for value, instruction in last.items():
             if value in self._axes:
                 instruction.frees += (value,)
             elif value.node is not None and not self._leaves.get(value, False):
-                (stage if self._looping else instruction).frees += (value,)
+                (stage if self._looping and instruction not in before else instruction).frees += (
+                    value,
+                )

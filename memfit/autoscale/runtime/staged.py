@@ -57,5 +57,5 @@ class StagedRoute:
             self._store.flush()
             del steps
         # Else a result could change under the caller when buffers or weights are written.
-        pairs = zip(outputs[: self.trace.output_count], self._is_input, strict=False)
+        pairs = zip(outputs[: len(self.trace.output_slots)], self._is_input, strict=False)
         yield [tensor.clone() if shared else tensor for tensor, shared in pairs]

@@ -1,7 +1,6 @@
 """Where offloaded values wait: host memory for a GPU, a scratch file for a CPU."""
 
 import os
-import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
@@ -16,11 +15,11 @@ from torch import Tensor
 
 from memfit.autoscale.device.host import host_memory, pinnable_bytes, processes_here
 from memfit.autoscale.device.memory import copies_in_background, host_bytes, memory_of
+from memfit.autoscale.device.scratch import require_scratch, scratch_errors
 from memfit.autoscale.device.streams import side_stream, working_on
 from memfit.autoscale.errors import OffloadError
 from memfit.autoscale.plan import format_bytes
 
-_MORE_SPACE = "free some space there, or point TMPDIR at another disk"
 _MORE_MEMORY = "close other programs or lower data.workers"
 _SLAB_BYTES = 1 << 26
 """Torch rounds a pinned block up to a power of two, and reuses it only for that size."""
@@ -98,14 +97,7 @@ class FileStore(Store):
         self._regions: weakref.WeakSet[_Extent] = weakref.WeakSet()
 
     def require(self, size: int) -> None:
-        folder = tempfile.gettempdir()
-        with _scratch_errors():
-            free = shutil.disk_usage(folder).free
-        if size > free:
-            raise OffloadError(
-                f"the plan would keep {format_bytes(size)} in {folder}, where {format_bytes(free)} "
-                f"are free; {_MORE_SPACE}"
-            )
+        require_scratch(size)
 
     def reserve(self, size: int) -> _Extent:
         """Reserve the first gap that is wide enough."""
@@ -131,7 +123,7 @@ class FileStore(Store):
     def read_ahead(self, region: _Extent, spans: Spans, blank: Blank) -> Callable[[], Tensor]:
         """The system brings it into its page cache meanwhile."""
         for offset, size in spans if hasattr(os, "posix_fadvise") else ():
-            with _scratch_errors():
+            with scratch_errors():
                 place = self._file.fileno(), region.start + offset, size
                 os.posix_fadvise(*place, os.POSIX_FADV_WILLNEED)
         return partial(self.read_all, region, spans, blank)
@@ -141,23 +133,12 @@ class FileStore(Store):
 
     @contextmanager
     def _at(self, position: int) -> Iterator[Any]:
-        with _scratch_errors():
+        with scratch_errors():
             if self._file is None:
                 self._file = tempfile.TemporaryFile(prefix="memfit-")  # noqa: SIM115
                 weakref.finalize(self, _close, self._file)
             self._file.seek(position)
             yield self._file
-
-
-@contextmanager
-def _scratch_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise OffloadError(
-            f"the scratch file in {tempfile.gettempdir()} failed ({error.strerror or error}); "
-            f"{_MORE_SPACE}"
-        ) from None
 
 
 def _close(file: Any) -> None:

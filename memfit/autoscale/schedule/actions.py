@@ -2,9 +2,11 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +16,7 @@ from memfit.autoscale.ops import cost
 from memfit.autoscale.ops.allocation import gather
 from memfit.autoscale.ops.reductions import statistics_dtype
 from memfit.autoscale.ops.spec import spec_of
+from memfit.autoscale.ops.transfers import loaded, offloaded
 from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.partition.rows import reach
 from memfit.autoscale.partition.stages import Stage
@@ -23,6 +26,16 @@ class Kind(Enum):
     COMPUTE = "compute"
     STORE = "store"
     LOAD = "load"
+
+
+class Transfer(NamedTuple):
+    """Describes a weight's way to the device, or a gradient's from it, once in a stage."""
+
+    moved: int
+    held: int = 0
+    """The stage has so many bytes for it, after any cast."""
+    passing: int = 0
+    """So many more are taken while it arrives."""
 
 
 @dataclass(slots=True)
@@ -60,6 +73,7 @@ class Action:
     """Bytes in which one sample's bands are reduced."""
     band_kernels: int = 0
     """Bytes that the libraries keep for good once it has run in bands."""
+    transfers: tuple[int, ...] = ()
 
 
 @dataclass
@@ -81,6 +95,10 @@ class ActionTable:
     offloading: dict[int, tuple[int, int]] = field(default_factory=dict)
     """The actions that store and load each value that can be offloaded."""
     outputs: list[int] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+
+    def transfers_of(self, actions: Iterable[Action]) -> list[Transfer]:
+        return [self.transfers[index] for index in {i for a in actions for i in a.transfers}]
 
     @cached_property
     def structure(self) -> str:
@@ -131,12 +149,15 @@ def list_actions(
     outputs = [partition.root_of(value) for value in partition.graph.outputs]
     read = set(outputs).union(*partition.sources.values())
     index: dict[Value, int] = {}
+    transfers: dict[Node, int] = {}
 
     def new_value(value: Value | None) -> int:
         size, is_cut = (
             value.nbytes if value and value.device == device else 0,
             value in partition.axes,
         )
+        if value and value.node and value.node.target is offloaded:
+            size = 0
         if value and value.node and value.node.target is not gather and partition.is_reduced(value):
             size *= statistics_dtype(value.dtype).itemsize // value.dtype.itemsize  # It is a sum.
         table.values.append(value)
@@ -166,6 +187,10 @@ def list_actions(
             fixed_workspace=fixed_workspace,
             chunk=node.args["chunk"] if spec_of(node).chunked_rows else 0,
         )
+        if partition.graph.on_host or node.target is offloaded:
+            copies = [node] if node.target is offloaded else map(partition.load_behind, node.inputs)
+            numbers = (transfers.setdefault(copy, len(transfers)) for copy in copies if copy)
+            action.transfers = tuple(numbers)
         action.pinned = not is_split or bool(action.reduced)
         if node in partition.row_splits:
             _note_bands(action, node, partition, share)
@@ -183,8 +208,18 @@ def list_actions(
                 moving.reach, moving.row = (0.0,), action.row
                 table.actions.append(moving)
     table.outputs = [index[value] for value in dict.fromkeys(outputs) if value.node is not None]
+    table.transfers = [_transfer(partition, node, hardware) for node in transfers]
     set_times(table, hardware)
     return table
+
+
+def _transfer(partition: Partition, node: Node, hardware: Hardware) -> Transfer:
+    if node.target is offloaded:
+        return Transfer(node.output.nbytes)
+    moved = partition.root_of(node.output).nbytes
+    # On a CPU, the mapped file's pages count while they are read.
+    copies = (node.target is not loaded) + (hardware.kind == "cpu")
+    return Transfer(moved, node.output.nbytes, copies * moved)
 
 
 def set_times(table: ActionTable, hardware: Hardware) -> None:

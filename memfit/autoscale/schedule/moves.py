@@ -30,10 +30,10 @@ class MoveCosts:
         self._reliefs: dict[int, np.ndarray] = {}
 
     def seconds(self, index: int, stage: int) -> float:
-        action = self._table.actions[index]
-        return action.seconds + action.call_seconds * -(
-            -self._table.batch // self._schedule.micro[stage]
-        )
+        table, action = self._table, self._table.actions[index]
+        calls = action.call_seconds * -(-table.batch // self._schedule.micro[stage])
+        moved = sum(table.transfers[each].moved for each in action.transfers)
+        return action.seconds + calls + moved / table.hardware.offload_bytes_per_second
 
     def holding(self, value: int, after: int, until: int) -> float:
         """Return the cost of keeping a value in memory between two stages."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from memfit.autoscale.ops.transfers import fetched
 from memfit.autoscale.schedule.actions import ActionTable, Kind
 from memfit.autoscale.schedule.simulation import Simulation, Touch
 
@@ -74,6 +75,17 @@ class Schedule:
     def offloaded_bytes(self) -> int:
         actions = (self.table.actions[index] for index, _ in self.runs())
         return sum(self.table.size[a.inputs[0]] for a in actions if a.kind is Kind.STORE)
+
+    @property
+    def transferred_bytes(self) -> int:
+        """All that crosses the bus: weights, gradients, offloaded values and the batch."""
+        table, total = self.table, 0
+        for indices in self.actions_at:
+            actions = [table.actions[index] for index in indices]
+            total += sum(each.moved for each in table.transfers_of(actions))
+            for action in (a for a in actions if not a.node or a.node.target is fetched):
+                total += sum(table.size[value] for value in action.inputs + action.outputs)
+        return total
 
     @property
     def micro_batches(self) -> list[int]:

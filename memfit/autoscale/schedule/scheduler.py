@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import inf
+from typing import cast
 
 import torch
 
@@ -35,7 +36,7 @@ _REPAIR_ROUND = 6
 
 
 def find_schedule(
-    partitions: Sequence[Callable[[], Partition]],
+    partitions: Sequence[Callable[[], Partition | None]],
     options: Options,
     hardware: Hardware,
     device: torch.device,
@@ -45,8 +46,8 @@ def find_schedule(
 ) -> tuple[Schedule, float]:
     """Return the fastest schedule under the limit, or else the smallest, and its relative time.
 
-    `partitions` are made only when needed, and the one with bands comes last. A `known` schedule
-    serves only a graph of the same layers, with the same options and `kind`.
+    `partitions` are made only when needed. Those with tiles and bands, if any, come last. A `known`
+    schedule serves only a graph of the same layers, with the same options and `kind`.
     """
     planners = [_Planner(make, options, hardware.weighted(), device) for make in partitions]
     plain = planners[0].plain
@@ -54,11 +55,11 @@ def find_schedule(
     layers = tuple(a.node.name for a in plain.actions if a.node and (a.heavy or a.chunk))
     kind = kind, layers, options, limit is None, limit == inf
     schedule, sketch = None, known.nearest(kind, plain.structure, load)
-    if sketch and sketch.partition < len(planners):
+    if sketch and any(planners[sketch.partition :][:1]):
         schedule = planners[sketch.partition].adapted(sketch, load, limit)
     if schedule is None:
         stored = StoredSketch(plain, options, limit)
-        if (sketch := stored.load()) and sketch.partition < len(planners):
+        if (sketch := stored.load()) and any(planners[sketch.partition :][:1]):
             schedule = planners[sketch.partition].restored(sketch)
         if not (sketch and schedule):
             schedule = _searched(planners, plain.plain_seconds(), limit)
@@ -97,7 +98,7 @@ def _sketched(
 
 def _searched(planners: list["_Planner"], plain_seconds: float, limit: float | None) -> Schedule:
     fitting = []
-    for planner in planners:
+    for planner in filter(None, planners):
         if limit is not None and limit > 0:
             fitting += planner.fitting(limit)
         if fitting:
@@ -121,7 +122,7 @@ def _searched(planners: list["_Planner"], plain_seconds: float, limit: float | N
 
     # This search does not depend on the limit, so its peak is always a limit that works.
     planner, best = planners[0], planners[0].smallest()
-    for other in planners[1:] if best.peak > (limit or 0) else ():
+    for other in filter(None, planners[1:]) if best.peak > (limit or 0) else ():
         smaller = other.smallest()
         if smaller.peak <= max(_WORTH_BANDS * best.peak, limit or 0):
             planner, best = other, smaller
@@ -140,7 +141,7 @@ class _Planner:
 
     def __init__(
         self,
-        make: Callable[[], Partition],
+        make: Callable[[], Partition | None],
         options: Options,
         hardware: Hardware,
         device: torch.device,
@@ -150,9 +151,13 @@ class _Planner:
         self.tables: dict[tuple[bool, bool], ActionTable] = {}
         """The tables made so far, by the arguments `fine` and `late` of `cut_into_stages`."""
 
+    def __bool__(self) -> bool:
+        """Say whether the graph can be cut in this way."""
+        return self._make() is not None
+
     @cached_property
     def partition(self) -> Partition:
-        return self._make()
+        return cast(Partition, self._make())
 
     @cached_property
     def space(self) -> SearchSpace:
@@ -228,7 +233,8 @@ class _Planner:
         self, sketch: Sketch, chunks: list[int], accept: Callable[[Schedule], bool]
     ) -> Schedule | None:
         table = self._table(*sketch.staging)
-        before = chunks_of(table)
+        if len(before := chunks_of(table)) != len(chunks):
+            return None
         set_chunks(table, chunks)
         if accept(schedule := sketch.applied_to(table, self.space.micro_batches)):
             return schedule
@@ -298,7 +304,8 @@ def _floor(table: ActionTable, micro: int) -> float:
     """Return a lower bound on the peak of any schedule.
 
     None needs less than one operator's operands and results, or than a piece of all that a stage
-    reads of earlier work, since it recomputes or loads that before its own work.
+    reads of earlier work, since it recomputes or loads that before its own work, or than a loop's
+    offloaded weights and their gradients.
     """
 
     def least(value: int) -> float:
@@ -316,4 +323,11 @@ def _floor(table: ActionTable, micro: int) -> float:
         read.setdefault(action.home, set()).update(v for v in action.inputs if made[v] < start)
         for value in () if action.slices else action.outputs:
             made[value] = index
-    return max(one_operator, *(sum(map(least, values)) for values in read.values()), 0)
+    weights = [0] * len(table.loops)
+    for action in table.actions if table.transfers else ():
+        if action.home is not None and table.loops[action.home]:
+            weights[action.home] += sum(table.size[value] for value in action.reduced)
+    for stage, index in {(a.home, i) for a in table.actions for i in a.transfers}:
+        if stage is not None and table.loops[stage]:
+            weights[stage] += table.transfers[index].held
+    return max(one_operator, *(sum(map(least, values)) for values in read.values()), *weights)

@@ -1,5 +1,6 @@
 """Works out the memory and time of one stage by going through its actions."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from math import ceil
 from typing import NamedTuple
@@ -39,6 +40,7 @@ class Simulation:
         freed_after = [0.0] * len(actions)
         freed_per_piece: dict[int, float] = {}  # By the size of the pieces that are freed.
         met = set()
+        passing = self._transferring(actions, loops) if table.transfers else None
         for position, action in enumerate(actions):
             own: float = count
             made = widest = own
@@ -87,17 +89,40 @@ class Simulation:
                 partial += sum(table.size[value] for value in action.reduced)
                 partial += action.band_sums if banded else 0
             workspace = (action.workspace + action.band_workspace * banded) * widest
+            workspace += passing[position] if passing else 0
             peak = max(peak, live + workspace + action.fixed_workspace)
             live -= freed_after[position]
             seconds += action.seconds * (1 + (made - own) / own)
             call_seconds += action.call_seconds
 
+        if passing:
+            transfers = table.transfers_of(actions)
+            seconds += (
+                sum(each.moved for each in transfers) / table.hardware.offload_bytes_per_second
+            )
+            arriving = (each.passing for each in transfers if loops)
+            peak = max(peak, passing[0] + max(arriving, default=0))
         worst = self._left_behind(micro, growth, freed_per_piece, lag)
         if table.hardware.overlaps_offload:  # The piece last written waits for its copy.
             stored = (unit[action.inputs[0]] for action in actions if action.kind is Kind.STORE)
             peak += max(stored, default=0) * count
         kernels = sum(action.band_kernels for action in actions) if banded else 0
         return partial + worst + peak, kernels, seconds + call_seconds * -(-table.batch // micro)
+
+    def _transferring(self, actions: list[Action], loops: bool) -> list[int]:
+        """Return the weights' bytes during each action. A loop has all of them throughout."""
+        table = self._table
+        if loops:
+            return [sum(each.held for each in table.transfers_of(actions))] * len(actions)
+        sizes, places = [0] * len(actions), defaultdict(list)
+        for position, action in enumerate(actions):
+            for index in action.transfers:
+                places[index].append(position)
+        for index, own in places.items():
+            sizes[own[0]] += table.transfers[index].passing
+            for position in range(own[0], own[-1] + 1):
+                sizes[position] += table.transfers[index].held
+        return sizes
 
     def _widened(self, pieces: float, halo: float) -> float:
         return min(self._bands, pieces + halo)

@@ -12,7 +12,7 @@ from memfit.autoscale.schedule.actions import Action, ActionTable
 from memfit.autoscale.schedule.known import Sketch
 from memfit.autoscale.schedule.options import Options
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Cache(Protocol):
@@ -40,7 +40,12 @@ class StoredSketch:
     def __init__(self, table: ActionTable, options: Options, limit: float | None) -> None:
         self._cache, self._key = _cache.get(), ""
         if self._cache is not None:
-            costs = table.size, table.hardware, list(map(_fields_of, table.actions))
+            costs = (
+                table.size,
+                table.transfers,
+                table.hardware,
+                list(map(_fields_of, table.actions)),
+            )
             text = repr((table.structure, table.batch, table.partition.banding, costs))
             self._key = f"{hashlib.sha256(text.encode()).hexdigest()} {options} {limit}"
 

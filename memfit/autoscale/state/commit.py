@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from memfit.autoscale.device import torch_private as private
+from memfit.autoscale.device.host_tensor import placed_like
 from memfit.autoscale.state.step import Outcome
 
 
@@ -69,6 +70,7 @@ def _own_gradients(outcome: Outcome) -> list[Tensor]:
     """Return the gradients, each in memory of its own and laid out as its leaf is."""
     seen = set()
     for index, (leaf, gradient) in enumerate(outcome.gradients):
+        gradient = placed_like(leaf, gradient)
         if gradient.is_sparse:
             gradient = gradient.coalesce()
         elif gradient.stride() != leaf.stride() or private.storage_key(gradient) in seen:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from memfit.autoscale.device.host_tensor import placed_like
 from memfit.autoscale.device.torch_private import data_of, gradient_hooks_muted, no_torch_function
 
 
@@ -92,6 +93,8 @@ class _Delivery(torch.autograd.Function):
 
 def deliver(leaves: list[Tensor], gradients: list[Any], engine: Callable[..., Any]) -> None:
     """Add gradients to `.grad` through autograd, so that every hook on a weight fires."""
+    for index, leaf in enumerate(leaves):
+        gradients[index] = None if gradients[index] is None else placed_like(leaf, gradients[index])
     if leaves:
         with torch.enable_grad():
             root = _Delivery.apply(gradients, *leaves)

@@ -1,10 +1,11 @@
 """The memory that stays on the device between steps: weights, gradients, optimiser state."""
 
 import copy
+import gc
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from memfit.autoscale.device.accelerator import accelerator_of
+from memfit.autoscale.device.host_tensor import is_offloaded
 from memfit.autoscale.device.torch_private import TorchDispatchMode
 from memfit.autoscale.state.batch import tensors_in
 from memfit.autoscale.state.optimizers import watched_optimizers
@@ -54,11 +56,14 @@ class Resident:
         self.optimizer = optimizer
         self._appetites: dict[Any, _Appetite] = {}
         self.optimizers = watched_optimizers()
+        self._found: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.originals: dict[Tensor, Tensor] | None = None
+        """An estimate is recorded on copies of the weights. This has the optimiser's own."""
 
     @property
     def given(self) -> list[Optimizer]:
         """In training, the state of these optimisers counts before it exists."""
-        return [] if self.optimizer is None else [self.optimizer]
+        return [*self._found] if self.optimizer is None else [self.optimizer]
 
     def of(
         self, weights: list[Tensor], buffers: list[Tensor], device: torch.device, training: bool
@@ -67,20 +72,58 @@ class Resident:
         total = float(_bytes_on(device, [*weights, *buffers, *gradients, *self._states(weights)]))
         if accelerator := accelerator_of(device):
             total = max(total, accelerator.memory.allocated())
+
+        def is_here(weight: Tensor) -> bool:
+            return self._is_on(weight, device) and not is_offloaded(weight)
+
+        if not training:
+            return ResidentBytes(round(total), 0)
+        total += sum(size for weight, size in self.state_to_come().items() if is_here(weight))
+        return ResidentBytes(round(total), self.update_bytes(weights, is_here))
+
+    def state_to_come(self) -> dict[Tensor, float]:
+        """Return the bytes of the state that the optimisers have yet to make, by weight."""
+        sizes: dict[Tensor, float] = defaultdict(float)
+        for optimizer, appetite, trained in self._groups():
+            for weight in (each for each in trained if self._lacks_state(optimizer, each)):
+                sizes[weight] += appetite.state * weight.nbytes
+        return sizes
+
+    def update_bytes(self, weights: list[Tensor], is_here: Callable[[Tensor], bool]) -> int:
+        """Return the bytes of the new gradients and of the optimiser's temporaries."""
         temporaries = 0
-        for optimizer in self.given if training else ():
+        for _, (_, together, largest), trained in self._groups():
+            sizes = [weight.nbytes for weight in trained if is_here(weight)]
+            temporaries = max(temporaries, together * sum(sizes) + largest * max(sizes, default=0))
+        new = (p for p in weights if p.requires_grad and p.grad is None and is_here(p))
+        return temporaries + sum(p.nbytes for p in new if p.layout == torch.strided)
+
+    def find_optimizers(self, weights: list[Tensor]) -> None:
+        """Look for those that nobody has named, such as a framework's. It takes a while."""
+        own = set(weights)
+        for each in gc.get_objects():
+            if issubclass(type(each), Optimizer) and "state" in vars(each):  # Else it wraps one.
+                groups = vars(each).get("param_groups", ())
+                if any(weight in own for group in groups for weight in group["params"]):
+                    self._found.add(each)
+
+    def states_of(self, weight: Tensor) -> list[dict[Any, Any]]:
+        """Return each optimiser's table for that weight."""
+        optimizers = {*self.given, *self.optimizers.seen}
+        tables = {id(own := each.state.get(weight)): own for each in optimizers}
+        return list(filter(None, tables.values()))
+
+    def others(self, weights: list[Tensor]) -> list[Tensor] | None:
+        """Return the further weights that count against the budget, if those are known."""
+        return None
+
+    def _groups(self) -> Iterator[tuple[Optimizer, _Appetite, list[Tensor]]]:
+        for optimizer in self.given:
             for index, group in enumerate(optimizer.param_groups):
-                trained = [p for p in group["params"] if p.requires_grad and self._is_on(p, device)]
-                key = id(optimizer), type(optimizer), index
-                if trained and key not in self._appetites:
-                    self._appetites[key] = _appetite(optimizer, self._options(group))
-                state, together, largest = self._appetites.get(key, _LIKE_ADAM)
-                sizes = [weight.nbytes for weight in trained]
-                total += state * sum(p.nbytes for p in trained if self._lacks_state(optimizer, p))
-                needed = together * sum(sizes) + largest * max(sizes, default=0)
-                temporaries = max(temporaries, needed)
-        new = _bytes_on(device, (p for p in weights if p.requires_grad and p.grad is None))
-        return ResidentBytes(round(total), temporaries + new if training else 0)
+                if trained := [weight for weight in group["params"] if weight.requires_grad]:
+                    if (key := (id(optimizer), type(optimizer), index)) not in self._appetites:
+                        self._appetites[key] = _appetite(optimizer, self._options(group))
+                    yield optimizer, self._appetites[key], trained
 
     def _states(self, weights: list[Tensor]) -> list[Tensor]:
         own, states = set(weights), []
@@ -100,7 +143,8 @@ class Resident:
 
 
 def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
-    return sum(t.nbytes for t in tensors if t.device == device and t.layout == torch.strided)
+    here = (tensor for tensor in tensors if tensor.device == device and not is_offloaded(tensor))
+    return sum(tensor.nbytes for tensor in here if tensor.layout == torch.strided)
 
 
 class _Temporaries(TorchDispatchMode):
