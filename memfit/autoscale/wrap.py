@@ -17,8 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.host_tensor import is_offloaded
-from memfit.autoscale.driver.calls import BudgetedCalls, Call, intercept_calls
+from memfit.autoscale.driver.calls import Call, intercept_calls
 from memfit.autoscale.driver.open_step import alone, thread
+from memfit.autoscale.driver.tails import CallsWithTails
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.placement import move
@@ -95,7 +96,7 @@ class _Settings(dict[str, Any]):
     def attach(self, root: nn.Module, optimizer: Any = None) -> "_Settings":
         budget, resident = Budget.parse(self["budget"]), Resident(optimizer)
         options = Options(**{key: value for key, value in self.items() if key != "budget"})
-        self.calls, self.root = BudgetedCalls(budget, options, resident), weakref.ref(root)
+        self.calls, self.root = CallsWithTails(budget, options, resident), weakref.ref(root)
         for module in root.modules():
             vars(module)[_KEY] = self
         return self

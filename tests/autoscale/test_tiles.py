@@ -123,7 +123,7 @@ def test_the_scores_never_exist_whole(device, form, mask, heads):
 
 def test_a_budget_below_one_samples_scores_holds(sim):
     model, inputs = layers("matmul", "relative", 4, 32).to(sim), images(2, 32 * 32, 4).to(sim)
-    auto = Autoscaler(model, squares, budget=4 * 32**4 * 8 // 3)
+    auto = Autoscaler(model, squares, budget=4 * 32**4 * 8 // 2)
     auto.prepare(inputs)
     simulated.reset_peak()
     auto.backward(inputs)

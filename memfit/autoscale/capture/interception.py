@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from memfit.autoscale.capture.proposals import pools_proposals, recorded_pooling
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.recurrent import recorded_lstm
 from memfit.autoscale.capture.saved import SavedTensors
@@ -22,7 +23,7 @@ from memfit.autoscale.state.step import Step
 
 @contextmanager
 def layers_adapted(step: Step, interception: "Interception") -> Iterator[None]:
-    """Two of torch's layers need another `forward` for as long as a call is intercepted."""
+    """A few layers need another `forward` for as long as a call is intercepted."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in step.modules:
         if type(module) is nn.SyncBatchNorm and step.shard:
@@ -30,6 +31,9 @@ def layers_adapted(step: Step, interception: "Interception") -> Iterator[None]:
             forwards[module] = partial(BatchNorm.forward, module)
         elif isinstance(module, nn.TransformerEncoder) and not module.training:
             forwards[module] = partial(_encoded, module.forward, interception)
+        elif pools_proposals(module):
+            forwards[module] = partial(recorded_pooling, interception.recorder, module)
+            interception.recorder.spares_maps = True
     forwards = {m: forward for m, forward in forwards.items() if "forward" not in vars(m)}
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
@@ -108,7 +112,7 @@ class Interception(TorchFunctionMode):
         self, recorder: Recorder, saved: SavedTensors, watch: Watch, outgrown: Callable[[], None]
     ) -> None:
         super().__init__()
-        self._recorder, self._watch, self._outgrown = recorder, watch, outgrown
+        self.recorder, self._watch, self._outgrown = recorder, watch, outgrown
         self._saving = torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
         self.between_calls: Callable[[], None] = lambda: None
         """This comes before each function that the user's loop calls outside the model."""
@@ -127,7 +131,7 @@ class Interception(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
-        recorder, watch = self._recorder, self._watch
+        recorder, watch = self.recorder, self._watch
         was_handling, self.is_handling = self.is_handling, True
         try:
             if not recorder.is_in_a_call:
@@ -147,11 +151,11 @@ class Interception(TorchFunctionMode):
     def _recorded(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if private.is_transformed():
             return func(*args, **kwargs)
-        if self._recorder.is_in_a_call and any(isinstance(arg, nn.Parameter) for arg in args):
+        if self.recorder.is_in_a_call and any(isinstance(arg, nn.Parameter) for arg in args):
             with private.no_torch_function():
-                self._recorder.meet([arg for arg in args if isinstance(arg, Tensor)])
-        if not self._recorder.is_in_a_call and private.is_in_a_custom_function():
-            self._recorder.before_compiled_code([arg for arg in args if isinstance(arg, Tensor)])
+                self.recorder.meet([arg for arg in args if isinstance(arg, Tensor)])
+        if not self.recorder.is_in_a_call and private.is_in_a_custom_function():
+            self.recorder.before_compiled_code([arg for arg in args if isinstance(arg, Tensor)])
         # The hooks are set for one call at a time, since torch.func refuses to start under any.
         saves = torch.is_grad_enabled() and private.may_hook_saved_tensors()
         is_backward = getattr(func, "__name__", None) in ("backward", "grad")
@@ -160,12 +164,12 @@ class Interception(TorchFunctionMode):
 
     def _on_values(self, name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A real tensor too may be waiting for a recorded write."""
-        self._recorder.expose([tensor], name, writable=name in WRITERS)
+        self.recorder.expose([tensor], name, writable=name in WRITERS)
         with private.without_dispatch_modes():
             return getattr(tensor, name)(*args, **kwargs)
 
     def _set_data(self, tensor: Tensor, data: Any) -> None:
-        self._recorder.expose([tensor, data], "an assignment to .data", writable=False)
+        self.recorder.expose([tensor, data], "an assignment to .data", writable=False)
         with private.without_modes():
-            self._recorder.tensors.journal.before_rebinding(tensor)
+            self.recorder.tensors.journal.before_rebinding(tensor)
             private.set_data(tensor, data)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +66,8 @@ class Recorder(private.TorchDispatchMode):
         self.is_on = self.is_in_a_call = False
         self.large_bytes = math.inf
         """A tensor of this size is worth some time to keep from existing whole."""
+        self.spares_maps = False
+        """Proposals will be pooled from the maps, so these wait on while those are filtered."""
         self.owner: object = None
         """This is the step that ends the recording, if the user's own backward pass does."""
         self._step, self._signatures, self._compute = step, signatures, compute
@@ -251,7 +253,8 @@ class Recorder(private.TorchDispatchMode):
             predicts = self.is_in_a_call and self._step.loss_fn is None
             if self.recording and (samples or predicts or torch.is_grad_enabled()):
                 return True
-            if any(tensor.ndim > 3 or tensor.numel() >= _LARGE for tensor in samples):
+            are_large = any(tensor.ndim > 3 or tensor.numel() >= _LARGE for tensor in samples)
+            if are_large or any(map(self._is_worth_tiling, operands)):
                 self.recording = True
                 return True
         if not self.recording:
@@ -275,7 +278,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _waits_in_backward(self, operands: list[Tensor], order: int, pending: bool) -> bool:
         if order in self._nodes and self._nodes[order] is None:
-            if pending:
+            if any(memory.meta.value.numel > 1 for memory in self._memories(operands)):
                 self.tensors.fill(self.tensors.pending())
             return False
         if pending or any(map(self.is_written, operands)):
@@ -289,6 +292,13 @@ class Recorder(private.TorchDispatchMode):
         if not is_strided(tensor) or isinstance(tensor, nn.Parameter):
             return False
         return tensor.ndim > 1 and tensor.shape[0] == self.batch
+
+    def _is_worth_tiling(self, tensor: Tensor) -> bool:
+        """Say whether it looks like a head's input, with an entry for each region or prompt."""
+        is_made = (
+            is_strided(tensor) and tensor.ndim > 2 and self.tensors.is_made_by_the_step(tensor)
+        )
+        return is_made and 0 < self.large_bytes < 4 * tensor.nbytes
 
     def _makes_samples(self, signature: Signature) -> bool:
         if signature.views is not None or signature.writes:
@@ -403,7 +413,7 @@ class Recorder(private.TorchDispatchMode):
         sizes_vary: bool = False,
     ) -> Any:
         if sizes_vary and cause and self._memories(operands):
-            self._stop(cause)
+            self._stop(cause, self._spared())
         self._fill(operands, cause)
         for tensor in written_by(op, args, kwargs):
             if is_strided(tensor):
@@ -436,10 +446,17 @@ class Recorder(private.TorchDispatchMode):
             self.tensors.fill(memories, cause if large else None)
             self._has_read |= bool(forward)
 
-    def _stop(self, cause: str) -> None:
+    def _spared(self) -> list[Memory]:
+        maps = [memory for memory in self.tensors.pending() if len(memory.meta.shape) == 4]
+        are_large = sum(memory.meta.nbytes for memory in maps) > self.large_bytes / 1.5
+        is_first = not any(pause.stops for pause in self._tape.breaks)
+        return maps if self.spares_maps and are_large and is_first else []
+
+    def _stop(self, cause: str, spared: Collection[Memory] = ()) -> None:
         self.recording = False
         self._nodes.setdefault(private.autograd_nodes_made() - 1, None)
-        self.tensors.fill(self.tensors.pending(), cause, stops=True)
+        wanted = (memory for memory in self.tensors.pending() if memory not in spared)
+        self.tensors.fill(wanted, cause, stops=True)
 
     def _computed(self, tape: Tape, meter: Meter) -> list[Tensor]:
         """Run the program apart from the user's autocast and hooks, which are not meant for it."""

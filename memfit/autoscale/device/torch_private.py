@@ -1,5 +1,6 @@
 """Every private part of torch that memfit relies on, so that an upgrade has one file to check."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -446,6 +447,21 @@ def unscale_and_check(tensors: list[Tensor], scale: float) -> Tensor:
     factor = torch.full((), 1 / scale, dtype=torch.float32, device=device)
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, factor)
     return found
+
+
+def roi_align_backward(*args: Any) -> Tensor:
+    gradient: Tensor = torch.ops.torchvision._roi_align_backward(*args)
+    return gradient
+
+
+def pooling_levels(pooler: Any, maps: list[Tensor], boxes: Any, image_sizes: Any) -> Tensor:
+    """Return each box's level under torchvision's `MultiScaleRoIAlign`, and set its `scales`."""
+    if pooler.scales is None or pooler.map_levels is None:
+        setup = sys.modules["torchvision.ops.poolers"]._setup_scales
+        canonical = pooler.canonical_scale, pooler.canonical_level
+        pooler.scales, pooler.map_levels = setup(maps, image_sizes, *canonical)
+    levels: Tensor = pooler.map_levels(boxes)
+    return levels
 
 
 def configure_allocator(settings: str) -> None:

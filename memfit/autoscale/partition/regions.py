@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from memfit.autoscale.ir.graph import Node, Value
+from memfit.autoscale.ops.cost import flops
 from memfit.autoscale.ops.rules import Split
 from memfit.autoscale.ops.spec import spec_of
 from memfit.autoscale.partition.partition import Partition, cut_inputs
@@ -18,6 +19,7 @@ from memfit.autoscale.partition.rows import for_one_sample
 _RANGE = 32
 """A value counts as large down to this share of the elements of the graph's largest."""
 _FEWEST_ELEMENTS = 1 << 12
+_FEWEST_TILES = 4
 _LEAST_GAIN = 2
 """A region's own values must have so many times the elements that enter and leave it."""
 
@@ -31,6 +33,8 @@ class Region:
     """A sample can be cut into so many parts."""
     chunk: int
     """With so many in a tile, if any, none of its values is larger than those around it."""
+    widest: int
+    """This is the size of the largest value that enters or leaves it."""
 
 
 class Regions:
@@ -42,6 +46,8 @@ class Regions:
                 self.readers[value].append(node)
         self._ways: dict[Node, list[tuple[Split, int]]] = {}
         self._sizes = {v: self._size(v) for node in nodes for v in node.results}
+        by_size = sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)
+        self._ranks = {value: rank for rank, value in enumerate(by_size)}
 
     def find(self) -> list[Region]:
         """Try the widest first. Where one cannot be cut, its part with the larger values may."""
@@ -57,7 +63,7 @@ class Regions:
             for nodes, inner in self._components(least, taken):
                 if (region := self._region(nodes, inner)) and region.chunk:
                     regions.append(region)
-                    taken.update(nodes)
+                    taken.update(region.splits)
                 elif region:
                     coarse.append(replace(region, chunk=1))
             least *= 2
@@ -117,34 +123,23 @@ class Regions:
             seen |= nodes
             yield nodes, inner
 
-    def _region(self, nodes: set[Node], inner: set[Value]) -> Region | None:
-        partition, outputs = self._partition, set(self._partition.graph.outputs)
-        around = {partition.root_of(v) for node in nodes for v in node.inputs if v not in inner}
-        for value in (value for node in nodes for value in node.results):
-            is_read_outside = value in outputs or not nodes.issuperset(self.readers[value])
-            if is_read_outside or value not in inner:
-                around.add(value)
-        # Dropout's mask exists whole in any case.
-        crossing = [self._size(v) for v in around if not (v.node and v.node.random)]
-        own = [self._sizes[v] for v in inner - around if v.node and not v.node.view]
-        if sum(own) < _LEAST_GAIN * sum(crossing) or not own:
-            return None
-        first = max((v for v in self._sizes if v in inner), key=self._sizes.__getitem__)
-        wanted, best = -(-max(own) // max(1, *crossing)), None
-        cuts = (self._cut(nodes, inner, first, axis) for axis in range(first.ndim))
-        for splits, units in filter(None, cuts):
-            sums = sum(
-                not isinstance(way, int) for split in splits.values() for way in split.outputs
-            )
-            rank = min(units, wanted), -sums
-            if best is None or rank > best[0]:
-                best = rank, Region(splits, inner, units, units // wanted)
-        return best and best[1]
+    def _region(self, nodes: set[Node], large: set[Value]) -> Region | None:
+        """Return the best cut along any axis of the largest value."""
+        first = min(large, key=self._ranks.__getitem__)
+        cuts = (self._cut(nodes, large, first, axis) for axis in range(first.ndim))
+        regions = [region for cut in cuts if cut and (region := self._if_it_gains(*cut))]
+
+        def rank(region: Region) -> tuple[float, ...]:
+            ways = (way for split in region.splits.values() for way in split.outputs)
+            fineness = math.inf if region.chunk else region.units
+            return -region.widest, fineness, -sum(map(callable, ways))
+
+        return max(regions, key=rank, default=None)
 
     def _cut(
-        self, nodes: set[Node], inner: set[Value], first: Value, axis: int
-    ) -> tuple[dict[Node, Split], int] | None:
-        """Follow one axis through the region. All of its large values must come out cut."""
+        self, nodes: set[Node], large: set[Value], first: Value, axis: int
+    ) -> tuple[dict[Node, Split], set[Value], int] | None:
+        """Follow one axis through the large values. It may end at any but a heavy operator."""
         axes, splits, units, waiting = {first: axis}, dict[Node, Split](), 0, [first]
         while waiting:
             value = waiting.pop()
@@ -152,19 +147,35 @@ class Regions:
                 if node is None or node in splits or node not in nodes:
                     continue
                 for split, count in self._ways_of(node):
-                    pairs = (
+                    ways = (
                         *cut_inputs(node, split),
                         *zip(node.outputs, split.outputs, strict=True),
                     )
-                    own: list[tuple[Value, Any]] = [
-                        (v, way) for v, way in pairs if v and v in inner
-                    ]
+                    own: list[tuple[Value, Any]] = [(v, way) for v, way in ways if v and v in large]
                     found = dict(own)
                     if all(isinstance(way, int) and axes.get(v, found[v]) == way for v, way in own):
                         waiting += [v for v in found if v not in axes]
                         axes.update(found)
                         splits[node], units = split, math.gcd(units, count)
                         break
-                else:
+                if node not in splits and flops(node):
                     return None
-        return (splits, units) if units > 1 else None
+        return (splits, {v for v in axes if v.node in splits}, units) if units > 1 else None
+
+    def _if_it_gains(
+        self, splits: dict[Node, Split], inner: set[Value], units: int
+    ) -> Region | None:
+        partition, outputs = self._partition, set(self._partition.graph.outputs)
+        around = {partition.root_of(v) for node in splits for v in node.inputs if v not in inner}
+        for value in (value for node in splits for value in node.results):
+            is_read_outside = value in outputs or not splits.keys() >= set(self.readers[value])
+            if is_read_outside or value not in inner:
+                around.add(value)
+        # Dropout's mask exists whole in any case.
+        crossing = [self._size(v) for v in around if not (v.node and v.node.random)]
+        own = [self._sizes[v] for v in inner - around if v.node and not v.node.view]
+        if not own or sum(own) < _LEAST_GAIN * sum(crossing):
+            return None
+        widest = max([1, *crossing])
+        tiles = max(_FEWEST_TILES, -(-max(own) // widest))
+        return Region(splits, inner, units, units // tiles, widest)
