@@ -24,6 +24,8 @@ BENCHMARKS = HEADLINE | {
     "growth": "bands:growth",
     "stock-predicted": "stock:predicted",
     "stock-measured": "stock:measured",
+    "large-estimated": "large:estimated",
+    "large-measured": "large:measured",
     "tools": "tools.trials:tools",
     "accuracy": "studies.accuracy:ways",
     "volumes": "studies.volumes:beside_nnunet",

@@ -48,18 +48,18 @@ class Planned:
 
 def planned(auto: CudaEstimator, inputs: Any, targets: Any) -> Planned:
     """What `prepare` finds, with its route."""
-    found, choose = [], plan_cache.choose
+    found, choose = [], plan_cache.choose_route
 
-    def noting(request: Any, tape: Tape, *args: Any) -> Choice:
-        found.append(Planned(choose(request, tape, *args), tape, dict(tape.inputs)))
+    def noting(request: Any, tape: Tape, **more: Any) -> Choice:
+        found.append(Planned(choose(request, tape, **more), tape, dict(tape.inputs)))
         return found[-1].choice
 
     with (
-        mock.patch.object(plan_cache, "choose", noting),
+        mock.patch.object(plan_cache, "choose_route", noting),
         mock.patch.object(staged, "store_for", _Nowhere),
     ):
-        auto.prepare(inputs, targets)
-    return found[-1]
+        plan = auto.prepare(inputs, targets)
+    return next(each for each in found[::-1] if each.choice.plan.peak_bytes == plan.peak_bytes)
 
 
 def replay(step: Planned, watch: AbstractContextManager) -> list[Tensor]:

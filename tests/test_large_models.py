@@ -1,7 +1,6 @@
 """Frameworks, unedited programs and the command line, with weights that exceed the budget."""
 
 import sys
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -56,13 +55,10 @@ def with_lightning(network, device, **options):
 def with_the_trainer(network, device):
     transformers, accelerate = map(pytest.importorskip, ("transformers", "accelerate"))
 
-    @dataclass
-    class Arguments(transformers.TrainingArguments):
-        @property
-        def device(self):
-            super().device  # noqa: B018
-            accelerate.PartialState().device = device
-            return device
+    def on_our_device(arguments):
+        arguments._setup_devices  # noqa: B018
+        accelerate.PartialState().device = device
+        return device
 
     class Trainer(transformers.Trainer):
         def compute_loss(self, model, inputs, **more):
@@ -71,13 +67,16 @@ def with_the_trainer(network, device):
     samples = [dict(words=a, labels=b) for a, b in zip(*sentences(0, 16), strict=True)]
     options = dict(per_device_train_batch_size=4, gradient_accumulation_steps=2, max_grad_norm=0.1)
     options |= dict(learning_rate=1e-2, adam_epsilon=1e-4, save_steps=2, report_to=[], use_cpu=True)
+    patch = pytest.MonkeyPatch()
+    patch.setattr(transformers.TrainingArguments, "device", property(on_our_device))
     try:
         for epochs in (1, 2):
-            arguments = Arguments(
+            arguments = transformers.TrainingArguments(
                 "saved", num_train_epochs=epochs, remove_unused_columns=False, **options
             )
             Trainer(network, arguments, train_dataset=samples).train(epochs > 1)
     finally:
+        patch.undo()
         accelerate.state.AcceleratorState._reset_state(True)
         accelerate.state.GradientState._reset_state()
 
@@ -130,10 +129,10 @@ def test_an_unedited_program_with_a_weight_average(on_gpu):
 
 
 def test_the_command_line_trains_resumes_and_validates(sim):
-    recipe = "model=unet", "model.width=16", "train.precision=fp64", "optim.ema_decay=0.5"
+    recipe = "model=unet", "model.width=32", "train.precision=fp64", "optim.ema_decay=0.5"
     recipe += "optim.name=adamw", "optim.eps=1e-4", "optim.clip_norm=0.1", "optim.schedule=constant"
     train(make_set(), "plain", *recipe, "train.steps=3").succeeded()
-    budget = sum(tensor.nbytes for tensor in weights("plain").values()) * 3 // 2
+    budget = sum(tensor.nbytes for tensor in weights("plain").values()) * 2
     small = "device=sim", f"memory.budget={budget}"
     assert "weights on the host" in train("data", "run", *recipe, *small).succeeded().text
     memfit("train", "run_dir=run", "resume=true", "train.steps=3", *small).succeeded()

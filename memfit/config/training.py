@@ -95,7 +95,7 @@ class MemorySettings(Settings):
     checkpointing: Any = key("auto", _SWITCH.or_word("auto"))
     """Force or forbid recompute."""
     offload: bool = True
-    """Allow values to wait in host memory, or from a CPU in a scratch file."""
+    """Allow activations and weights to wait in host memory, or from a CPU in a scratch file."""
     exact: bool = True
     """`false` allows plain accumulation where code that runs eagerly does not fit."""
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from memfit.tasks.segmentation.loss_settings import LossSettings
 from torch import nn
 from torch.nn import functional as F
 
@@ -16,6 +15,8 @@ from memfit.autoscale.device.hardware import CPU
 from memfit.autoscale.schedule.search import Search
 from memfit.models import FCHarDNet70, UNet
 from memfit.tasks.segmentation import IGNORE
+from memfit.tasks.segmentation.loss_building import build_loss
+from memfit.tasks.segmentation.settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.metering import Metering
@@ -212,7 +213,7 @@ def test_any_layer_is_exact(name):
 @pytest.mark.parametrize("name", ["cross_entropy", "focal", "dice", "bootstrapped"])
 @pytest.mark.usefixtures("device")
 def test_our_losses(name):
-    loss_fn = LossSettings(name, class_weights=[1, 2, 3]).build([1, 1, 1]).double()
+    loss_fn = build_loss(LossSettings(name, class_weights=[1, 2, 3]), [1, 1, 1]).double()
     inputs, masks = batch(2, 22)
     plan = assert_parity(net(), loss_fn, inputs, masks.where(masks < 3, IGNORE), bands=5).plan
     assert plan.bands == 5

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from memfit.tasks.segmentation.loss_settings import LossSettings
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -19,6 +18,8 @@ from memfit.autoscale.ops.spec import spec_of
 from memfit.models import FCHarDNet70, HarDNetUNet, UNet
 from memfit.models.sleap_unet import SleapUNet
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
+from memfit.tasks.segmentation.loss_building import build_loss
+from memfit.tasks.segmentation.settings import LossSettings
 from tests.autoscale.small import Apply, batch, net
 from tests.autoscale.test_operators import LAYERS
 from tests.metering import Metering
@@ -70,7 +71,7 @@ def test_our_models(name, precision):
 
 @pytest.mark.parametrize("name", ["cross_entropy", "focal", "bootstrapped", "dice"])
 def test_our_losses(name):
-    loss_fn = LossSettings(name, class_weights=[1, 2, 3]).build([1, 1, 1])
+    loss_fn = build_loss(LossSettings(name, class_weights=[1, 2, 3]), [1, 1, 1])
     assert cuda_operators(net(), loss_fn, *batch(), precision="fp16")
 
 

@@ -142,8 +142,10 @@ def test_state_that_appears_later_leads_to_a_new_plan():
 
 @pytest.mark.parametrize(("options", "traces"), [({"micro_batch": 2}, 2), ({}, 1)])
 def test_plans_are_cached_by_shape(options, traces, monkeypatch):
-    calls, choose = [], plan_cache.choose
-    monkeypatch.setattr(plan_cache, "choose", lambda *args: calls.append(1) or choose(*args))
+    calls, choose = [], plan_cache.choose_route
+    monkeypatch.setattr(
+        plan_cache, "choose_route", lambda *a, **k: calls.append(1) or choose(*a, **k)
+    )
     auto = Autoscaler(net(), cross_entropy, **options)
     for size in (5, 5, 3, 5, 3):
         auto.backward(*batch(size))

@@ -133,7 +133,7 @@ def test_memory_that_never_suffices_ends_in_a_budget_error():
 
 class FullDisk(io.BytesIO):
     def write(self, data):
-        if self.tell() > 20_000:
+        if self.tell() + len(data) > 20_000:
             raise OSError(errno.ENOSPC, "No space left on device")
         return super().write(data)
 

@@ -3,6 +3,7 @@
 import ast
 import gc
 import inspect
+import shutil
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -259,7 +260,7 @@ def test_a_plan_that_the_scratch_disk_would_not_hold_is_refused_beforehand(monke
     model, data = net(), batch(24, side=16)
     options = dict(checkpointing=False, bands=1)
     needed = Autoscaler(model, cross_entropy, budget="min", **options).prepare(*data).peak_bytes
-    monkeypatch.setattr(stores.shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
     with pytest.raises(BudgetError, match=r"would keep .*B in .* where 1 kB are free; .*TMPDIR"):
         Autoscaler(model, cross_entropy, budget=needed, **options).prepare(*data)
 

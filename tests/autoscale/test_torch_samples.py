@@ -35,9 +35,10 @@ ELSEWHERE = {
     "_scaled_dot_product_attention_math_for_mps",
     "_fused_rms_norm",
     # These are memfit's own, and the recorder puts them in. test_gpu.py splits the copy to a GPU,
-    # and test_operators.py splits LSTMs.
+    # test_operators.py LSTMs, and test_instances.py the pooling.
     "fetched",
     "lstm_rows",
+    "pooled_proposals",
 }
 """No sample reaches these operators, or their backward ones, on a CPU."""
 

@@ -269,7 +269,7 @@ def test_conversions_and_writes_through_data(device):
         train(each, optimizer, steps=range(2, 3))
     assert_same_weights(model, twin)
     assert_same_weights(model.float().cpu().double(), twin.float().double())
-    assert {(type(w), w.device.type) for w in model.parameters()} == {(nn.Parameter, "cpu")}
+    assert {(w.dtype, w.device.type) for w in model.parameters()} == {(torch.float64, "cpu")}
 
 
 def test_two_backward_passes_through_one_forward_pass(device):
@@ -327,9 +327,9 @@ def test_without_offload_nothing_moves():
 
 
 def test_an_estimate_counts_the_host_and_changes_nothing():
-    model = transformer()
-    options = dict(loss_fn=word_loss, budget="min", optimizer=adamw(model))
-    plan = estimate(model, *sentences(0), **options)
-    assert plan.host_bytes == pytest.approx(4 * WEIGHTS, rel=0.05)
-    assert plan.plain_peak_bytes - plan.peak_bytes > 3 * WEIGHTS
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+    options = dict(loss_fn=nn.MSELoss(), budget="min", optimizer=adamw(model))
+    plan = estimate(model, *torch.ones(2, 2, 1024), **options)
+    assert plan.host_bytes == pytest.approx(4 * weight_bytes(model), rel=0.05)
+    assert plan.plain_peak_bytes - plan.peak_bytes > 4 * weight_bytes(model)
     assert weight_bytes_on_the_host(model) == 0

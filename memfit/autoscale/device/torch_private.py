@@ -123,6 +123,11 @@ def has_onednn_kernels(dtype: torch.dtype) -> bool:
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
 
 
+def has_matrix_tiles() -> bool:
+    """Say whether the processor has AMX, for which oneDNN lays 16-bit operands out anew."""
+    return bool(torch.cpu._is_amx_tile_supported())
+
+
 def is_composite(op: OpOverload) -> bool:
     """Say whether torch writes the operator in terms of others, on the CPU and on CUDA."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())

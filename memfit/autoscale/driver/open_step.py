@@ -135,9 +135,7 @@ class OpenStep:
         if creates_graph and not options["accumulate_grad"]:  # The loss is not yet complete.
             return results
         is_spent = all(token.is_spent for token in filter(None, (call() for call in self._calls)))
-        refs = (
-            (getattr(each, "ref", None), leaf) for each, leaf in zip(results, leaves, strict=False)
-        )
+        refs = ((getattr(results[at], "ref", None), leaf) for at, leaf in enumerate(leaves))
         run.tensors.leaves = {ref.memory: leaf for ref, leaf in refs if ref}
         try:
             self._compute(is_whole=True, may_move=is_spent and bool(leaves))

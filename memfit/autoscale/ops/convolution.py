@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from memfit.autoscale.device.torch_private import has_onednn_kernels
+from memfit.autoscale.device.torch_private import has_matrix_tiles, has_onednn_kernels
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
@@ -196,7 +196,8 @@ def _in_16_bits(node: Node) -> workspace.Bytes:
     if not of_weight:
         return for_map, (1 + is_channels_last) * weight.nbytes
     # The weight's gradient is taken from transposed copies, and summed in float32.
-    transposed = 0 if pointwise or reads_image or args["groups"] > 1 else both
+    is_direct = pointwise and (is_channels_last or not has_matrix_tiles())
+    transposed = 0 if is_direct or reads_image or args["groups"] > 1 else both
     threads, fixed = torch.get_num_threads(), 3 * weight.nbytes
     if not of_input or threads > 2:  # See `_columns_on_one_thread`.
         return max(for_map * of_input, copies + transposed), fixed

@@ -57,13 +57,15 @@ def among_processes() -> bool:
 def offload_before_moving(
     module: nn.Module, convert: Callable[[Tensor], Tensor], budget: Budget
 ) -> None:
-    """Leave a module's weights on the host, if `convert` would take more to a GPU than fit."""
+    """Leave a module's weights on the host, if `convert` moves it to a GPU too small for Adam."""
     weights = [weight for weight in module.parameters() if weight.is_cpu and is_movable(weight)]
     if not weights or among_processes():
         return
     like = convert(torch.empty(0, dtype=weights[0].dtype, device="cpu"))
     accelerator = accelerator_of(like.device)
-    size = sum(weight.numel() * like.itemsize * (1 + weight.requires_grad) for weight in weights)
+    size = sum(
+        weight.numel() * like.itemsize * (1 + 3 * weight.requires_grad) for weight in weights
+    )
     if accelerator and size > (budget.in_bytes(accelerator, 0) or accelerator.largest_budget):
         for weight in weights:
             values = weight.on_host if isinstance(weight, HostTensor) else weight

@@ -60,6 +60,10 @@ class Resident:
         self.originals: dict[Tensor, Tensor] | None = None
         """An estimate is recorded on copies of the weights. This has the optimiser's own."""
 
+    def __reduce__(self) -> Any:
+        """A copy looks for itself."""
+        return type(self), (self.optimizer,)
+
     @property
     def given(self) -> list[Optimizer]:
         """In training, the state of these optimisers counts before it exists."""
