@@ -21,7 +21,7 @@ def recipes(session: Session) -> None:
         config = validated(*composed_from(name, [f"data.num_classes={classes}"]))
         task = task_of(config)
         work = task.build(task.assumed_metadata()[0]).workload
-        optimizer = build_optimizer(config.optim, work.network)
+        optimizer = build_optimizer(config.optim, work.network, config.model.rates())
         planning = Planning(work, optimizer, config.train, config.memory, Processes())
         gpus = (on_gpu(planning, size) for size in _GPUS.values())
         plans = [gpu.prepare(gpu.autoscaler()) for gpu in gpus]

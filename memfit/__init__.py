@@ -10,9 +10,20 @@ if TYPE_CHECKING:
     from memfit.autoscale.errors import BudgetError
     from memfit.autoscale.estimate import estimate
     from memfit.autoscale.wrap import plan_of, unwrap, wrap
+    from memfit.cli.loading import Loaded
     from memfit.tasks.segmentation.metrics import IoU
 
-__all__ = ["Autoscaler", "BudgetError", "IoU", "estimate", "plan_of", "train", "unwrap", "wrap"]
+__all__ = [
+    "Autoscaler",
+    "BudgetError",
+    "IoU",
+    "estimate",
+    "load",
+    "plan_of",
+    "train",
+    "unwrap",
+    "wrap",
+]
 _HOMES = {
     "Autoscaler": "autoscale.autoscaler",
     "BudgetError": "autoscale.errors",
@@ -49,3 +60,29 @@ def train(
     from memfit.cli import api  # The library itself loads neither Hydra nor OpenCV.
 
     return api.train(conf, overrides)
+
+
+def load(
+    run: str | os.PathLike[str],
+    *,
+    device: Any = "auto",
+    budget: str | int | None = None,
+    trust: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> "Loaded":
+    """Return a trained model as a function of an array or a path, which gives what `predict` does.
+
+    Args:
+        run: A run's folder, one of its checkpoints, its safetensors file, or a model of kraken's.
+        device: Any device that torch knows. `auto` takes the GPU if there is one.
+        budget: The memory to stay in. By default it is the run's own.
+        trust: Let a run that was made elsewhere import the code that it names.
+        overrides: Further keys that `predict` takes, such as `{"validation.flip": True}`.
+
+    Raises:
+        ValueError: The run or a key has a fault. The message says how to mend it.
+    """
+    from memfit.cli import loading
+
+    keys = {"device": str(device), "trust": trust} | ({"memory.budget": budget} if budget else {})
+    return loading.load(run, {**keys, **(overrides or {})})

@@ -10,10 +10,14 @@ from omegaconf import DictConfig
 from memfit.cli.checking import validated
 from memfit.cli.keys import without_stage
 from memfit.cli.overrides import keys_of_file
-from memfit.cli.schema import built
-from memfit.cli.stored import checkpoint_of, keep_the_runs_values, over_stored, stored_recipe
+from memfit.cli.stored import (
+    checkpoint_of,
+    keep_the_runs_values,
+    over_stored,
+    recipe_for_weights_alone,
+    stored_recipe,
+)
 from memfit.cli.trust import require_trusted
-from memfit.config.base import known_tasks
 from memfit.config.keys import TRAINED
 from memfit.errors import UserError
 from memfit.training.reporting import say
@@ -28,9 +32,7 @@ def run_job(name: str, composed: DictConfig, keys: Mapping[str, str], default_di
     resumes, own = composed.resume and name not in TRAINED, keys_of_file(keys.get("conf", ""))
     stored = stored_recipe(run_dir, composed.trust) if resumes else None
     if name in TRAINED and "weights" in keys:
-        task, schema = next(pair for pair in known_tasks().items() if pair[1].own_models)
-        defaults = built({"task": task, "model": {"name": schema.own_models}})
-        config = over_stored(defaults.stored(), composed, keys)
+        config = over_stored(recipe_for_weights_alone(), composed, keys)
         config.uses_weights_alone = True
     elif name in TRAINED:
         if not composed.run_dir:

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from memfit.cli.checking import validated
 from memfit.cli.keys import all_keys, is_under, keys_with, stage_names, without_stage
-from memfit.cli.schema import of_stage
+from memfit.cli.schema import built, of_stage
 from memfit.cli.trust import require_trusted
 from memfit.config.base import Config, known_tasks
 from memfit.config.keys import default_of, keys_of
@@ -56,6 +56,12 @@ def restored(
     model.workload.load_weights(record["model"])
     model.companions = {n: restored(r, device, dtype) for n, r in record["companions"].items()}
     return model
+
+
+def recipe_for_weights_alone() -> dict[str, Any]:
+    """Return the defaults of the task that can use another program's model without a run."""
+    task, schema = next(pair for pair in known_tasks().items() if pair[1].own_models)
+    return built({"task": task, "model": {"name": schema.own_models}}).stored()
 
 
 def stored_recipe(run_dir: Path, trust: bool) -> dict[str, Any] | None:

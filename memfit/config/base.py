@@ -112,14 +112,15 @@ class Config(Settings):
     def require_changeable(self, overridden: Collection[str]) -> None:
         """Refuse any of these keys that must stay as it was when a trained run is used."""
 
-    def stored(self) -> Record:
+    def stored(self, with_paths: bool = True) -> Record:
         """Return what a run keeps, with paths that hold from any working folder."""
         left_out = {each.name for each in keys_of(type(self)) if not each.traits.in_recipe}
         tree = {k: v for k, v in asdict(self).items() if k not in {*left_out, "run_dir", "resume"}}
         for section, _, name in (path.rpartition(".") for path in self.paths()):
             holder = tree.get(section, {}) if section else tree
             if holder.get(name):
-                holder[name] = os.path.abspath(os.path.expanduser(holder[name]))
+                whole = os.path.abspath(os.path.expanduser(holder[name]))
+                holder[name] = whole if with_paths else None
         return tree
 
     @classmethod

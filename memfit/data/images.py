@@ -3,10 +3,13 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from memfit.data.decoding import read_raster
+from memfit.data.raster import Raster
+from memfit.errors import UserError
 
 SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".ppm", ".pgm"}
@@ -40,3 +43,16 @@ def files_under(root: Path) -> Iterator[Path]:
 def read_image(path: Path) -> np.ndarray:
     """Return an array of height, width and channels, without alpha."""
     return read_raster(path).shades()
+
+
+def raster_of(image: Any) -> Raster:
+    """Read a file, or take an array of height, width and any channels as such a file's pixels."""
+    if isinstance(image, Path):
+        return read_raster(image)
+    pixels = np.asarray(image.convert("RGB") if getattr(image, "mode", "") == "P" else image)
+    if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "uif" or not pixels.size:
+        raise UserError(
+            f"The input is {pixels.dtype} of shape {pixels.shape}. Give a path, or one image as an "
+            "array of height, width and any channels."
+        )
+    return Raster(np.atleast_3d(pixels))

@@ -5,6 +5,7 @@ import shlex
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager, suppress
+from fractions import Fraction
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from memfit.data.cache import Cache, stamp_of
 from memfit.data.surveying import pixel_digest
 from memfit.errors import UserError
+from memfit.files import replacing_path
 
 SUFFIXES = frozenset(
     {".mp4", ".avi", ".mov", ".mkv", ".mpg", ".mpeg", ".m4v", ".webm", ".mj2", ".wmv"}
@@ -97,6 +99,23 @@ def frame_count(path: Path) -> int:
 
 def frames_of(path: Path) -> Iterator[np.ndarray]:
     return map(_pixels, _Video(path).frames())
+
+
+@contextmanager
+def writing(path: Path, like: Path) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that adds a frame to an MP4 file, which plays as fast as the other."""
+    import av
+
+    with replacing_path(path, "output") as partial, av.open(str(partial), "w", "mp4") as file:
+        stream: Any = file.add_stream("h264", Fraction(_Video(like).rate).limit_denominator(1001))
+
+        def add(pixels: np.ndarray) -> None:
+            if not stream.codec_context.is_open:  # The codec needs even sides.
+                stream.height, stream.width = (side + side % 2 for side in pixels.shape[:2])
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+
+        yield add
+        file.mux(stream.encode())
 
 
 def encoding_advice(path: Path) -> str:

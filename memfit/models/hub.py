@@ -24,15 +24,10 @@ def build(
     """With `arch`, the network comes from `args` alone, and `repo` gives only weights."""
     library = import_extra("transformers", "hf", "model=hf")
     try:
-        args = copy.deepcopy(args)
         if arch:
-            config = library.AutoConfig.for_model(arch, **args)
+            config = library.AutoConfig.for_model(arch, **copy.deepcopy(args))
         else:
-            config, unknown = library.AutoConfig.from_pretrained(
-                repo, return_unused_kwargs=True, **{"trust_remote_code": False} | args
-            )
-            if strangers := unknown.keys() & args.keys():
-                raise UserError(f"model.args: {repo} has no {first_of(strangers)}. Leave it out.")
+            config = configuration(repo, args)
         config.num_labels = classes
         (getattr(config, "backbone_config", None) or config).num_channels = channels
         kind = library.AutoModelForSemanticSegmentation
@@ -53,6 +48,16 @@ def build(
         model.register_forward_hook(_with_auxiliary)
     network: nn.Module = model.float().train()
     return network
+
+
+def configuration(repo: str | None, args: dict[str, Any]) -> Any:
+    library = import_extra("transformers", "hf", "model=hf")
+    config, unknown = library.AutoConfig.from_pretrained(
+        repo, return_unused_kwargs=True, **{"trust_remote_code": False} | copy.deepcopy(args)
+    )
+    if strangers := unknown.keys() & args.keys():
+        raise UserError(f"model.args: {repo} has no {first_of(strangers)}. Leave it out.")
+    return config
 
 
 def _loaded(library: Any, repo: str, config: Any) -> Any:

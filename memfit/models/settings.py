@@ -1,6 +1,7 @@
 """Defines the `model.*` keys of each model. A class's docstring is its help."""
 
 import math
+import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -38,6 +39,10 @@ class ModelSettings(Settings, ABC):
     def normalisation(self) -> Record | None:
         """Return the `mean`, `std` and `bgr` that those weights were trained with."""
         return None
+
+    def rates(self) -> dict[str, float]:
+        """Return the share of the learning rate for the weights whose names match a pattern."""
+        return {}
 
     def input_stride(self) -> int:
         """Return the stride of the network's coarsest level."""
@@ -160,6 +165,51 @@ class LibrarySettings(ModelSettings):
 
 
 @dataclass
+class PretrainedSettings(LibrarySettings):
+    """A light decoder on any backbone of timm's or transformers'. It needs the extra `hf`."""
+
+    name: str = "pretrained"
+    backbone: str = key("facebook/dinov2-small", text=True)
+    """A name on the Hugging Face hub, or a folder. `timm/NAME` or a bare name is one of timm's,
+    which needs the extra `timm`."""
+    backbone_lr_mult: float = key(0.03, at_least(0))
+    """The backbone's share of the learning rate, where `optim.groups` gives it no other."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if os.path.isfile(os.path.join(folder := os.path.expanduser(self.backbone), "config.json")):
+            self.backbone = os.path.abspath(folder)
+
+    def origin(self) -> str | None:
+        return self.backbone if self.pretrained else None
+
+    def rates(self) -> dict[str, float]:
+        return {r"^backbone\.": self.backbone_lr_mult} if self.pretrained else {}
+
+    def normalisation(self) -> Record | None:
+        from memfit.models import backbones
+
+        return backbones.normalisation(self.backbone)
+
+    def build(self, num_classes: int, in_channels: int, download: bool = False) -> "Module":
+        from memfit.models.backbones import Backbone
+        from memfit.models.pyramid import Pyramid
+
+        try:
+            backbone = Backbone(self.backbone, self.args, self.pretrained and download)
+        except UserError:
+            raise
+        except Exception as error:  # The hub's clients raise types of their own.
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise UserError(
+                f"model.backbone={self.backbone} cannot be built ({type(error).__name__}: "
+                f"{cause}). Name a network for images, such as facebook/dinov2-small or "
+                "timm/resnet18.a1_in1k. Without a connection, give a folder that holds one."
+            ) from None
+        return Pyramid(backbone, num_classes, in_channels)
+
+
+@dataclass
 class SmpSettings(LibrarySettings):
     """Any model of segmentation_models.pytorch. It needs the extra `smp`."""
 
@@ -178,8 +228,9 @@ class SmpSettings(LibrarySettings):
     def normalisation(self) -> Record | None:
         smp = import_extra("segmentation_models_pytorch", "smp", "model=smp")
         if self.encoder not in smp.encoders.get_encoder_names():
-            known = import_extra("timm", "smp", "model=smp").get_pretrained_cfg(self.encoder[3:])
-            return known and {"mean": list(known.mean), "std": list(known.std), "bgr": False}
+            from memfit.models import backbones
+
+            return backbones.normalisation(f"timm/{self.encoder[3:]}")
         own = smp.encoders.get_preprocessing_params(self.encoder)
         factor = own["input_range"][1]
         record = {name: [value / factor for value in own[name]] for name in ("mean", "std")}
@@ -324,6 +375,7 @@ class CustomSettings(ModelSettings):
 
 _KINDS = (
     *(UNetSettings, HarDNetSettings, HarDNetUNetSettings, SleapUNetSettings, VGSLSettings),
-    *(SmpSettings, TransformersSettings, TorchvisionSettings, DynUNetSettings, CustomSettings),
+    *(PretrainedSettings, SmpSettings, TransformersSettings, TorchvisionSettings),
+    *(DynUNetSettings, CustomSettings),
 )
 MODELS: dict[str, type[ModelSettings]] = {kind.name: kind for kind in _KINDS}

@@ -2,6 +2,7 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from memfit.files import Record
 from memfit.models.outputs import class_tensors
 from memfit.models.transfer import Pretrained, transfer
 from memfit.task.checking import CheckedSet
+from memfit.task.pictures import Legend
 from memfit.task.predicting import Predictions
 from memfit.task.samples import Samples
 from memfit.task.validation import Validation
@@ -61,6 +63,8 @@ class Task(ABC, Generic[C, D]):
 
     metadata_class: ClassVar[type[BaseMetadata]]
     score_name: ClassVar[str]
+    panels: ClassVar[str] = "the truth, and the prediction"
+    """A validation's picture shows these, from left to right."""
     empty_report: ClassVar[Record] = {}
     """This is its part of `check.json` for a set that cannot be read at all."""
 
@@ -119,15 +123,22 @@ class Task(ABC, Generic[C, D]):
         """Return what a run says of its data, after the counts of samples."""
         return []
 
+    def legend(self, metadata: Any) -> Legend:
+        """Return what the colours in its pictures mean."""
+        return []
+
     @abstractmethod
     def validation(
         self, data: D, split: str, model: Model, predictors: Predictors
     ) -> Validation[Any, Any]: ...
 
     @abstractmethod
-    def predictions(
-        self, model: Model, source: Path, output: Path, predictors: Predictors
-    ) -> Predictions[Any]: ...
+    def labeller(self, model: Model, predictors: Predictors) -> Callable[..., Any]:
+        """Return what `memfit.load` calls on an array or a path."""
+
+    @abstractmethod
+    def predictions(self, labeller: Any, source: Path, output: Path) -> Predictions[Any]:
+        """Return the work of `predict`, which writes what the labeller gives."""
 
     @abstractmethod
     def exportable(self, model: Model) -> Exportable: ...

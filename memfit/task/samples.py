@@ -8,6 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from memfit.data.order import sample_generator
+from memfit.task.pictures import sheet
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -73,13 +74,3 @@ class Samples(Dataset[Any], ABC, Generic[S]):
         rows, columns = self.sheet_shape
         keys = ((n, n * len(self) // (rows * columns)) for n in range(rows * columns))
         return sheet([self.draw(self.augmented(*key)) for key in keys], columns)
-
-
-def sheet(pictures: list[np.ndarray], columns: int) -> np.ndarray:
-    """Lay the pictures out on white, in cells as large as the largest."""
-    height, width = (max(picture.shape[axis] for picture in pictures) + 8 for axis in (0, 1))
-    canvas = np.full((height * len(pictures) // columns, width * columns, 3), 255, np.uint8)
-    for number, picture in enumerate(pictures):
-        top, left = height * (number // columns) + 4, width * (number % columns) + 4
-        canvas[top : top + picture.shape[0], left : left + picture.shape[1]] = picture
-    return canvas

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from memfit.autoscale.state.batch import tensors_in
+from memfit.data.geometry import shown
 from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
 from memfit.files import OUTPUT_FORMAT, replacing
@@ -18,6 +20,8 @@ from memfit.importing import import_extra
 from memfit.task.base import Model
 
 SUFFIXES = (".onnx", ".safetensors")
+RUN_KEY = "memfit_run"
+"""Under this key, a safetensors file has what `memfit.load` needs beside the weights."""
 _LARGEST_ERROR = 1e-3
 _APPLIED = "mean", "std", "bgr", "normalisation"
 """An ONNX model applies these itself. If it listed them, its users might do so again."""
@@ -44,8 +48,13 @@ def _write_safetensors(path: Path, model: Model) -> str:
     library = import_extra("safetensors.torch", "export", "Exporting weights")
     state = model.workload.network.state_dict()
     tensors = {key: t.clone(memory_format=torch.contiguous_format) for key, t in state.items()}
+    recipe = model.task.config.stored(with_paths=False)
+    for section in (recipe[name] for name in ("data", "loss", "optim") if name in recipe):
+        section |= {"_target_": None, "args": {}} if "_target_" in section else {}
+    run = {"config": recipe, "data": model.metadata.plain(), "companions": list(model.companions)}
+    notes = _metadata(model) | {"format": "pt", RUN_KEY: json.dumps(run)}
     with replacing(path, "output") as file:
-        file.write(library.save(tensors, _metadata(model) | {"format": "pt"}))
+        file.write(library.save(tensors, notes))
     return f"{len(tensors)} tensors"
 
 
@@ -82,7 +91,41 @@ def _write_onnx(path: Path, model: Model) -> str:
         for batch, more in ((2, 0), (1, 1))
     )
     try:
-        proto = _exported(deployed, traced, exportable.outputs)
+        content, remark = _verified(model, deployed, traced, other, runtime)
+    except _ExportError:
+        size = [-(-side // stride) * stride for side in model.workload.crop]
+        traced, other = (torch.rand(batch, channels, *size) for batch in (2, 1))
+        try:
+            content, remark = _verified(model, deployed, traced, other, runtime)
+        except _ExportError as error:
+            raise UserError(
+                f"This model cannot be exported to ONNX ({error}). Export its weights with "
+                "output=FILE.safetensors."
+            ) from None
+        remark += f". This network is traced for one size, so the file takes only {shown(size)}"
+    with replacing(path, "output") as file:
+        file.write(content)
+    return remark
+
+
+class _ExportError(Exception):
+    pass
+
+
+def _verified(
+    model: Model, deployed: _Deployed, traced: Tensor, other: Tensor, runtime: Any
+) -> tuple[bytes, str]:
+    """Return the file and a remark. The axes in which the two inputs differ are free."""
+    free = {i: torch.export.Dim.DYNAMIC for i, n in enumerate(other.shape) if n != traced.shape[i]}
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    names: Any = dict(input_names=["images"], output_names=model.task.exportable(model).outputs)
+    try:
+        # A fused attention kernel's result has other strides than what the exporter makes of it.
+        with warnings.catch_warnings(action="ignore"), sdpa_kernel(SDPBackend.MATH):
+            program: Any = torch.onnx.export(
+                deployed, (traced,), dynamic_shapes=(free,), verbose=False, **names
+            )
+        proto = program.model_proto
         for key, value in _metadata(model).items():
             if key not in _APPLIED:
                 proto.metadata_props.add(key=key, value=value)
@@ -90,39 +133,14 @@ def _write_onnx(path: Path, model: Model) -> str:
         session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         actual = session.run(None, {"images": other.numpy()})
     except Exception as error:  # The exporter and the runtime raise types of their own.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(
-            f"This model cannot be exported to ONNX for any size ({cause}). Export its weights "
-            "with output=FILE.safetensors."
-        ) from None
+        raise _ExportError(str(error.__cause__ or error).strip().partition("\n")[0]) from None
     with torch.no_grad():
         expected = [output.numpy() for output in tensors_in(deployed(other))]
     pairs = zip(actual, expected, strict=True)
     difference = np.max([np.abs(a - b).max() / max(1, np.abs(b).max()) for a, b in pairs])
     if not difference <= _LARGEST_ERROR:
-        raise UserError(
-            f"onnxruntime's outputs differ from torch's by {difference:.1e}, so {path} was not "
-            "written. Export the weights with output=FILE.safetensors."
-        )
-    with replacing(path, "output") as file:
-        file.write(content)
-    return f"onnxruntime agrees with torch to {difference:.0e}"
-
-
-def _exported(deployed: _Deployed, example: Tensor, outputs: list[str]) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    free = dict.fromkeys((0, *range(2, example.ndim)), torch.export.Dim.DYNAMIC)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            deployed,
-            (example,),
-            input_names=["images"],
-            output_names=outputs,
-            dynamic_shapes=(free,),
-            verbose=False,
-        )
-    assert program is not None
-    return program.model_proto
+        raise _ExportError(f"onnxruntime's outputs differ from torch's by {difference:.1e}")
+    return content, f"onnxruntime agrees with torch to {difference:.0e}"
 
 
 def write_model(path: Path, model: Model) -> str:

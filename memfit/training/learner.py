@@ -58,7 +58,7 @@ class Learner:
             offload_before_moving(workload.model, lambda t: t.to(device, train.dtype), budget)
         for module in (workload.model, workload.loss_fn):
             module.to(device, train.dtype).train()
-        self._optimizer = build_optimizer(optim, workload.network)
+        self._optimizer = build_optimizer(optim, workload.network, config.model.rates())
         decay = optim.ema_decay
         self._average = WeightAverage(workload.network, decay) if decay else None
         self._planning = Planning(workload, self._optimizer, train, memory, processes)

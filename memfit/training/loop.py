@@ -17,11 +17,13 @@ from memfit.data.order import Steps, seed_step
 from memfit.files import WriteError
 from memfit.task.base import Model
 from memfit.task.checking import CheckedSet
+from memfit.task.validation import Evaluation
 from memfit.training import stopping
 from memfit.training.devices import describe_device, loader_workers
 from memfit.training.learner import Learner
 from memfit.training.processes import Processes
 from memfit.training.progress import Progress
+from memfit.training.report import Report
 from memfit.training.reporting import Reporter, conclusion, say, warn
 from memfit.training.run_folder import RunFolder
 from memfit.training.shared_pass import SharedPass
@@ -61,6 +63,8 @@ class Trainer:
         self._loader = Loader(workers, copies_in_background(run.device), warn)
         self._interruptions = Interruptions(self._loader)
         self._outputs_are_finite = True
+        self._report = Report(run.folder.path, "run_dir", model)
+        self._evaluation: Evaluation | None = None
 
     def announce(self) -> None:
         """Describe the run and make both plans, so that what does not fit shows before step 1."""
@@ -76,7 +80,8 @@ class Trainer:
             f"crop {shown(work.crop)}, {run.config.train.precision}"
         )
         say(self._learner.prepare())
-        peak = self._validation.prepare().peak_bytes
+        self._validation_plan = self._validation.prepare()
+        peak = self._validation_plan.peak_bytes
         say(f"Validation: {format_bytes(peak)} predicted for the largest image")
 
     def fit(self) -> dict[str, Any]:
@@ -165,7 +170,7 @@ class Trainer:
             raise
         if over.cut_short:  # A resumed run finds it still due.
             return
-        self._outputs_are_finite = not evaluation.non_finite
+        self._evaluation, self._outputs_are_finite = evaluation, not evaluation.non_finite
         progress.validated(
             evaluation,
             run.config.train.min_delta,
@@ -219,4 +224,24 @@ class Trainer:
         self._reporter.hyperparameters(run.stored, self._score_name, progress.best_score)
         self._reporter.close(ending.kind)
         say("\n".join(filter(None, [progress.table, *conclusion(summary)])))
-        return run.folder.write_json("summary.json", summary)
+        summary = run.folder.write_json("summary.json", summary)
+        if run.folder.writes and (self._evaluation or not self._report.page.exists()):
+            self._write_report(ending)
+        return summary
+
+    def _write_report(self, ending: Ending) -> None:
+        progress = self._progress
+        subject = f"Training ended at step {progress.step:,}: {ending.kind}."
+        if progress.best_step not in (None, progress.validated_step):
+            subject += (
+                f" Step {progress.best_step:,} was the best, with {progress.best_score:.4f}."
+                " eval, predict and export use that one, and eval reports on it."
+            )
+        if self._evaluation:
+            subject += f" The validation at step {progress.validated_step:,} gave"
+        plans = {"Training": self._learner.plan, "Validation": self._validation_plan}
+        try:
+            self._report.write(subject, self._evaluation, progress, plans, self._learner.peak.bytes)
+            say(f"The report is {self._report.page}")
+        except WriteError as error:
+            warn(error)

@@ -12,11 +12,14 @@ from memfit.importing import call_target, import_target, takes
 from memfit.training.groups import Rule, freeze, multipliers
 
 
-def build_optimizer(optim: OptimSettings, network: nn.Module) -> torch.optim.Optimizer:
-    """It also freezes what is to be frozen. A group's `lr_mult` is its share of the rate."""
+def build_optimizer(
+    optim: OptimSettings, network: nn.Module, rates: dict[str, float]
+) -> torch.optim.Optimizer:
+    """It also freezes what is to be frozen. `rates` are the model's own shares of the rate."""
     if optim.frozen:
         freeze(network, optim.frozen)
     rules = [Rule(**entry | {"match": str(entry["match"])}) for entry in optim.groups]
+    rules += [Rule(*pair) for pair in rates.items()]
     groups = multipliers(network, rules, optim)
     weights = [
         dict(params=own, lr=optim.lr * rate, lr_mult=rate, weight_decay=optim.weight_decay * decay)

@@ -1,7 +1,7 @@
 """Counts how far a run has come. Resuming needs only this, the weights and the optimiser."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from memfit.task.validation import Evaluation
@@ -30,8 +30,13 @@ class Progress:
     uncounted: int = 0
     """So many of the validations without a gain fell in a cooldown."""
 
+    losses: list[float] = field(default_factory=list)
+    """These are the latest steps' losses, and `scores` the validations' steps and scores."""
+    scores: list[list[float]] = field(default_factory=list)
+
     def stepped(self, loss: float, skipped: bool) -> None:
         self.step, self.loss = self.step + 1, loss
+        self.losses.append(loss)
         self.skipped_steps += skipped
         self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
 
@@ -42,6 +47,7 @@ class Progress:
         score = None if evaluation.non_finite else evaluation.score
         self.validated_step, self.metrics = self.step, evaluation.metrics
         self.table = evaluation.table
+        self.scores += [] if score is None else [[self.step, score]]
         if score is not None and (self.best_score is None or score > self.best_score):
             self.best_step, self.best_score = self.step, score
         if score is not None and (

@@ -48,7 +48,7 @@ class Verification:
         self._workload, self._device = replace(workload, crop=self.crop), device
         for module in (workload.model, workload.loss_fn):
             module.to(device, torch.float64).train()
-        self._optimizer = build_optimizer(config.optim, workload.network)
+        self._optimizer = build_optimizer(config.optim, workload.network, config.model.rates())
         micro = memory.options(train)["micro_batch"]
         micro = micro and min(micro, max(1, self.batch_size - 1))
         memory = replace(memory, budget="min", micro_batch=micro, accumulation_steps=None)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from memfit import Autoscaler
+from memfit.autoscale.device import memory
 from memfit.tasks.segmentation.losses import BootstrappedCrossEntropy, CrossEntropy
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_same, cross_entropy, plain_step, state_of
@@ -65,11 +66,12 @@ def test_the_callers_autocast_is_followed():
     assert auto.plan.autocast is None
 
 
-def test_auto_does_not_emulate_16_bits_on_a_cpu():
+@pytest.mark.parametrize(("is_native", "autocast"), [(False, None), (True, "bf16")])
+def test_auto_does_not_emulate_16_bits_on_a_cpu(is_native, autocast, monkeypatch):
+    monkeypatch.setattr(memory, "has_bf16_instructions", lambda: is_native)
     model, inputs, targets, _ = problem("plain")
-    assert (
-        Autoscaler(model, cross_entropy, precision="auto").prepare(inputs, targets).autocast is None
-    )
+    auto = Autoscaler(model, cross_entropy, precision="auto")
+    assert auto.prepare(inputs, targets).autocast == autocast
 
 
 @pytest.mark.parametrize("route", ROUTES)

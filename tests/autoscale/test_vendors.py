@@ -82,7 +82,6 @@ def test_auto_takes_the_16_bits_that_are_not_emulated(major, architecture, dtype
 
 def test_any_other_device_says_so_itself(sim):
     assert autocast_dtype("auto", sim) == torch.bfloat16
-    assert autocast_dtype("auto", torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize(("host", "expected"), [(20 * GB, (8, 11)), (2 * GB, (2, 5))])

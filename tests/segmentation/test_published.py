@@ -67,7 +67,7 @@ def test_upernets_loss_is_transformers_own():
 def test_segformers_groups_are_mmsegmentations():
     whole = config(conf="seg_segformer")
     network = whole.model.build(19, 3)
-    groups = build_optimizer(whole.optim, network).param_groups
+    groups = build_optimizer(whole.optim, network, {}).param_groups
     own = {w: (g["lr_mult"], g["weight_decay"]) for g in groups for w in g["params"]}
     for name, weight in network.named_parameters():
         is_norm = isinstance(network.get_submodule(name.rpartition(".")[0]), torch.nn.LayerNorm)

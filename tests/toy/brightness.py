@@ -11,7 +11,7 @@ from torch import nn
 from memfit.config import base
 from memfit.config.keys import Settings, at_least, key
 from memfit.data.destinations import destinations
-from memfit.data.images import images_under, read_image
+from memfit.data.images import images_under, raster_of, read_image
 from memfit.data.preprocessing import Preprocessing
 from memfit.data.surveying import pixel_digest
 from memfit.task.base import BaseMetadata, Task
@@ -127,12 +127,14 @@ class Brightness(Task):
         names = model.metadata.class_names
         return Accuracy(data.split(split), names, predictors(model.workload.model))
 
-    def predictions(self, model, source, output, predictors):
-        predictor = predictors(model.workload.model)
+    def labeller(self, model, predictors):
+        predictor, names = predictors(model.workload.model), model.metadata.class_names
+        return lambda image: names[classify(predictor, raster_of(image).shades())]
 
+    def predictions(self, labeller, source, output):
         def write(file, target):
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_text(model.metadata.class_names[classify(predictor, read_image(file))])
+            target.write_text(labeller(file))
             return []
 
         return one_file_each(destinations(source, output, [".txt"]), output, write)

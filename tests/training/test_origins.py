@@ -95,7 +95,7 @@ def test_krakens_map_numbers_may_have_gaps():
 def test_each_stages_embedding_has_the_rate_of_its_depth():
     whole = config("model=segformer", "model.pretrained=false", "optim.layer_decay=0.5")
     network = whole.model.build(2, 3)
-    groups = build_optimizer(whole.optim, network).param_groups
+    groups = build_optimizer(whole.optim, network, {}).param_groups
     rates = {id(weight): group["lr_mult"] for group in groups for weight in group["params"]}
     embeddings = (getattr(network.encoder, f"patch_embed{n}").proj.weight for n in (1, 2, 3, 4))
     assert [rates[id(weight)] for weight in embeddings] == [0.5**9, 0.5**7, 0.5**5, 0.5**3]

@@ -56,7 +56,7 @@ def train_two_heads(run, *overrides):
 
 
 def rates(network, **settings):
-    optimizer = build_optimizer(OptimSettings(lr=1, weight_decay=1, **settings), network)
+    optimizer = build_optimizer(OptimSettings(lr=1, weight_decay=1, **settings), network, {})
     own = {w: (g["lr"], g["weight_decay"]) for g in optimizer.param_groups for w in g["params"]}
     return {name: own.get(weight) for name, weight in network.named_parameters()}
 

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from memfit.tasks.volumes.files import read_volume
+from memfit.tasks.volumes.prediction import VolumeLabeller
 from memfit.tasks.volumes.segmenter import Segmenter
 from memfit.tasks.volumes.settings import WindowSettings
 from memfit.tasks.volumes.shapes import automatic_patch, levels_for, total_strides
@@ -141,7 +142,8 @@ class Threshold:
 def knowing_all(spacing):
     task = task_for("data.crop=16", "data.num_classes=3", conf="seg_volumes")
     metadata = replace(task.assumed_metadata()[0], spacing=spacing, windows=[[-999, 999, 0, 1]])
-    return Segmenter(Threshold(), torch.float32, metadata, WindowSettings(flip=True))
+    segmenter = Segmenter(Threshold(), torch.float32, metadata, WindowSettings(flip=True))
+    return VolumeLabeller(segmenter, task.config.predict, 1)
 
 
 @pytest.mark.parametrize("name", ["a.nii.gz", "a.nii", "a.tif"])

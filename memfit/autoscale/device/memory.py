@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from memfit.autoscale.device.host import host_memory
+from memfit.autoscale.device.torch_private import has_bf16_instructions
 
 
 class DeviceMemory:
@@ -113,7 +114,8 @@ def has_float64(device: torch.device) -> bool:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    """The CPU's module does not say, and most processors emulate it, slowly."""
+    if device.type == "cpu":
+        return has_bf16_instructions()
     is_supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
     return bool(is_supported and is_supported()) and _has(device, "has_bfloat16_conversions")
 

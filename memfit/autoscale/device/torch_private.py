@@ -123,6 +123,11 @@ def has_onednn_kernels(dtype: torch.dtype) -> bool:
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
 
 
+def has_bf16_instructions() -> bool:
+    """Say whether the processor multiplies bfloat16 itself. Others emulate it, slowly."""
+    return bool(torch.cpu._is_avx512_bf16_supported()) and has_onednn_kernels(torch.bfloat16)
+
+
 def has_matrix_tiles() -> bool:
     """Say whether the processor has AMX, for which oneDNN lays 16-bit operands out anew."""
     return bool(torch.cpu._is_amx_tile_supported())
@@ -257,6 +262,10 @@ def add_mode(mode: Any, beneath: bool) -> bool:
     if mode not in stack:
         _restack(mode, [*stack[:place], mode, *stack[place:]])
     return mode not in stack
+
+
+def function_modes(kind: type) -> list[Any]:
+    return [mode for mode in _get_current_function_mode_stack() if isinstance(mode, kind)]
 
 
 def remove_modes(*modes: Any) -> None:

@@ -46,7 +46,6 @@ class _Tail(TorchFunctionMode):
 
 
 class _Thread(threading.local):
-    tail: _Tail | None = None
     deferred: Sequence[Deferred] = ()
     """These have come since the latest call of a model."""
 
@@ -63,8 +62,7 @@ class CallsWithTails(BudgetedCalls):
         result = spared.join(call.function, call.inputs) if spared else super().make(call)
         entry = self.predicting.latest_entry
         if entry and not (trains or thread.step or private.is_transformed()):
-            _thread.tail = _Tail(self, LARGE * entry.room)
-            private.add_mode(_thread.tail, beneath=True)
+            private.add_mode(_Tail(self, LARGE * entry.room), beneath=True)
         return result
 
     def make_resize(self, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -87,9 +85,9 @@ class CallsWithTails(BudgetedCalls):
 
 def end_tail(spared: Deferred | None = None) -> None:
     """Take the mode off, and compute the small results that the loop has not read."""
-    if _thread.tail:
-        private.remove_modes(_thread.tail)
-    waiting, _thread.tail, _thread.deferred = _thread.deferred, None, [spared] if spared else ()
+    # Autograd puts back a mode that was taken off during a backward pass, so look at the stack.
+    private.remove_modes(*private.function_modes(_Tail))
+    waiting, _thread.deferred = _thread.deferred, [spared] if spared else ()
     for deferred in waiting:
         if deferred is not spared:
             deferred.settle()

@@ -197,7 +197,8 @@ class _Planner:
 
     def slowdown(self, schedule: Schedule) -> float:
         pieces = -(-schedule.table.batch // self.space.micro_batches[-1])
-        return schedule.total_seconds / schedule.table.plain_seconds(pieces)
+        plain = schedule.table.plain_seconds(pieces)
+        return schedule.total_seconds / plain if plain else 1.0  # Nothing may be left to compute.
 
     def restored(self, sketch: Sketch) -> Schedule | None:
         """Return a stored schedule, unless the model of memory has changed since it was stored."""

@@ -12,6 +12,7 @@ from memfit.data.images import CONTACT_SHEET
 from memfit.errors import UserError, first_of, listed
 from memfit.task.base import task_of
 from memfit.task.checking import CheckedSet
+from memfit.task.pictures import with_legend
 from memfit.task.workload import Workload
 from memfit.training.reporting import say, warn
 from memfit.training.run_folder import RunFolder
@@ -29,8 +30,8 @@ def check(config: Config, run_dir: Path) -> dict[str, Any]:
         raise
     if not data.errors:
         try:
-            sheet = io.BytesIO()
-            Image.fromarray(task.samples(data).contact_sheet()).save(sheet, "PNG", compress_level=1)
+            picture = with_legend(task.samples(data).contact_sheet(), task.legend(data.metadata))
+            Image.fromarray(picture).save(sheet := io.BytesIO(), "PNG", compress_level=1)
         except UserError as error:
             data.errors.append(str(error))
         else:

@@ -41,7 +41,7 @@ def _plan_stage(config: Config) -> dict[str, Any]:
     def planning_on(place: torch.device) -> Planning:
         for module in (workload.model, workload.loss_fn):
             module.to(place, config.train.dtype).train()
-        optimizer = build_optimizer(config.optim, workload.network)
+        optimizer = build_optimizer(config.optim, workload.network, config.model.rates())
         return Planning(workload, optimizer, config.train, config.memory, Processes())
 
     if is_estimate:

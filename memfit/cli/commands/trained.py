@@ -1,53 +1,43 @@
 """Runs the commands that use a trained run: `eval`, `predict` and `export`."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from memfit.autoscale.autoscaler import Autoscaler
+from memfit.autoscale.plan import Plan
 from memfit.cli.commands.check import require_sound
+from memfit.cli.loading import labeller_of, of_weights_alone, predictors_for
 from memfit.cli.stored import checkpoint_of, restored
 from memfit.config.base import Config
 from memfit.data.destinations import output_file
 from memfit.data.loading import Loader
 from memfit.errors import UserError, require
 from memfit.files import Record
-from memfit.task.base import Model, task_of
-from memfit.task.workload import Predictors
+from memfit.task.base import Model
 from memfit.training.devices import choose_device, loader_workers
 from memfit.training.export import SUFFIXES, write_model
-from memfit.training.pretrained import read_pretrained
 from memfit.training.processes import Processes
+from memfit.training.progress import Progress
+from memfit.training.report import Report
 from memfit.training.reporting import say, warn
 from memfit.training.run_folder import RunFolder, read_checkpoint
 from memfit.training.shared_pass import SharedPass
 
 
-def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model, int, Record]:
-    """Return the model, the step that it is from, and what its run has stored of the data."""
+def _trained(config: Config, run_dir: Path, device: torch.device) -> tuple[Model, Progress, Record]:
+    """Return the model, how far its run had come, and what that has stored of the data."""
     if config.uses_weights_alone:
-        given, task = read_pretrained(_path(config.weights, run_dir)), task_of(config)
-        model = task.build(task.adapt_metadata(None, given))
-        say(f"Weights: {task.start_from(given, model)[0]}")
-        model.workload.model.to(device, config.train.dtype)
-        return model, 0, model.metadata.plain() | {"held_out": None, "training_pixels": []}
+        model, origin = of_weights_alone(config, _path(config.weights, run_dir), device)
+        say(f"Weights: {origin}")
+        return model, Progress(), model.metadata.plain() | {"held_out": None, "training_pixels": []}
     path = checkpoint_of(run_dir, config.checkpoint)
     checkpoint = read_checkpoint(path)
-    step = checkpoint["progress"]["step"]
-    say(f"Weights: step {step:,}, from {path}")
-    return restored(checkpoint, device, config.train.dtype, config), step, checkpoint["data"]
-
-
-def _predictors(config: Config, model: Model) -> Predictors:
-    def predictor(module: nn.Module, on_host: int | None = None) -> Autoscaler:
-        options = config.memory.options(config.train)
-        if on_host and options["budget"] == "auto" and next(module.parameters()).is_cpu:
-            options["budget"] = on_host
-        return Autoscaler(module, model.workload.loss_fn, **options)
-
-    return predictor
+    progress = Progress(**checkpoint["progress"])
+    say(f"Weights: step {progress.step:,}, from {path}")
+    return restored(checkpoint, device, config.train.dtype, config), progress, checkpoint["data"]
 
 
 def _path(given: str | None, default: Path) -> Path:
@@ -64,14 +54,17 @@ def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     foreign = config.uses_weights_alone or not is_own
     if foreign and config.input:
         config.data.read_only(config.input)
-    model, step, record = _trained(config, run_dir, device)
+    model, progress, record = _trained(config, run_dir, device)
+    prefix = "" if path.name == "eval.json" else f"{path.stem}."
+    report = Report(path.parent, "output", model, prefix)
     data = model.task.check(record, foreign=foreign and not config.eval.split)
     require_sound(data, set())
     if not data.count(split):
         raise UserError(f"eval.split={split}: the set has no such split with labels. Try another.")
 
-    validation = model.task.validation(data, split, model, _predictors(config, model))
-    validation.prepare()
+    validation = model.task.validation(data, split, model, predictors_for(config, model))
+    plans, peak = _of_training(run_dir)
+    plans["Validation"] = validation.prepare()
     workers = loader_workers(config.data.workers, device)
     evaluation = validation.run(SharedPass(Loader(workers, False, warn), Processes()))
     say(f"{data.count(split)} samples\n{evaluation.table}")
@@ -80,14 +73,24 @@ def evaluate(config: Config, run_dir: Path) -> dict[str, Any]:
     trained_on = set(record["training_pixels"])
     if seen := sum(entry.digest in trained_on for entry in data.split(split)):
         warn(f"The run was trained on {seen} of them, which flatters the scores.")
-    say(f"The scores are in {path}")
+    weights = f"of step {progress.step:,}" if progress.step else f"in {config.weights}"
+    report.write(f"The weights {weights} gave", evaluation, progress, plans, peak)
+    say(f"The scores are in {path}, and the report is {report.page}")
     stored = config.stored()
     settings: Record = {key: stored[key] for key in ("weights", "validation") if key in stored}
     settings |= {"scale": config.data.scale, "precision": config.train.precision}
     scored = {"input": stored["data"]["root"], "split": split, "checkpoint": config.checkpoint}
-    counts = {"step": step, "samples": data.count(split), "training_samples": seen}
+    counts = {"step": progress.step, "samples": data.count(split), "training_samples": seen}
     result = scored | {"settings": settings} | counts | {"metrics": evaluation.metrics}
     return RunFolder(path.parent).write_json(path.name, result)
+
+
+def _of_training(run_dir: Path) -> tuple[dict[str, Plan], int | None]:
+    """Return the plan and the measured peak of a run that has ended."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        summary = json.loads((run_dir / "summary.json").read_bytes())
+        return {"Training": Plan(**summary["plan"])}, summary["peak_bytes"]
+    return {}, None
 
 
 def predict(config: Config, run_dir: Path) -> None:
@@ -97,7 +100,7 @@ def predict(config: Config, run_dir: Path) -> None:
     if not source.exists():
         raise UserError(f"input: {source} does not exist. Check the path.")
     model, *_ = _trained(config, run_dir, choose_device(config.device, config.train.dtype))
-    for notice in model.task.predictions(model, source, output, _predictors(config, model)).run():
+    for notice in model.task.predictions(labeller_of(config, model), source, output).run():
         say(notice)
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from memfit.data import limits
 from memfit.data.geometry import Size
-from memfit.data.images import read_image
+from memfit.data.images import raster_of
 from memfit.data.preprocessing import as_rgb
 from memfit.errors import UserError
 from memfit.task.base import BaseMetadata
@@ -71,13 +72,13 @@ def as_picture(image: np.ndarray) -> Image.Image:
     return Image.fromarray(as_rgb(image))
 
 
-def read_page(path: Path) -> np.ndarray:
+def read_page(page: Any) -> np.ndarray:
     """Pages are scaled to one height, so a strip would become huge."""
-    image = read_image(path)
+    image, name = raster_of(page).shades(), page if isinstance(page, Path) else "The array"
     height, width, channels = image.shape
     if width > limits.PAGE_ASPECT * height:
         raise UserError(
-            f"{path} is {width}x{height}, past the limit of {limits.PAGE_ASPECT} times as wide as "
+            f"{name} is {width}x{height}, past the limit of {limits.PAGE_ASPECT} times as wide as "
             "high. Cut it into pages, or leave it out."
         )
     return image[..., :1] if channels == 2 else image  # The other is alpha.

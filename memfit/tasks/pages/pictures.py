@@ -8,6 +8,7 @@ from memfit.data.preprocessing import as_rgb
 from memfit.tasks.pages.layout import Layout
 
 _REGION, _LINE, _START = (0, 110, 255), (230, 0, 0), (0, 170, 0)
+LEGEND = [("region", _REGION), ("line", _LINE), ("start of a line", _START)]
 
 
 def drawn(pixels: np.ndarray, layout: Layout, height: int) -> np.ndarray:

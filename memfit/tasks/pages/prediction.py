@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from lxml import etree
-from PIL import Image
 
 from memfit.files import replacing
-from memfit.tasks.pages.arrangement import arranged
+from memfit.task.pictures import write_overlay
+from memfit.task.validation import Drawing
+from memfit.tasks.pages.arrangement import Block, arranged
 from memfit.tasks.pages.metadata import as_picture, read_page
 from memfit.tasks.pages.pictures import drawn
 from memfit.tasks.pages.segmenter import Segmenter
@@ -21,25 +24,36 @@ from memfit.tasks.pages.writers import WRITERS
 _OVERLAY_HEIGHT = 1400
 
 
-def write_layout(
-    segmenter: Segmenter, settings: PagePredictSettings, file: Path, target: Path
-) -> Iterator[str]:
-    image, view = read_page(file), segmenter.rendering.view
-    size, pixels = image.shape[:2], view.pixels(image)
-    segmenter.prepare(size)
-    maps = segmenter.maps(pixels)
-    if np.isnan(maps).any():
-        yield f"{file}: some of its maps were not finite."
-    found = segmenter.layout(maps, pixels.shape[:2])
-    layout = found.moved(partial(view.outward, original=size))
-    grey = np.asarray(as_picture(image).convert("L"))
-    blocks = arranged(layout, size, view.metadata.line_position, settings.right_to_left, grey)
-    tree = WRITERS[settings.format](blocks, _name_beside(target, file), size)
-    with replacing(target, "output") as out:
-        out.write(etree.tostring(tree, encoding="UTF-8", xml_declaration=True, pretty_print=True))
-    if settings.overlays:
-        with replacing(target.parent / "overlays" / f"{target.stem}.jpg", "output") as out:
-            Image.fromarray(drawn(pixels, found, _OVERLAY_HEIGHT)).save(out, "JPEG", quality=90)
+@dataclass
+class PageLabeller:
+    segmenter: Segmenter
+    settings: PagePredictSettings
+
+    def __call__(self, page: Any) -> list[Block]:
+        return self._labelled(read_page(page))[0]
+
+    def write(self, file: Path, target: Path) -> Iterator[str]:
+        blocks, draw, is_finite = self._labelled(image := read_page(file))
+        if not is_finite:
+            yield f"{file}: some of its maps were not finite."
+        tree = WRITERS[self.settings.format](blocks, _name_beside(target, file), image.shape[:2])
+        text = etree.tostring(tree, encoding="UTF-8", xml_declaration=True, pretty_print=True)
+        with replacing(target, "output") as out:
+            out.write(text)
+        if self.settings.overlays:
+            write_overlay(draw(), file, target.parent, target.stem)
+
+    def _labelled(self, image: np.ndarray) -> tuple[list[Block], Drawing, bool]:
+        """Return the layout, how to draw it, and whether the maps were finite."""
+        segmenter, view = self.segmenter, self.segmenter.rendering.view
+        size, pixels = image.shape[:2], view.pixels(image)
+        segmenter.prepare(size)
+        maps = segmenter.maps(pixels)
+        found = segmenter.layout(maps, pixels.shape[:2])
+        layout = found.moved(partial(view.outward, original=size))
+        grey, position = np.asarray(as_picture(image).convert("L")), view.metadata.line_position
+        blocks = arranged(layout, size, position, self.settings.right_to_left, grey)
+        return blocks, partial(drawn, pixels, found, _OVERLAY_HEIGHT), not np.isnan(maps).any()
 
 
 def _name_beside(target: Path, image: Path) -> str:

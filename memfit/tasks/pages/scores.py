@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
 
 from memfit.tables import table
-from memfit.task.validation import Evaluation
+from memfit.task.validation import Confusion, Evaluation
 from memfit.tasks.pages.layout import Shape, resampled, spacings
 
 _TOLERANCE = 0.25
@@ -43,10 +43,13 @@ class Scores:
         """These are the intersection, the union and the truth, by map."""
         self.lines = np.zeros(4)
         """These are the summed shares and the count of the found lines, and of the true ones."""
+        self.overlaps = np.zeros((len(self.names),) * 2, np.int64)
+        """These count the cells of each true map in each predicted one."""
         self.non_finite = 0
 
     def add_maps(self, predicted: np.ndarray, truth: np.ndarray) -> None:
         self.cells += np.stack([predicted & truth, predicted | truth, truth]).sum(axis=(2, 3))
+        self.overlaps += np.array([predicted[:, own].sum(1) for own in truth])
 
     def add_lines(self, found: list[Shape], truth: list[Shape], height: float) -> None:
         """Each true line excuses one found line, so one found in pieces costs precision."""
@@ -57,13 +60,17 @@ class Scores:
     def merge(self, other: "Scores") -> None:
         self.cells += other.cells
         self.lines += other.lines
+        self.overlaps += other.overlaps
         self.non_finite += other.non_finite
 
     def evaluation(self) -> Evaluation:
         metrics, warning = self.metrics(), None
         if self.non_finite:
             warning = f"{self.non_finite} pages gave maps that were not finite."
-        return Evaluation(metrics["miou"], metrics, _table(metrics), warning)
+        caption = "Share of each true map in each predicted one. Maps may overlap"
+        confusion = Confusion(self.names, self.names, self.overlaps, self.cells[2], caption)
+        by_class = "IoU", metrics["iou"]
+        return Evaluation(metrics["miou"], metrics, _table(metrics), warning, by_class, confusion)
 
     def metrics(self) -> dict[str, Any]:
         both, either, true = self.cells.tolist()

@@ -17,6 +17,7 @@ from memfit.models.settings import VGSLSettings
 from memfit.models.transfer import Pretrained
 from memfit.models.vgsl import DEFAULT_SPEC, Spec, VGSLNetwork
 from memfit.task.base import Model, Task
+from memfit.task.pictures import Legend
 from memfit.task.predicting import Predictions, one_file_each
 from memfit.task.workload import Exportable, Predictors, Workload
 from memfit.tasks.pages import check
@@ -25,7 +26,8 @@ from memfit.tasks.pages.datasets import Rendering, WholePages
 from memfit.tasks.pages.exchange import maps_for, padding_advice
 from memfit.tasks.pages.metadata import Metadata, View
 from memfit.tasks.pages.networks import AtQuarterSize
-from memfit.tasks.pages.prediction import write_layout
+from memfit.tasks.pages.pictures import LEGEND
+from memfit.tasks.pages.prediction import PageLabeller
 from memfit.tasks.pages.segmenter import Segmenter
 from memfit.tasks.pages.settings import Config
 from memfit.tasks.pages.targets import PageLoss, positive_cells
@@ -125,16 +127,19 @@ class Pages(Task[Config, Checked]):
             lines.append("every page is padded to the widest, to make batches")
         return lines
 
+    def legend(self, metadata: Metadata) -> Legend:
+        return LEGEND
+
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
     ) -> PageValidation:
         return PageValidation(data.split(split), self._segmenter(model, predictors))
 
-    def predictions(
-        self, model: Model, source: Path, output: Path, predictors: Predictors
-    ) -> Predictions[Path]:
-        write = partial(write_layout, self._segmenter(model, predictors), self.config.predict)
-        return one_file_each(destinations(source, output, [".xml"]), output, write)
+    def labeller(self, model: Model, predictors: Predictors) -> PageLabeller:
+        return PageLabeller(self._segmenter(model, predictors), self.config.predict)
+
+    def predictions(self, labeller: PageLabeller, source: Path, output: Path) -> Predictions[Path]:
+        return one_file_each(destinations(source, output, [".xml"]), output, labeller.write)
 
     def exportable(self, model: Model) -> Exportable:
         metadata, work = model.metadata, model.workload

@@ -14,15 +14,17 @@ _SHIFT = 4
 """OpenCV draws between pixels if coordinates come with this many binary places."""
 
 
+def node_colours(count: int) -> list[tuple[int, int, int]]:
+    shares = (colorsys.hsv_to_rgb(node / count, 0.9, 1) for node in range(count))
+    return [(round(255 * r), round(255 * g), round(255 * b)) for r, g, b in shares]
+
+
 def drawn(levels: np.ndarray, instances: np.ndarray, edges: list[Pair], side: int) -> np.ndarray:
     """Return a picture whose longer side is `side`. Each node has a colour of its own."""
     picture = resize_image(
         as_rgb(levels), scaled(levels.shape, side / max(levels.shape[:2]))
     ).copy()
-    count = instances.shape[1]
-    colours = [
-        [255 * v for v in colorsys.hsv_to_rgb(node / count, 0.9, 1)] for node in range(count)
-    ]
+    colours = node_colours(instances.shape[1])
     for points in rescaled(instances[..., :2], factors(levels.shape, picture.shape)):
         places = {
             node: (round(x * 2**_SHIFT), round(y * 2**_SHIFT))

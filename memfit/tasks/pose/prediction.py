@@ -1,8 +1,9 @@
 """Finds the instances in videos, images and SLEAP's projects, a frame at a time."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ from memfit.data import video
 from memfit.data.images import images_under, is_image_file, read_image
 from memfit.errors import UserError
 from memfit.progress_bars import progress_bar
+from memfit.task.pictures import overlay_path, write_overlay
 from memfit.task.predicting import Predictions
-from memfit.tasks.pose.estimator import Estimator
-from memfit.tasks.pose.metadata import Metadata
+from memfit.tasks.pose.labelling import PoseLabeller
+from memfit.tasks.pose.pictures import drawn
 from memfit.tasks.pose.readers import sleap
 from memfit.tasks.pose.settings import PosePredictSettings, span_of
 from memfit.tasks.pose.tracking import Tracker
 from memfit.tasks.pose.writers import Result, destination, write
 
+_LEAST_SIDE, _MOST_SIDE = 640, 1920
 _Frames = Iterator[tuple[int | None, np.ndarray]]
 
 
@@ -29,32 +32,33 @@ class _Clip:
     frames: Callable[[], _Frames]
     video: Any = None
     """This is a project's own entry for it."""
+    place: int = 0
+    """This is that entry's number."""
 
 
 def predictions(
-    estimator: Estimator,
-    metadata: Metadata,
-    settings: PosePredictSettings,
-    source: Path,
-    output: Path,
+    labeller: PoseLabeller, settings: PosePredictSettings, source: Path, output: Path
 ) -> Predictions[_Clip]:
-    warnings: list[str] = []
+    estimator, metadata, warnings = labeller.estimator, labeller.metadata, list[str]()
     is_project = source.is_file() and source.suffix.lower() == ".slp"
     clips = (_of_project if is_project else _of_files)(source, settings, warnings)
+    drawn_before = output.parent if output.suffix else output
+    if not source.is_relative_to(drawn_before := drawn_before / "overlays"):
+        clips = [clip for clip in clips if not clip.file.is_relative_to(drawn_before)]
     sequences = {None if is_image_file(clip.file) else id(clip) for clip in clips}
     output = destination(output, len(sequences), settings.tracking, metadata)
-    results, prepared = list[Result](), 0
+    results = list[Result]()
 
     def take(clip: _Clip) -> list[str]:
-        nonlocal prepared
         own = []
-        for number, image in clip.frames():
-            if image.size > prepared:
-                estimator.prepare(image.shape[:2])
-                prepared = image.size
-            found = estimator.instances(image, clip.file).astype(np.float32)
-            found[..., 2] = found[..., 2].clip(0, 1)  # A map can overshoot, and a likelihood not.
-            own.append(Result(clip.file, number, image.shape, found, clip.video))
+        with _overlays(clip, source, output.parent) as show:
+            for number, image in clip.frames():
+                found = labeller.instances(image, clip.file)
+                own.append(Result(clip.file, number, image.shape, found, clip.video))
+                if settings.overlays:
+                    side = min(max(*image.shape[:2], _LEAST_SIDE), _MOST_SIDE)
+                    levels = image if image.dtype == np.uint8 else metadata.levels(image, clip.file)
+                    show(number, drawn(levels, found, metadata.skeleton.edges, side))
         results.extend(own)  # A clip that fails gives none of its frames.
         return []
 
@@ -72,6 +76,30 @@ def predictions(
             yield f"Warning: {estimator.non_finite} inputs gave maps that were not finite."
 
     return Predictions(clips, take, finish)
+
+
+@contextmanager
+def _overlays(
+    clip: _Clip, source: Path, folder: Path
+) -> Iterator[Callable[[int | None, np.ndarray], None]]:
+    """A video gets a video. An image, and each frame of a project, gets a picture."""
+    stem = clip.file.relative_to(source if source.is_dir() else source.parent).with_suffix("")
+    with ExitStack() as files:
+
+        @cache
+        def film() -> Callable[[np.ndarray], None]:
+            path = overlay_path(clip.file, folder, f"{stem}.mp4")
+            return files.enter_context(video.writing(path, like=clip.file))
+
+        def show(number: int | None, picture: np.ndarray) -> None:
+            if number is None:
+                write_overlay(picture, clip.file, folder, str(stem))
+            elif clip.video is None:
+                film()(picture)
+            else:
+                write_overlay(picture, clip.file, folder, f"{stem}.{clip.place}.{number}")
+
+        yield show
 
 
 def _track(results: list[Result], new_tracker: Callable[[], Tracker]) -> int:
@@ -137,8 +165,8 @@ def _of_project(file: Path, settings: PosePredictSettings, warnings: list[str]) 
             yield index, source.read(index)
 
     clips = []
-    for own in project.videos:
+    for place, own in enumerate(project.videos):
         indices = span or sorted({int(frame.frame_idx) for frame in chosen if frame.video is own})
         if indices:
-            clips.append(_Clip(file, partial(frames, own, list(indices)), own))
+            clips.append(_Clip(file, partial(frames, own, list(indices)), own, place))
     return clips

@@ -9,7 +9,7 @@ from scipy.optimize import linear_sum_assignment
 
 from memfit.errors import require
 from memfit.tables import table
-from memfit.task.validation import Evaluation
+from memfit.task.validation import Confusion, Evaluation
 from memfit.tasks.pose.geometry import extents
 from memfit.tasks.pose.labels import Unlabelled
 
@@ -85,8 +85,9 @@ class Scores:
         hidden = ~labelled[pairs[1]] & self.missing_is_hidden
         invented = hidden & np.isfinite(predicted[order][pairs[0], :, 0])
         counts = int(false.sum()), int(hidden.sum()), int(invented.sum())
+        nearest = _nearest_nodes(predicted[order][pairs[0]], truth, pairs[1])
         self.frames[number] = _Frame(
-            scores[order], hits, excused, *counts, oks[pairs], errors.astype(np.float32)
+            scores[order], hits, excused, *counts, oks[pairs], errors.astype(np.float32), nearest
         )
 
     def _inside(self, predicted: np.ndarray, unlabelled: Sequence[Unlabelled]) -> np.ndarray:
@@ -120,7 +121,13 @@ class Scores:
         metrics, warning = self.metrics(), None
         if self.non_finite:
             warning = f"{self.non_finite} inputs gave maps that were not finite."
-        return Evaluation(metrics["oks"], metrics, _table(metrics), warning)
+        nearest = np.concatenate([frame.nearest for frame in self.frames.values()])
+        columns = [*self.nodes, "not found"]
+        counts = np.array([np.bincount(own[own >= 0], minlength=len(columns)) for own in nearest.T])
+        caption = "Where each labelled node was predicted, by the animal's nearest labelled node"
+        confusion = Confusion(self.nodes, columns, counts, counts.sum(1), caption)
+        by_node = "Mean error in pixels", metrics["error_px"]
+        return Evaluation(metrics["oks"], metrics, _table(metrics), warning, by_node, confusion)
 
     def metrics(self) -> dict[str, Any]:
         frames = [self.frames[number] for number in sorted(self.frames)]
@@ -130,18 +137,18 @@ class Scores:
         order = np.argsort(-scores, kind="stable")
         hits = np.concatenate([frame.hits for frame in frames])[order]
         excused = np.concatenate([frame.excused for frame in frames])[order]
-        precision, recall = _average_precision(hits, excused, len(errors))
+        precision, recall = _average_precision(hits, excused, max(len(errors), 1))
         labelled, found = errors[~np.isnan(errors)], errors[np.isfinite(errors)]
         false = sum(frame.false for frame in frames)
         return {
             "oks_map": precision,
             "oks_mar": recall,
-            "oks": float(paired.sum() / (len(errors) + false)),
+            "oks": float(paired.sum() / animals) if (animals := len(errors) + false) else None,
             "mean_error_px": _mean(found),
             "median_error_px": float(np.median(found)) if found.size else None,
-            "points_found": found.size / labelled.size,
-            "pck": float((labelled[:, None] < _PCK_PIXELS).mean()),
-            "instances_found": len(paired) / len(errors),
+            "points_found": found.size / max(labelled.size, 1),
+            "pck": _mean(labelled[:, None] < _PCK_PIXELS) or 0.0,
+            "instances_found": len(paired) / max(len(errors), 1),
             "frames_complete": float(np.mean([len(f.paired) == len(f.errors) for f in frames])),
             "false_instances": false,
             "hidden_points": sum(frame.hidden for frame in frames),
@@ -168,6 +175,19 @@ class _Frame:
     """This is the OKS of each animal that was found."""
     errors: np.ndarray
     """Each true point has one, which is infinite if the point was not found."""
+    nearest: np.ndarray
+
+
+def _nearest_nodes(predicted: np.ndarray, truth: np.ndarray, animals: np.ndarray) -> np.ndarray:
+    """Return the true node nearest to each point's prediction, by instance and node.
+
+    A point that was not found gets the number of nodes, and one that is not labelled -1.
+    """
+    nearest = np.full(truth.shape[:2], truth.shape[1])
+    distances = np.linalg.norm(predicted[:, :, None] - truth[animals, None], axis=3)
+    own = np.nan_to_num(distances, nan=np.inf).argmin(2)
+    nearest[animals] = np.where(np.isfinite(predicted[..., 0]), own, truth.shape[1])
+    return np.where(np.isfinite(truth[..., 0]), nearest, -1)
 
 
 def _mean(values: np.ndarray) -> float | None:

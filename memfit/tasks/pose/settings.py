@@ -134,6 +134,8 @@ class PosePredictSettings(Settings):
     section = "predict"
     frames: Any = key(None, Rule("a range as in 100-199", span_of).or_word("labelled", "suggested"))
     """By default a video gives all its frames, and a project its labelled and suggested ones."""
+    overlays: bool = False
+    """Also draw the skeletons over the images and videos, in `overlays/`."""
     tracking: bool = False
     """Keep the animals' identities from frame to frame."""
     max_gap: int = key(30, at_least(0))

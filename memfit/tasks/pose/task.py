@@ -13,6 +13,7 @@ from memfit.data.preprocessing import Preprocessing
 from memfit.errors import UserError
 from memfit.files import Record
 from memfit.task.base import Model, Task
+from memfit.task.pictures import Legend
 from memfit.task.predicting import Predictions
 from memfit.task.workload import Exportable, Predictors, Workload
 from memfit.tasks.pose import check, networks, prediction
@@ -20,7 +21,9 @@ from memfit.tasks.pose.check import Checked, LabelledFrame
 from memfit.tasks.pose.datasets import Crops
 from memfit.tasks.pose.estimator import Estimator, Stage
 from memfit.tasks.pose.fitting import fit_metadata
+from memfit.tasks.pose.labelling import PoseLabeller
 from memfit.tasks.pose.metadata import Metadata
+from memfit.tasks.pose.pictures import node_colours
 from memfit.tasks.pose.settings import Config
 from memfit.tasks.pose.skeleton import Skeleton
 from memfit.tasks.pose.splitting import held_out_frames
@@ -127,21 +130,25 @@ class Pose(Task[Config, Checked]):
             lines.append(f"data.crop is rounded up to fit the model's stride of {self._stride}")
         return lines
 
+    def legend(self, metadata: Metadata) -> Legend:
+        names = metadata.class_names
+        return list(zip(names, node_colours(len(names)), strict=True))
+
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
     ) -> PoseValidation:
         return PoseValidation(data, split, self.estimator(model, predictors))
 
-    def predictions(
-        self, model: Model, source: Path, output: Path, predictors: Predictors
-    ) -> Predictions[Any]:
+    def labeller(self, model: Model, predictors: Predictors) -> PoseLabeller:
         if self._stage == "centroid" and not model.companions:
             raise UserError(
                 "run_dir holds only a centroid stage. Give the folder above it, once its instance "
                 "stage has a checkpoint."
             )
-        estimator, settings = self.estimator(model, predictors), self.config.predict
-        return prediction.predictions(estimator, model.metadata, settings, source, output)
+        return PoseLabeller(self.estimator(model, predictors), model.metadata)
+
+    def predictions(self, labeller: PoseLabeller, source: Path, output: Path) -> Predictions[Any]:
+        return prediction.predictions(labeller, self.config.predict, source, output)
 
     def exportable(self, model: Model) -> Exportable:
         metadata, record = model.metadata, model.metadata.plain()

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from memfit.data.geometry import resize_image, resize_mask, scaled
+from memfit.task.pictures import Legend
+from memfit.tasks.segmentation.classes import Classes
 from memfit.tasks.segmentation.masks import Colour
 
 
@@ -30,3 +32,7 @@ def comparison(
     image: np.ndarray, truth: np.ndarray, prediction: np.ndarray, colours: list[Colour]
 ) -> np.ndarray:
     return side_by_side(image, (truth, prediction), colours, 512)
+
+
+def legend(classes: Classes) -> Legend:
+    return list(zip(classes.names, classes.colours, strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from memfit.tables import table
-from memfit.task.validation import Evaluation
+from memfit.task.validation import Confusion, Evaluation
 from memfit.tasks.segmentation import IGNORE
 from memfit.tasks.segmentation.metrics import IoU, mean_of_present
 
@@ -72,7 +72,11 @@ class Scores:
         metrics, warning = self.metrics(), None
         if count := metrics["non_finite_pixels"]:
             warning = f"{count:,} pixels had non-finite logits, and count as wrong."
-        return Evaluation(metrics["miou"], metrics, _table(metrics), warning)
+        counts, caption = self._pooled.confusion.numpy(), "Share of each true class's pixels"
+        confusion = Confusion(self._names, self._names, counts, counts.sum(1), caption)
+        row = {key: value for key, value in metrics.items() if not key.startswith("image_")}
+        table, by_class = _table(metrics), ("IoU", metrics["iou"])
+        return Evaluation(metrics["miou"], metrics, table, warning, by_class, confusion, row)
 
 
 def _mean_key(key: str) -> str:

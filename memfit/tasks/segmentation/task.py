@@ -11,14 +11,17 @@ from memfit.data.geometry import automatic_crop, shown
 from memfit.data.splitting import group_of
 from memfit.files import Record
 from memfit.task.base import Model, Task
+from memfit.task.pictures import Legend
 from memfit.task.predicting import Predictions, one_file_each
 from memfit.task.workload import Exportable, Predictors, Workload
 from memfit.tasks.segmentation import check
 from memfit.tasks.segmentation.check import Checked
 from memfit.tasks.segmentation.datasets import Crops, random_batch
+from memfit.tasks.segmentation.labelling import MaskLabeller
 from memfit.tasks.segmentation.loss_building import build_loss
 from memfit.tasks.segmentation.metadata import Metadata, unnamed_classes
 from memfit.tasks.segmentation.networks import FullSize, Logits
+from memfit.tasks.segmentation.pictures import legend
 from memfit.tasks.segmentation.prediction import MaskWriter
 from memfit.tasks.segmentation.readers import find_corpus
 from memfit.tasks.segmentation.segmenter import Segmenter
@@ -29,6 +32,7 @@ from memfit.tasks.segmentation.validation import MaskValidation
 
 class Segmentation(Task[Config, Checked]):
     metadata_class, score_name = Metadata, "miou"
+    panels = "the image, the truth, and the prediction"
     empty_report: ClassVar[Record] = {"class_pixels": []}
 
     def read(self, known: Metadata | None) -> Checked:
@@ -90,18 +94,20 @@ class Segmentation(Task[Config, Checked]):
             )
         return lines
 
+    def legend(self, metadata: Metadata) -> Legend:
+        return legend(metadata.classes)
+
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
     ) -> MaskValidation:
         return MaskValidation(data, split, self._segmenter(model, predictors))
 
-    def predictions(
-        self, model: Model, source: Path, output: Path, predictors: Predictors
-    ) -> Predictions[Path]:
+    def labeller(self, model: Model, predictors: Predictors) -> MaskLabeller:
         segmenter = self._segmenter(model, predictors)
-        write = MaskWriter(
-            segmenter, model.metadata, self.config.predict, model.workload.stride
-        ).write
+        return MaskLabeller(segmenter, model.metadata, self.config.predict, model.workload.stride)
+
+    def predictions(self, labeller: MaskLabeller, source: Path, output: Path) -> Predictions[Path]:
+        write = MaskWriter(labeller).write
         return one_file_each(destinations(source, output, [".png", ".tif", ".tiff"]), output, write)
 
     def exportable(self, model: Model) -> Exportable:

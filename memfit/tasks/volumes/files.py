@@ -119,24 +119,33 @@ def _stack(path: Path) -> Volume:
     return Volume(path, voxels.astype(np.uint8) if voxels.dtype == bool else voxels, spacing)
 
 
-def write_labels(labels: np.ndarray, like: Volume, target: Path) -> None:
-    """`labels` are on the grid of `like.voxels`."""
+def as_stored(voxels: np.ndarray, like: Volume) -> np.ndarray:
+    """Turn voxels on the grid of `like.voxels` into the order that its file has."""
+    if like.original is None:
+        return voxels
+    nibabel = import_extra("nibabel", "volumes", "NIfTI")
+    back = nibabel.orientations.ornt_transform([[0, 1], [1, 1], [2, 1]], like.original[2])
+    return np.asarray(nibabel.apply_orientation(voxels, back))
+
+
+def write_voxels(voxels: np.ndarray, like: Volume, target: Path) -> None:
+    """They are labels on the grid of `like.voxels`, or probabilities with the classes last."""
+    are_labels = voxels.ndim == 3
     if like.original is None:
         planes, down, across = like.spacing.steps
-        content = io.BytesIO()
-        notes = {"axes": "ZYX", "spacing": planes, "unit": like.spacing.unit}
-        size = dict(resolution=(1 / across, 1 / down), metadata=notes)
-        tifffile.imwrite(content, labels, imagej=True, software=CREATOR, **size)  # type: ignore[arg-type]
+        content, stack = io.BytesIO(), voxels if are_labels else np.moveaxis(voxels, 3, 1)
+        notes = {"axes": "ZYX" if are_labels else "ZCYX", "spacing": planes}
+        size = dict(resolution=(1 / across, 1 / down), metadata=notes | {"unit": like.spacing.unit})
+        tifffile.imwrite(content, stack, imagej=True, software=CREATOR, **size)  # type: ignore[arg-type]
         data = content.getvalue()
     else:
-        nibabel, (header, affine, turn) = import_extra("nibabel", "volumes", "NIfTI"), like.original
-        back = nibabel.orientations.ornt_transform([[0, 1], [1, 1], [2, 1]], turn)
+        nibabel, (header, affine, _) = import_extra("nibabel", "volumes", "NIfTI"), like.original
         kind = (
             nibabel.Nifti2Image if isinstance(header, nibabel.Nifti2Header) else nibabel.Nifti1Image
         )
-        image = kind(nibabel.apply_orientation(labels, back), affine, header, dtype=labels.dtype)
+        image = kind(as_stored(voxels, like), affine, header, dtype=voxels.dtype)
         image.header.extensions.clear()
-        image.header.set_intent("label")
+        image.header.set_intent("label" if are_labels else "none")
         image.header["descrip"], image.header["cal_min"], image.header["cal_max"] = CREATOR, 0, 0
         data = image.to_bytes()
     with replacing(target, "output") as file:

@@ -1,9 +1,7 @@
 """Turns a volume into its labels, on its own grid and inside the memory budget."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, combinations
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,15 +9,11 @@ from torch import Tensor
 
 from memfit.autoscale.errors import BudgetError
 from memfit.autoscale.plan import Plan
-from memfit.data.destinations import output_file, require_folder
-from memfit.errors import UserError
-from memfit.task.predicting import Predictions, one_file_each
 from memfit.task.remedies import over_budget
 from memfit.task.workload import Predictor
 from memfit.tasks.segmentation.metrics import IoU
 from memfit.tasks.segmentation.sides import require_twins, swapped_logits
-from memfit.tasks.volumes.cases import Case, cases_to_predict
-from memfit.tasks.volumes.files import NIFTI, TIFF, Volume, write_labels
+from memfit.tasks.volumes.files import Volume
 from memfit.tasks.volumes.metadata import Metadata, monai, resized
 from memfit.tasks.volumes.settings import WindowSettings
 
@@ -39,8 +33,11 @@ class Segmenter:
         except BudgetError as error:
             raise over_budget("memory.budget is too small for one window.", error) from None
 
-    def labels(self, volume: Volume) -> np.ndarray:
-        """Return int16, with `IoU.NON_FINITE` where the logits were not finite."""
+    def labels(self, volume: Volume, kept: list[np.ndarray] | None = None) -> np.ndarray:
+        """Return int16, with `IoU.NON_FINITE` where the logits were not finite.
+
+        Each class's logits are added to `kept`, if that is given.
+        """
         image = torch.from_numpy(self.metadata.prepared(volume)).to(self.dtype)[None]
         logits = monai("inferers").sliding_window_inference(
             image, self.metadata.crop, 1, self._logits, self.settings.overlap, "gaussian"
@@ -54,6 +51,8 @@ class Segmenter:
             labels[own > best] = label
             is_finite &= np.isfinite(own)
             np.fmax(best, own, out=best)
+            if kept is not None:
+                kept.append(own)
         labels[~is_finite] = IoU.NON_FINITE
         return labels
 
@@ -68,35 +67,3 @@ class Segmenter:
         )
         total: Tensor = sum(views, torch.zeros(()))
         return total / len(mirrors)
-
-    def predictions(self, source: Path, output: Path) -> Predictions[Path]:
-        cases, targets = {}, {}
-        for name, case in cases_to_predict(source, self.metadata.tags).items():
-            first = case.images[0]
-            suffixes = NIFTI if first.name.lower().endswith(NIFTI) else TIFF
-            if source.is_file():
-                targets[first] = output_file(output, suffixes, f"{name}{suffixes[0]}")
-            elif output == source or not (
-                first.is_relative_to(output) and output.is_relative_to(source)
-            ):
-                require_folder(source, output)
-                targets[first] = output / f"{name}{suffixes[0]}"
-            cases[first] = case
-        self.prepare()
-        return one_file_each(
-            targets, output, lambda first, target: self._write(cases[first], target)
-        )
-
-    def _write(self, case: Case, target: Path) -> Iterator[str]:
-        volume, metadata = case.image(), self.metadata
-        if len(volume.voxels) != metadata.channels:
-            raise UserError(
-                f"{case.image_name} has {len(volume.voxels)} modalities, and the run "
-                f"{metadata.channels}. Name each one's file as in training."
-            )
-        labels = self.labels(volume)
-        if unknown := int((labels < 0).sum()):
-            yield f"{case.image_name}: {unknown:,} voxels had non-finite logits, and have no class."
-        values = metadata.classes.stored_values
-        no_class, dtype = (255, "u1") if max(values) < 255 else (65535, "u2")
-        write_labels(np.array([*values, no_class], dtype)[labels], volume, target)

@@ -77,12 +77,24 @@ class WindowSettings(Settings):
 
 
 @dataclass
+class VolumePredictSettings(Settings):
+    section = "predict"
+    overlays: bool = False
+    """Also draw three planes of each volume with its labels, in `overlays/`."""
+    probabilities: bool = False
+    """Also write `STEM.probabilities.nii.gz` or `.tif`, with a float32 channel for each class."""
+
+
+@dataclass
 class Config(base.Config):
     implementation = "memfit.tasks.volumes.task:Volumes"
     data: VolumeDataSettings = key(VolumeDataSettings)
     augment: VolumeAugmentSettings = key(VolumeAugmentSettings)
     loss: LossSettings = key(LossSettings)
     validation: WindowSettings = key(WindowSettings, commands=RUNNING)
+    predict: VolumePredictSettings = key(
+        VolumePredictSettings, commands=("predict",), in_recipe=False
+    )
 
     def require_changeable(self, overridden: Collection[str]) -> None:
         if "data.scale" in overridden:

@@ -14,6 +14,7 @@ from memfit.errors import require
 from memfit.files import Record
 from memfit.models.settings import CustomSettings, DynUNetSettings
 from memfit.task.base import Model, Task
+from memfit.task.pictures import Legend
 from memfit.task.predicting import Predictions
 from memfit.task.workload import Exportable, Predictors, Workload
 from memfit.tasks.segmentation.check import inspect_labels
@@ -21,10 +22,12 @@ from memfit.tasks.segmentation.datasets import random_batch
 from memfit.tasks.segmentation.loss_building import build_loss
 from memfit.tasks.segmentation.metadata import unnamed_classes
 from memfit.tasks.segmentation.networks import Logits
+from memfit.tasks.segmentation.pictures import legend
 from memfit.tasks.volumes import check
 from memfit.tasks.volumes.check import Checked, patch_and_levels
 from memfit.tasks.volumes.datasets import Patches
 from memfit.tasks.volumes.metadata import Metadata, monai
+from memfit.tasks.volumes.prediction import VolumeLabeller
 from memfit.tasks.volumes.segmenter import Segmenter
 from memfit.tasks.volumes.settings import Config
 from memfit.tasks.volumes.shapes import fitted, total_strides
@@ -38,6 +41,7 @@ _MOST_HEADS = 3
 
 class Volumes(Task[Config, Checked]):
     metadata_class, score_name = Metadata, SCORE
+    panels = "the image, the truth, and the prediction, in each of three planes"
     empty_report: ClassVar[Record] = {"class_pixels": []}
 
     def __init__(self, config: Config) -> None:
@@ -123,15 +127,22 @@ class Volumes(Task[Config, Checked]):
             lines.append(f"data.crop is rounded up to fit strides of {strides}")
         return lines
 
+    def legend(self, metadata: Metadata) -> Legend:
+        return legend(metadata.classes)
+
     def validation(
         self, data: Checked, split: str, model: Model, predictors: Predictors
     ) -> VolumeValidation:
         return VolumeValidation(data, split, self._segmenter(model, predictors))
 
+    def labeller(self, model: Model, predictors: Predictors) -> VolumeLabeller:
+        config = self.config
+        return VolumeLabeller(self._segmenter(model, predictors), config.predict, config.data.scale)
+
     def predictions(
-        self, model: Model, source: Path, output: Path, predictors: Predictors
+        self, labeller: VolumeLabeller, source: Path, output: Path
     ) -> Predictions[Path]:
-        return self._segmenter(model, predictors).predictions(source, output)
+        return labeller.predictions(source, output)
 
     def exportable(self, model: Model) -> Exportable:
         metadata = model.metadata

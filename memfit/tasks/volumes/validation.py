@@ -10,7 +10,6 @@ from memfit.task.validation import Drawing, Evaluation, Validation
 from memfit.tasks.segmentation.classes import Classes
 from memfit.tasks.segmentation.metrics import mean_of_present
 from memfit.tasks.segmentation.scores import Scores
-from memfit.tasks.volumes.cases import Case
 from memfit.tasks.volumes.check import Checked
 from memfit.tasks.volumes.files import Volume
 from memfit.tasks.volumes.pictures import three_planes
@@ -20,9 +19,9 @@ Loaded = tuple[Volume, np.ndarray]
 SCORE = "foreground_dice"
 
 
-def _load(classes: Classes, threshold: int | None, case: Case) -> Loaded:
-    image = case.image()
-    return image, classes.decode(case.values(image, threshold))
+def _load(classes: Classes, threshold: int | None, entry: Any) -> Loaded:
+    image = entry.sample.image()
+    return image, classes.decode(entry.sample.values(image, threshold))
 
 
 class VolumeScores(Scores):
@@ -33,14 +32,15 @@ class VolumeScores(Scores):
     def evaluation(self) -> Evaluation:
         evaluation = super().evaluation()
         evaluation.score = evaluation.metrics[SCORE]
+        evaluation.by_class = "Dice", evaluation.metrics["image_dice"]
         return evaluation
 
 
 class VolumeValidation(Validation[Loaded, Scores]):
     def __init__(self, checked: Checked, split: str, segmenter: Segmenter) -> None:
         self._classes, self._segmenter = checked.metadata.classes, segmenter
-        cases = [entry.sample for entry in checked.volumes(split)]
-        super().__init__(cases, partial(_load, self._classes, checked.masks.threshold))
+        load = partial(_load, self._classes, checked.masks.threshold)
+        super().__init__(checked.volumes(split), load)
 
     def prepare(self) -> Plan:
         return self._segmenter.prepare()
