@@ -28,6 +28,8 @@ BENCHMARKS = HEADLINE | {
     "large-measured": "large:measured",
     "tools": "tools.trials:tools",
     "accuracy": "studies.accuracy:ways",
+    "pretrained": "studies.pretrained:masks",
+    "pretrained-pose": "studies.pretrained:poses",
     "volumes": "studies.volumes:beside_nnunet",
     "patches": "studies.volumes:patches",
     "pose": "studies.pose:recipes",

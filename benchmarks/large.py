@@ -13,6 +13,7 @@ from benchmarks.devices import device_named
 from benchmarks.gauge import FOR_MEMORY, gauge_for
 from benchmarks.measure import in_fresh_process
 from benchmarks.session import Session
+from memfit.autoscale.plan import Plan
 
 
 class Sam(nn.Module):
@@ -85,7 +86,7 @@ def estimated(session: Session) -> None:
         session.add(name, size, gigabytes, *sizes, plan.relative_time, seconds, meets_target=met)
 
 
-def _step_of_sam(budget: int) -> tuple[memfit.Plan, int]:
+def _step_of_sam(budget: int) -> tuple[Plan, int]:
     device = device_named("sim")
     model = memfit.wrap(Sam().train(), budget=budget).to(device)
     optimizer, batch = torch.optim.AdamW(model.parameters()), Sam.batch(1)
@@ -97,7 +98,7 @@ def _step_of_sam(budget: int) -> tuple[memfit.Plan, int]:
     return auto.plan, gauge.peak()
 
 
-def _masks_at_full_size(budget: int) -> tuple[memfit.Plan, int]:
+def _masks_at_full_size(budget: int) -> tuple[Plan, int]:
     """A convolution stands in for the model. The rest is transformers' own code for SAM."""
     model, processor = memfit.wrap(nn.Conv2d(3, 100, 1), budget=budget), hf.SamImageProcessor()
     for size in ((40, 50), (4000, 5000)):

@@ -12,7 +12,8 @@ loss:
   name: cross_entropy+dice
 optim:
   name: adamw
-  lr: 2e-3
+  lr: 4e-3
+  betas: [0.9, 0.99]
   weight_decay: 0.01
   decay_norms_and_biases: false
   warmup_steps: 100

@@ -62,7 +62,7 @@ models:
   hardnet_unet: {variant: '68'}
   sleap_unet: {width: 16, rate: 2.0, max_stride: 16}
   vgsl: {spec: null}
-  pretrained: {backbone: facebook/dinov2-small, backbone_lr_mult: 0.03, pretrained: true, args: {}}
+  pretrained: {backbone: facebook/dinov2-small, backbone_lr_mult: 0.01, pretrained: true, args: {}}
   smp: {arch: unet, encoder: resnet34, pretrained: true, args: {}, stride: 32}
   hf: {repo: null, arch: null, pretrained: true, args: {}, stride: 32}
   torchvision: {arch: deeplabv3_resnet50, pretrained: true, args: {}}

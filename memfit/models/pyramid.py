@@ -31,7 +31,10 @@ class _Lateral(nn.Sequential):
 
 
 class Pyramid(nn.Module):
-    """Gives maps at half the input's size. The input's sides are multiples of 32."""
+    """Gives maps at half the input's size. The input's sides are multiples of 32.
+
+    Each level corrects the logits of the coarser one, so that rare classes are learnt early.
+    """
 
     def __init__(self, backbone: Backbone, num_classes: int, in_channels: int) -> None:
         super().__init__()
@@ -53,10 +56,7 @@ class Pyramid(nn.Module):
         )
         self.blocks = nn.ModuleList(_layer(width, width, 3) for width in widths)
         self.narrowing = nn.ModuleList(nn.Conv2d(a, b, 1) for a, b in pairwise(widths))
-        self.head = nn.Conv2d(widths[-1], num_classes, 1)
-        assert self.head.bias is not None
-        nn.init.normal_(self.head.weight, std=0.01)
-        nn.init.zeros_(self.head.bias)
+        self.heads = nn.ModuleList(_head(width, num_classes) for width in widths)
 
     def forward(self, images: Tensor) -> Tensor:
         terms: dict[int, list[Tensor]] = {stride: [] for stride in self._strides}
@@ -66,15 +66,24 @@ class Pyramid(nn.Module):
         detail = images.contiguous(memory_format=torch.channels_last)
         for stride, layer, skip in zip(_WIDTHS, self.detail, self.skips, strict=True):
             terms[stride].append(skip(detail := layer(detail)))
-        above = None
-        for level, (stride, block) in enumerate(zip(self._strides, self.blocks, strict=True)):
+        above = logits = None
+        for level, stride in enumerate(self._strides):
             if above is not None:
                 terms[stride].append(self.narrowing[level - 1](above))
             size = [(side + stride - 1) // stride for side in images.shape[2:]]
             first, *others = (_resized(term, size) for term in terms[stride])
-            above = block(sum(others, first))
-        logits: Tensor = self.head(above)
+            own = self.heads[level](above := self.blocks[level](sum(others, first)))
+            logits = own if logits is None else own + _resized(logits, size)
+        assert isinstance(logits, Tensor)
         return logits
+
+
+def _head(in_channels: int, num_classes: int) -> nn.Conv2d:
+    head = nn.Conv2d(in_channels, num_classes, 1)
+    assert head.bias is not None
+    nn.init.normal_(head.weight, std=0.05)
+    nn.init.zeros_(head.bias)
+    return head
 
 
 def _resized(maps: Tensor, size: list[int]) -> Tensor:

@@ -172,7 +172,7 @@ class PretrainedSettings(LibrarySettings):
     backbone: str = key("facebook/dinov2-small", text=True)
     """A name on the Hugging Face hub, or a folder. `timm/NAME` or a bare name is one of timm's,
     which needs the extra `timm`."""
-    backbone_lr_mult: float = key(0.03, at_least(0))
+    backbone_lr_mult: float = key(0.01, at_least(0))
     """The backbone's share of the learning rate, where `optim.groups` gives it no other."""
 
     def __post_init__(self) -> None:

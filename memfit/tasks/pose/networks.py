@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from memfit.errors import require
 from memfit.models.outputs import main_output
-from memfit.models.settings import ModelSettings, SleapUNetSettings
+from memfit.models.settings import ModelSettings, PretrainedSettings, SleapUNetSettings
 
 Heads = list[tuple[int, int]]
 """Each head has a number of channels and a stride."""
@@ -32,7 +32,11 @@ def build(settings: ModelSettings, heads: Heads, channels: int, download: bool) 
         most, needed = settings.max_stride, max(stride for _, stride in heads)
         require(most >= needed, "model.max_stride", most, f"at least the maps' stride, {needed}")
         return settings.with_heads(heads, channels)
-    return settings.build(sum(count for count, _ in heads), channels, download)
+    network = settings.build(sum(count for count, _ in heads), channels, download)
+    if isinstance(settings, PretrainedSettings):  # Nearly all of a confidence map is 0.
+        for weight in network.get_submodule("heads").parameters():
+            nn.init.zeros_(weight)
+    return network
 
 
 def with_heads(settings: ModelSettings, network: nn.Module, heads: Heads) -> nn.Module:
