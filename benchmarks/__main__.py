@@ -26,6 +26,7 @@ BENCHMARKS = HEADLINE | {
     "stock-measured": "stock:measured",
     "large-estimated": "large:estimated",
     "large-measured": "large:measured",
+    "cards": "cards:plans",
     "tools": "tools.trials:tools",
     "accuracy": "studies.accuracy:ways",
     "pretrained": "studies.pretrained:masks",

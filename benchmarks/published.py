@@ -3,8 +3,10 @@
 from benchmarks.session import Session
 from memfit.cli.api import composed_from
 from memfit.cli.checking import validated
+from memfit.config.base import Config
 from memfit.data.geometry import shown
 from memfit.task.base import task_of
+from memfit.task.workload import Workload
 from memfit.training.common_gpus import on_gpu
 from memfit.training.optimisation import build_optimizer
 from memfit.training.planning import Planning
@@ -14,13 +16,17 @@ _CLASSES = {"seg_segformer": 19, "seg_deeplab": 19, "seg_upernet": 150}
 _GPUS = {"Time on 8 GB": 8, "6 GB": 6, "4 GB": 4}
 
 
+def workload_of(name: str) -> tuple[Config, Workload]:
+    config = validated(*composed_from(name, [f"data.num_classes={_CLASSES.get(name, 19)}"]))
+    task = task_of(config)
+    return config, task.build(task.assumed_metadata()[0]).workload
+
+
 def recipes(session: Session) -> None:
     session.columns = {"Recipe": "", "Batch and crop": "", "Plain, GB": ".1f"}
     session.columns |= dict.fromkeys(_GPUS, ".2f")
-    for name, classes in session.chosen(_CLASSES):
-        config = validated(*composed_from(name, [f"data.num_classes={classes}"]))
-        task = task_of(config)
-        work = task.build(task.assumed_metadata()[0]).workload
+    for name, _ in session.chosen(_CLASSES):
+        config, work = workload_of(name)
         optimizer = build_optimizer(config.optim, work.network, config.model.rates())
         planning = Planning(work, optimizer, config.train, config.memory, Processes())
         gpus = (on_gpu(planning, size) for size in _GPUS.values())

@@ -59,7 +59,7 @@ def measured(session: Session) -> None:
 
 
 def _peaks(name: str, budget: int | None) -> list[int]:
-    """Return the peak of one plain step, or of each of three in the budget, with their planning."""
+    """Return the peak of one plain step, or of each of two in the budget, with their planning."""
     stock, size = STOCK[name], _TARGETS[name][0]
     torch.manual_seed(0)
     model = stock.build(stock.side, False).train()
@@ -67,7 +67,7 @@ def _peaks(name: str, budget: int | None) -> list[int]:
     tiny = stock.build(stock.small_side, True).train()
     Autoscaler(tiny, stock.loss_fn, micro_batch=1).backward(*warming)
     del tiny
-    batches, peaks = [stock.data(size, stock.side) for _ in range(3 if budget else 1)], []
+    batches, peaks = [stock.data(size, stock.side) for _ in range(2 if budget else 1)], []
     auto = Autoscaler(model, stock.loss_fn, budget=budget or "auto")
     gauge = gauge_for("cpu")
     gauge.start(held=bytes_of(model))

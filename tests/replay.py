@@ -66,12 +66,17 @@ def replay(step: Planned, watch: AbstractContextManager) -> list[Tensor]:
     """`watch` is a dispatch mode."""
     mode = next(tensor for tensor in step.inputs.values() if tensor.is_cuda).fake_mode
     inputs = {slot: t if t.is_cuda else mode.from_tensor(t) for slot, t in step.inputs.items()}
-    statistics = mock.patch.object(torch, "batch_norm_update_stats", _statistics)
-    with fake_gpu.inserted(), mode, statistics, watch:
+    with fake_gpu.inserted(), mode, watch:
         return next(step.choice.route.run_on(step.tape, inputs))
 
 
+@torch.library.register_fake("aten::batch_norm_update_stats")
 def _statistics(x: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    """Torch has no such kernel for fake tensors. The zeros count as its one call."""
+    """Torch has no kernel for fake tensors for this operator and the next."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    return x.new_zeros(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
+    return x.new_empty(x.shape[1], dtype=dtype), x.new_empty(x.shape[1], dtype=dtype)
+
+
+@torch.library.register_fake("aten::batch_norm_backward_elemt")
+def _input_gradient(grad: Tensor, x: Tensor, *args: Any) -> Tensor:
+    return torch.empty_like(x)

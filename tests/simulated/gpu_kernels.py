@@ -98,4 +98,6 @@ def batch_norm_backward_reduce(grad, x, mean, invstd, weight, *wanted):
 def batch_norm_backward_elemt(grad, x, mean, invstd, weight, plain, weighted, counts):
     slope, shift = weighted * invstd**2 / counts.sum(), plain / counts.sum()
     centred = grad - _spread(shift, x) - (x - _spread(mean, x)) * _spread(slope, x)
-    return centred * _spread(invstd if weight is None else invstd * weight, x)
+    result = (centred * _spread(invstd if weight is None else invstd * weight, x)).to(x.dtype)
+    are_channels_last = all(each.movedim(1, -1).is_contiguous() for each in (grad, x))
+    return torch.empty_like(x).copy_(result) if are_channels_last else result.contiguous()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from memfit.autoscale.capture.instance_norm import recorded_instance_norm
 from memfit.autoscale.capture.proposals import pools_proposals, recorded_pooling
 from memfit.autoscale.capture.recorder import Recorder
 from memfit.autoscale.capture.recurrent import recorded_lstm
@@ -68,30 +69,6 @@ def _batch_norm(
     return torch.native_batch_norm(x, weight, bias, *statistics, training, momentum, eps)[0]
 
 
-def _instance_norm(
-    x: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    use_input_stats: bool = True,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """Compute it as GroupNorm. Torch would fold the batch into the channels."""
-    if running_mean is not None or x.numel() <= x.shape[0] * x.shape[1]:
-        running = (running_mean, running_var)
-        return F.instance_norm(x, *running, weight, bias, use_input_stats, momentum, eps)
-    # Autocast would run GroupNorm, unlike InstanceNorm, in float32.
-    with torch.autocast(x.device.type, enabled=False):
-        if weight is not None and bias is not None and weight.dtype == bias.dtype == x.dtype:
-            return torch.group_norm(x, x.shape[1], weight, bias, eps)
-        y = torch.group_norm(x, x.shape[1], None, None, eps)
-    per_channel = (-1, *[1] * (x.ndim - 2))
-    y = y if weight is None else y * weight.view(per_channel)
-    return (y if bias is None else y + bias.view(per_channel)).to(x.dtype)
-
-
 def _reshaped_in_place(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Autograd replays a view's history, from which it would leave out such a step."""
     if not (private.is_a_view(tensor) and tensor.requires_grad):
@@ -119,7 +96,7 @@ class Interception(TorchFunctionMode):
         self.is_handling = False
         self._replaced: dict[Any, Callable[..., Any]] = {
             F.batch_norm: _batch_norm,
-            F.instance_norm: _instance_norm,
+            F.instance_norm: recorded_instance_norm,
             torch.lstm: partial(recorded_lstm, recorder),
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
         }

@@ -80,7 +80,7 @@ class Recorder(private.TorchDispatchMode):
         self._lock = threading.RLock()
         self._given: dict[int, Role] = {}
         """These are the storages of the arguments that have an entry for each sample."""
-        self._largest_met = 0
+        self._largest_met, self._began_with_one = 0, batch == 1
         self._has_read = False
         """This says whether values of the batch have been read since a weight was last used."""
         self._nodes: dict[int, Signature | None] = {}
@@ -97,11 +97,14 @@ class Recorder(private.TorchDispatchMode):
         """Learn the batch's size from a layer's call: the largest input that has met no weight."""
         data = [t for t in operands if not isinstance(t, nn.Parameter) and is_strided(t)]
         refs = [tensor.ref for tensor in data if isinstance(tensor, Shadow) and tensor.ref]
-        is_late = self._largest_met and (self._tape.breaks or self._tape.start or not refs)
+        is_known = refs or any(map(self._is_given, data))
+        is_late = self._largest_met and (self._tape.breaks or self._tape.start or not is_known)
         if not data or is_late or self._step.shard or any(r.memory.is_weighted for r in refs):
             return
         images = max(data, key=Tensor.numel)
-        if images.ndim > 1 and images.numel() > self._largest_met and len(images) > 1:
+        # A first axis of one is mere broadcasting, unless the step was given a single sample.
+        has_samples = images.ndim > 1 and (len(images) > 1 or self._began_with_one)
+        if has_samples and images.numel() > self._largest_met:
             self._largest_met = images.numel()
             # Frames, windows and views of a sample are often folded into the first axis.
             is_folded = self._given and self.batch > 1 and len(images) % self.batch == 0

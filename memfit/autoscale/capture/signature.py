@@ -34,7 +34,7 @@ from memfit.autoscale.ops.spec import hidden_writes, is_defined, spec_of
 
 _MOST_SIGNATURES = 50_000
 _NOT_THE_USERS = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
-_KNOWN_NAMESPACES = "aten", "prims", "torchvision"
+_KNOWN_NAMESPACES = "aten", "memfit", "prims", "torchvision"
 _COMMON_VIEWS = re.compile("(_unsafe_)?view|slice|select|permute|transpose|t|expand|unsqueeze")
 _SIZE_ARGUMENTS = "output_size", "input_size", "input_sizes", "normalized_shape", "bias_sizes"
 _REUSES_SIZES = re.compile(

@@ -64,6 +64,8 @@ class Hardware:
     """
     channels_last_pixels: float = math.inf
     """They still gain with so many pixels in one sample's largest map."""
+    recording_seconds: float = 25e-6
+    """Recording takes so long for each call, and the device waits meanwhile."""
     overlaps_offload: bool = False
     """This says whether a piece is copied to the store while the work goes on."""
     pinnable_bytes: float = math.inf

@@ -20,6 +20,7 @@ from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
 from memfit.autoscale.passes.lowering import lower_for_bands, sliding_bounds
+from memfit.autoscale.passes.resizing import resize_by_products
 from memfit.autoscale.passes.streaming import stream_weights
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.schedule.known import KnownSchedules
@@ -80,6 +81,8 @@ def compile_graph(
             lower_for_bands(tuned)
         if training and hardware.channels_last_below:
             prefer_channels_last(tuned, hardware)
+        if training:
+            resize_by_products(tuned)
         stream_weights(tuned)
         made = partition_graph(tuned, *batches, banding, training)
         if in_tiles:

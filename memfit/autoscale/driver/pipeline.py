@@ -102,7 +102,8 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
     limit, spare = memory.for_tensors(convolutions), _room_for_gradients(request)
     room = None if limit is None else limit - real.held[0] - spare
     compiled = _compiled(request, tape, trace, room)
-    schedule = compiled.schedule
+    schedule, hardware = compiled.schedule, memory.hardware
+    seconds = schedule.total_seconds + len(tape.operators()) * hardware.recording_seconds
     choice = request.choice(
         StagedRoute(trace, compiled.program, step.device, step.shard),
         memory.peak(max(schedule.peak + real.held[0], real.peaks[0]), convolutions),
@@ -115,14 +116,14 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
         offloaded_bytes=schedule.offloaded_bytes + meter.offloaded,
         host_bytes=schedule.stored_bytes + meter.offloaded,
         transferred_bytes=schedule.transferred_bytes + 2 * meter.offloaded,
-        relative_time=round(compiled.relative_time, 2),
+        relative_time=round(compiled.relative_time * seconds / (schedule.total_seconds or 1), 2),
         notes=(
             *break_notes(tape),
             *unsplit_notes(compiled.program.partition),
-            *pageable_notes(schedule.stored_bytes, memory.hardware),
+            *pageable_notes(schedule.stored_bytes, hardware),
         ),
     )
-    choice.stored_bytes, choice.seconds = schedule.stored_bytes, schedule.total_seconds
+    choice.stored_bytes, choice.seconds = schedule.stored_bytes, seconds
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
 

@@ -238,9 +238,9 @@ class PlanCache:
         self, step: Step, choice: Choice, placement: Placement | None
     ) -> None:
         needed = choice.stored_bytes
-        if placement and choice.plan.offloaded_weight_bytes and not placement.is_estimate:
+        if placement and choice.plan.offloaded_weight_bytes:
             needed = choice.plan.host_bytes - sum(weight.nbytes for weight in placement.offloaded)
-        if needed > 0:
+        if needed > 0 and not (placement and placement.is_estimate):
             store_for(step.device).require(needed)
 
     def forbid_offload(self, reason: str) -> None:

@@ -53,12 +53,13 @@ class _Trial(nn.Module):
         super().__init__()
         layers = nn.Conv2d(2, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(True), nn.Dropout(0.25)
         self.body = nn.Sequential(*layers, nn.MaxPool2d(2))
+        self.by_itself = nn.InstanceNorm2d(4, affine=True)
         self.pooled = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.BatchNorm2d(4, eps=0.1))
         self.linear, self.resize = nn.Linear(4, 3), nn.Upsample(8, mode="bilinear")
 
     def forward(self, images: Tensor) -> Tensor:
         maps = self.body(images)
-        pixels = (maps + self.pooled(maps)).movedim(1, -1)
+        pixels = (self.by_itself(maps) + self.pooled(maps)).movedim(1, -1)
         logits: Tensor = self.resize(self.linear(pixels).movedim(-1, 1))
         return logits
 

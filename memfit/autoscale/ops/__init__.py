@@ -12,4 +12,4 @@ comes out cut along axis 0, and the weight's and the bias's gradients are summed
 
 from memfit.autoscale.ops import allocation, attention, batch_norm, convolution, elementwise  # noqa: F401, I001
 from memfit.autoscale.ops import group_norm, losses, matrices, norms, recurrent, resampling  # noqa: F401
-from memfit.autoscale.ops import proposals, shapes, sums, tiles, transfers  # noqa: F401
+from memfit.autoscale.ops import instance_norm, proposals, shapes, sums, tiles, transfers  # noqa: F401

@@ -96,6 +96,11 @@ def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> t
     return tuple(sums[1:])
 
 
+def has_fused_gradient(device: torch.device) -> bool:
+    """SyncBatchNorm's kernel makes the input's gradient in one pass, and applies the gain last."""
+    return has_kernel("batch_norm_backward_elemt", device)
+
+
 def bn_coefficients(
     invstd: list[Tensor], weight: list[Tensor | None], count: list[int]
 ) -> list[Tensor]:
@@ -103,7 +108,10 @@ def bn_coefficients(
     ones = for_each("pow", invstd, 0)
     weights = [one if own is None else own for own, one in zip(weight, ones, strict=True)]
     gain = for_each("mul", invstd, weights)
-    to_shift = for_each("div", gain, [-each for each in count])
+    if has_fused_gradient(invstd[0].device):
+        to_shift = for_each("div", ones, count)
+    else:
+        to_shift = for_each("div", gain, [-each for each in count])
     to_slope = for_each("mul", to_shift, invstd)
     return [each for layer in zip(gain, to_slope, to_shift, ones, strict=True) for each in layer]
 
@@ -116,7 +124,15 @@ def bn_corrections(sums: list[Tensor], factors: list[Tensor]) -> list[Tensor]:
 def bn_input_gradient(
     grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
 ) -> Tensor:
-    """Return `gain * grad + slope * (x - mean) + shift`."""
+    """Return `gain * grad + slope * (x - mean) + shift`.
+
+    With the fused kernel it is `gain * (grad - slope * (x - mean) - shift)`.
+    """
+    if has_fused_gradient(x.device):
+        if not x.is_contiguous() and x.movedim(1, -1).is_contiguous():
+            grad = grad.movedim(1, -1).contiguous().movedim(-1, 1)  # Else the layout would change.
+        once = torch.ones(1, dtype=torch.int32, device=x.device)
+        return torch.batch_norm_backward_elemt(grad, x, mean, ones, gain, shift, slope, once)
     if x.is_cpu and x.dtype != gain.dtype:
         slope, shift, gain = (_per_channel(v, x) for v in (slope, shift - slope * mean, gain))
         return affine(x, slope, shift, grad, gain)
@@ -210,6 +226,12 @@ def _moments_on_gpu(node: Node) -> workspace.Bytes:
     return 4 * x.numel if is_widened else 0, 0
 
 
+def _in_one_layout(node: Node) -> workspace.Bytes:
+    maps, order = (node.args["grad"], node.args["x"]), node.output.order
+    is_usual = order == tuple(range(len(order)))
+    return sum(v.nbytes for v in maps if v.order != order or not (v.dense or is_usual)), 0
+
+
 _whole = partial(define, gpu_workspace=workspace.dense_copies)
 _forward = partial(_whole, hidden_writes=_RUNNING)
 _forward("native_batch_norm", lower=_lower, takes_any_numbers=True, gpu_workspace=workspace.nothing)
@@ -230,6 +252,6 @@ define(bn_gradient_sums, layout=Layout.REDUCES, gpu_workspace=workspace.dense_co
 _map = partial(_part, layout=Layout.KEEPS)
 _map(bn_normalise, splits=by_sample("x", 0), bands=by_row("x", None))
 _map(bn_input_gradient, splits=by_sample("grad x", 0), bands=by_row("grad x", None))
-define(bn_input_gradient, cpu_slowness=2, cpu_workspace=affine_on_cpu)
+define(bn_input_gradient, cpu_slowness=2, cpu_workspace=affine_on_cpu, gpu_workspace=_in_one_layout)
 _map(bn_frozen_input_gradient, splits=by_sample("grad", 0), bands=by_row("grad", None))
 define(bn_frozen_input_gradient, cpu_workspace=affine_on_cpu, gpu_workspace=affine_on_gpu)

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 
-from memfit.autoscale.device.torch_private import has_matrix_tiles, has_onednn_kernels
+from memfit.autoscale.device.torch_private import (
+    has_bf16_instructions,
+    has_matrix_tiles,
+    has_onednn_kernels,
+)
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.allocation import blank_like
@@ -144,7 +148,8 @@ def _slowness_on_cpu(node: Node) -> int:
 def _has_a_good_kernel(node: Node) -> bool:
     """Say whether the channels-last kernel is fast, and known to agree with the usual one."""
     args = node.args
-    if args["input"].dtype.itemsize < 4 or _is_dilated_in_groups(node):
+    is_native = args["input"].dtype == torch.bfloat16 and has_bf16_instructions()
+    if (args["input"].dtype.itemsize < 4 and not is_native) or _is_dilated_in_groups(node):
         return False
     # With other channel counts, oneDNN's strided 1 x 1 kernel gives wrong gradients or crashes.
     regular = args["input"].shape[1] % 16 == 0 and args["groups"] == 1 and not args["transposed"]

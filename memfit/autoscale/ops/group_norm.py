@@ -1,5 +1,6 @@
 """GroupNorm, and so InstanceNorm, taken apart into its reductions over bands and the rest."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -77,14 +78,14 @@ def _coefficients(graph: Graph, node: Node, mean: Value, invstd: Value) -> list[
     return graph.add(gn_coefficients, [table] * 4, **wide, channels=x.shape[1]).results
 
 
-def _lower(graph: Graph, node: Node) -> Outputs:
+def lower(graph: Graph, node: Node, normalise: Callable[..., Tensor] = gn_normalise) -> Outputs:
     x, groups = node.args["input"], node.args["group"]
     (count, channels), dtype = x.shape[:2], statistics_dtype(x.dtype)
     moments = graph.call(gn_moments, x.like([count, 2, channels], dtype), x=x)
     by_group, args = x.like([count, groups], dtype), dict(groups=groups, eps=node.args["eps"])
     mean, invstd = graph.add(gn_statistics, [by_group] * 2, moments=moments, **args).results
     gain, shift = _coefficients(graph, node, mean, invstd)[2:]
-    return [graph.call(gn_normalise, node.output, x=x, gain=gain, shift=shift), mean, invstd]
+    return [graph.call(normalise, node.output, x=x, gain=gain, shift=shift), mean, invstd]
 
 
 def _lower_backward(graph: Graph, node: Node) -> Outputs:
@@ -98,17 +99,19 @@ def _lower_backward(graph: Graph, node: Node) -> Outputs:
     )
     slope, shift = graph.add(gn_corrections, [mean] * 2, **given, **statistics).results
     like = node.outputs[0] or args["input"]
-    gradients = [graph.call(gn_input_gradient, like, **maps, gain=gain, slope=slope, shift=shift)]
-    for sums in (weighted, plain):
-        over_samples = dict(self=sums, dim=[0], keepdim=False, dtype=None)
-        gradients.append(
-            graph.call(aten.sum.dim_IntList, sums.like(sums.shape[1:]), **over_samples)
-        )
-    pairs = zip(gradients, node.outputs, strict=True)
+    of_input = graph.call(gn_input_gradient, like, **maps, gain=gain, slope=slope, shift=shift)
+    return gradients(graph, node, of_input, [weighted, plain])
+
+
+def gradients(graph: Graph, node: Node, of_input: Value, sums: list[Value]) -> Outputs:
+    """Return those that the node wants. The weight's and the bias's are sums over the samples."""
+    axes = dict(dim=[0], keepdim=False, dtype=None)
+    learnt = (graph.call(aten.sum.dim_IntList, s.like(s.shape[1:]), self=s, **axes) for s in sums)
+    pairs = zip([of_input, *learnt], node.outputs, strict=True)
     return [wanted and cast(graph, value, wanted.dtype) for value, wanted in pairs]
 
 
-define("native_group_norm", lower_for_bands=_lower)
+define("native_group_norm", lower_for_bands=lower)
 define("native_group_norm_backward", lower_for_bands=_lower_backward)
 _part = partial(define, launches=4, gpu_workspace=workspace.nothing)
 _part(gn_statistics, gn_coefficients, gn_corrections)
