@@ -99,7 +99,7 @@ _CASES: dict[str, tuple[Callable[[], Any], str, int, float]] = {
 
 def plans(session: Session) -> None:
     session.columns = {"Step": "", "Card, GB": "", "Moved, GB": ".0f", "Plain": ".0f"}
-    session.columns |= {"Calls": ",", "Time": ".2f", "Plan's estimate": ".2f"}
+    session.columns |= {"Calls": ",", "Time": ".2f", "With recording": ".2f", "Estimate": ".2f"}
     for name, (build, precision, gigabytes, most_time) in session.chosen(_CASES):
         model, loss_fn, batch = build()
         plain = _plain(
@@ -111,24 +111,8 @@ def plans(session: Session) -> None:
         replay(step, ours := Priced())
         plan = step.choice.plan
         recording = len(step.tape.operators()) * GPU.recording_seconds
-        ratio = (ours.total(plan.transferred_bytes) + recording) / plain.total()
+        alone = ours.total(plan.transferred_bytes) / plain.total()
+        times = alone, alone + recording / plain.total(), plan.relative_time
         moved = (each.moved.total() / 1e9 for each in (ours, plain))
-        met = ratio <= most_time and abs(plan.relative_time / ratio - 1) <= 0.1
-        session.add(
-            name, gigabytes, *moved, ours.calls, ratio, plan.relative_time, meets_target=met
-        )
-        print(
-            plan.means,
-            plan.transferred_bytes,
-            ours.seconds,
-            plain.seconds,
-            ours.flops / plain.flops,
-            recording,
-        )  # DEBUG
-        print(
-            [
-                (k, round((ours.moved[k] - plain.moved[k]) / 1e9, 1))
-                for k in ours.moved | plain.moved
-                if abs(ours.moved[k] - plain.moved[k]) > 5e8
-            ]
-        )  # DEBUG
+        met = times[1] <= most_time and abs(times[2] / times[1] - 1) <= 0.1
+        session.add(name, gigabytes, *moved, ours.calls, *times, meets_target=met)

@@ -1,5 +1,7 @@
 """Sets pretrained backbones beside networks that start from random weights."""
 
+import sys
+
 import memfit
 from benchmarks.session import Session
 
@@ -23,7 +25,10 @@ _LEAST_MIOU, _MOST_MINUTES = 0.66, 20
 
 def _trained(session: Session, recipe: str, data: str, *keys: str) -> dict:
     places = f"data.root={session.data / data}", f"run_dir={session.folder}/{len(session.rows)}"
-    return memfit.train(recipe, [*places, *keys])
+    run = memfit.train(recipe, [*places, *keys])
+    if run["ended"] != "finished":
+        sys.exit(f"A run has ended early: {run['reason']}")
+    return run
 
 
 def masks(session: Session) -> None:
@@ -37,8 +42,8 @@ def masks(session: Session) -> None:
 
 def poses(session: Session) -> None:
     session.columns = {"Network": "", "OKS mAP": ".3f", "Mean error, px": ".1f"}
-    session.columns |= {"Points found": ".0%", "Minutes": ".1f"}
+    session.columns |= {"Points found": ".0%"}
     for name, case in session.chosen(_POSE_CASES):
         run = _trained(session, *case)
         scores = map(run["metrics"].get, ("oks_map", "mean_error_px", "points_found"))
-        session.add(name, *scores, run["seconds"] / 60)
+        session.add(name, *scores)

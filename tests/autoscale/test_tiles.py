@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from memfit import Autoscaler
 from tests import simulated
+from tests.autoscale.small import batch, net
 from tests.parity import assert_parity, assert_same, images, seed_everything
 
 MASKS = "none", "causal", "padding", "boolean", "shared", "learnt", "relative"
@@ -151,3 +152,21 @@ def test_a_prediction_is_cut_too(device):
     auto = Autoscaler(model, budget="min")
     torch.testing.assert_close(auto.predict(inputs), model(inputs), atol=1e-9, rtol=0)
     assert auto.predict_plan.peak_bytes - 2e6 * (device.type == "cpu") < 24**4 * 8
+
+
+class WithAGrid(nn.Module):
+    """As in SAM, a small constant meets a weight before the images do."""
+
+    def __init__(self):
+        super().__init__()
+        self.places, self.layers = nn.Linear(2, 3), net()
+
+    def forward(self, x):
+        places = self.places(torch.ones(4, 4, 2, dtype=x.dtype, device=x.device))
+        return self.layers(x + places.mean((0, 1))[:, None, None])
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_constant_is_not_taken_for_the_batch(size, device):
+    plan = assert_parity(WithAGrid().double(), F.cross_entropy, *batch(size, 8), budget="min").plan
+    assert plan.batch_size == size
