@@ -17,6 +17,7 @@ HEADLINE = {
     "startup": "startup:budgets",
 }
 BENCHMARKS = HEADLINE | {
+    "sixteen-bits": "step:in_16_bits",
     "step-unet": "step:unet",
     "step-deeplab": "step:deeplab",
     "budgets": "budgets:shares",

@@ -51,6 +51,31 @@ def _compare(session: Session, model: str, *targets: dict[int, float]) -> None:
         session.add(*row, meets_target=time <= most_time.get(name, math.inf))
 
 
+_IN_16_BITS = {
+    "FC-HarDNet-70": ("hardnet", "memfit", [(4, False, 1.0), (10, False, 1.35), (20, True, 1.5)]),
+    "UNet, ResNet-34": ("unet-resnet34", "memfit", [(4, False, 1.1)]),
+    "SegFormer-B0, `wrap`": ("segformer-b0", "wrap", [(8, True, 1.2)]),
+}
+"""Each row has a saving, whether it may offload, and the most time that it may take."""
+
+
+def in_16_bits(session: Session) -> None:
+    """The time is against the faster of the plain step's two layouts."""
+    session.columns = _COLUMNS
+    for name, (model, method, rows) in session.chosen(_IN_16_BITS):
+        problem = Problem(model, 16, 512, session.device, session.precision or "bf16")
+        plain = measure.memory(problem, Variant("plain")).peak
+        context = measure.context_bytes(problem)
+        ours = [Variant(method, dict(budget=plain // n + context, offload=o)) for n, o, _ in rows]
+        layouts = Variant("plain"), Variant("channels-last")
+        usual, other, *times = measure.times(problem, [*layouts, *ours])
+        for (less, offload, most_time), variant, taken in zip(rows, ours, times, strict=True):
+            peak = measure.memory(problem, variant).peak
+            time = taken.step / min(usual.step, other.step)
+            row = f"{name}{' with offload' * offload}, 1/{less}", peak / 2**20, plain / peak, time
+            session.add(*row, meets_target=time <= most_time and peak * less <= plain)
+
+
 def wrapped(session: Session) -> None:
     """FC-HarDNet-70 is wrapped in a plain loop, with its loss outside."""
     session.columns, problem = _COLUMNS, Problem("hardnet", 16, 512, session.device)

@@ -56,7 +56,7 @@ def unwrap(model: M) -> M:
     with alone():
         for module in _innermost(model).modules():
             vars(module).pop(_KEY, None)
-        if weights := list(filter(is_offloaded, model.parameters())):
+        if weights := list[torch.Tensor](filter(is_offloaded, model.parameters())):
             (resident := Resident(None)).find_optimizers(weights)
             for weight in weights:
                 move(weight, resident)

@@ -14,7 +14,7 @@ def stamp_of(*paths: Path) -> str | None:
     """Return a text that changes whenever one of the files does."""
     try:
         beside = (file for path in paths for file in _sidecars(path) if os.path.exists(file))
-        states = [(str(path), os.stat(path)) for path in (*paths, *beside)]
+        states = [(path, os.stat(path)) for path in map(str, (*paths, *beside))]
     except OSError:
         return None
     return repr([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in states])

@@ -101,7 +101,7 @@ def converted(image: np.ndarray, own: Scaling, wanted: Scaling | None) -> np.nda
     (scale, offset), (new_scale, new_offset) = np.transpose(own), np.transpose(wanted)
     scale = np.where(scale, scale, new_scale)
     new_scale = np.where(new_scale, new_scale, scale)
-    if not new_scale.all() or ((scale == new_scale).all() and (offset == new_offset).all()):
+    if not new_scale.all() or (np.all(scale == new_scale) and np.all(offset == new_offset)):
         return image
     factor, shift = np.float32(scale / new_scale), np.float32((offset - new_offset) / new_scale)
     values: np.ndarray = image * factor + shift

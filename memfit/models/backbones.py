@@ -99,14 +99,14 @@ class Backbone(nn.Module):
         self.body: Any = (_OfTimm if _is_timms(name) else _OfTransformers)(name, args, load)
         self._patch = self.body.patch or 1
         self._covered = min(32, 2 ** round(math.log2(self._patch)))
-        self._window: tuple[int, int] | None = None
+        self._window: Any = None
         self.eval()
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             image = torch.rand(1, 3, *_TRIED_SIZE)
             try:
                 maps = self(image)
             except (AssertionError, RuntimeError, ValueError):
-                self._window = tuple(self.body.native)
+                self._window = self.body.native
                 maps = self(image)
             if not all(map(torch.allclose, maps, self(image))):
                 raise ValueError("it masks or shuffles its patches")

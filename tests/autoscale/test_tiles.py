@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from memfit import Autoscaler
 from tests import simulated
 from tests.autoscale.small import batch, net
-from tests.parity import assert_parity, assert_same, images, seed_everything
+from tests.parity import assert_parity, assert_same, cross_entropy, images, seed_everything
 
 MASKS = "none", "causal", "padding", "boolean", "shared", "learnt", "relative"
 
@@ -163,10 +163,10 @@ class WithAGrid(nn.Module):
 
     def forward(self, x):
         places = self.places(torch.ones(4, 4, 2, dtype=x.dtype, device=x.device))
-        return self.layers(x + places.mean((0, 1))[:, None, None])
+        return self.layers(x) + places.mean()
 
 
 @pytest.mark.parametrize("size", [1, 3])
 def test_a_constant_is_not_taken_for_the_batch(size, device):
-    plan = assert_parity(WithAGrid().double(), F.cross_entropy, *batch(size, 8), budget="min").plan
+    plan = assert_parity(WithAGrid().double(), cross_entropy, *batch(size, 8), budget="min").plan
     assert plan.batch_size == size

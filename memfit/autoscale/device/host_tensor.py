@@ -48,7 +48,7 @@ class HostTensor(Tensor):
         run = _one_by_one if op.overloadpacket.__name__.startswith(_OVER_LISTS) else _call
         return run(op, args, kwargs or {})
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
 
@@ -157,7 +157,7 @@ def _call(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         home = tensor.on_host if isinstance(tensor, HostTensor) else tensor
         if home is not None and home is not operands[id(tensor)]:
             home.copy_(operands[id(tensor)])
-        elif is_offloaded(tensor) and torch.Tag.inplace_view in op.tags:
+        elif home is not None and is_offloaded(tensor) and torch.Tag.inplace_view in op.tags:
             private.set_data(tensor, HostTensor.of(home, device))
     for tensor in hosted if is_cpu and not op.is_view else ():
         release_pages(tensor.on_host)
@@ -186,9 +186,9 @@ def _one_by_one(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     hosted = [i for i in range(count) if any(is_offloaded(own[i]) for own in lists.values())]
     results: dict[int, Tensor] = {}
     for group in filter(None, [*([i] for i in hosted), sorted(set(range(count)) - set(hosted))]):
-        part = named | {key: [own[i] for i in group] for key, own in lists.items()}
+        part: dict[str, Any] = named | {key: [own[i] for i in group] for key, own in lists.items()}
         if isinstance(part.get("scalars"), Tensor):
-            part["scalars"] = part["scalars"][group]
+            part["scalars"] = named["scalars"][group]
         own_args, own_kwargs = private.positional(op, part)
         is_hosted = any(map(is_offloaded, private.tree_leaves(part)))
         made = _call(op, own_args, own_kwargs) if is_hosted else op(*own_args, **own_kwargs)

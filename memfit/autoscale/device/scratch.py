@@ -45,7 +45,7 @@ def mapped_copy(tensor: Tensor) -> Tensor:
     outwards = sorted(range(tensor.ndim), key=lambda axis: -strides[axis])
     flat = tensor.permute(outwards).resolve_conj().reshape(-1).contiguous()
     with scratch_errors(), tempfile.NamedTemporaryFile(prefix="memfit-") as file:
-        file.write(flat.view(torch.uint8).numpy())
+        file.write(flat.view(torch.uint8).numpy().data)
         file.flush()
         memory = torch.from_file(file.name, True, len(flat), dtype=flat.dtype, device="cpu")
     return memory.as_strided(tensor.shape, strides).detach()

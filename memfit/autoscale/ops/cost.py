@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import Node, Value, aten
+from memfit.autoscale.ops.matrices import has_its_own_kernel
 from memfit.autoscale.ops.spec import spec_of
 from memfit.autoscale.ops.tiles import Tiling, tiled
 from memfit.autoscale.ops.transfers import fetched
@@ -54,7 +55,9 @@ def workspace(node: Node, hardware: Hardware) -> Bytes:
 
 
 def convolution_kernel(node: Node) -> Hashable:
-    """Return a key that is equal for convolutions that share a kernel, and None for the rest."""
+    """Return a key that is equal for calls that share a generated kernel, and None for the rest."""
+    if has_its_own_kernel(node):
+        return node.target, *((value.shape, value.order) for value in node.inputs)
     if not spec_of(node).is_convolution:
         return None
     x, weight = node.args["input"], node.args["weight"]

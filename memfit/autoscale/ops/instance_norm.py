@@ -24,8 +24,8 @@ def _folded(x: Tensor) -> Tensor:
 
 
 def _forward(input: Tensor, weight: Tensor, bias: Tensor, group: int, eps: float) -> Any:
-    learnt = (each.repeat(len(input)) for each in (weight, bias))
-    y, mean, rstd = torch.native_batch_norm(_folded(input), *learnt, None, None, True, 0.0, eps)
+    x, weight, bias = _folded(input), weight.repeat(len(input)), bias.repeat(len(input))
+    y, mean, rstd = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
     return y.view(input.shape), mean.view(-1, group), rstd.view(-1, group)
 
 

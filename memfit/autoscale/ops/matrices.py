@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memfit.autoscale.device.torch_private import has_bf16_instructions
 from memfit.autoscale.ir.graph import Graph, Node, aten
 from memfit.autoscale.ops import workspace
 from memfit.autoscale.ops.reductions import Sum
 from memfit.autoscale.ops.rules import Split, broadcast
 from memfit.autoscale.ops.spec import Outputs, define, unchanged
+
+_LARGE_FLOPS = 2.5e8
 
 
 def _matrix_product(node: Node) -> Iterator[Split]:
@@ -39,20 +42,28 @@ def _in_float32(op: Callable[..., Tensor], **args: Any) -> Tensor:
     return op(**wide).to(args["self"].dtype)
 
 
+def has_its_own_kernel(node: Node) -> bool:
+    """oneDNN keeps half a megabyte for each shape of 16-bit product. Only large ones repay it."""
+    is_product = node.target in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+    is_bf16 = is_product and node.output.dtype == torch.bfloat16
+    is_large = is_bf16 and node.output.device.type == "cpu" and _flops(node) >= _LARGE_FLOPS
+    return is_large and has_bf16_instructions()
+
+
 def _lower(graph: Graph, node: Node) -> Outputs:
-    """On a CPU, widen 16-bit operands, as oneDNN would keep half a megabyte for each shape."""
-    if node.output.device.type == "cpu" and node.output.dtype in (torch.bfloat16, torch.float16):
+    """A CPU computes its other 16-bit products in float32."""
+    is_narrow = node.output.dtype in (torch.bfloat16, torch.float16)
+    if is_narrow and node.output.device.type == "cpu" and not has_its_own_kernel(node):
         node.op = partial(_in_float32, node.op)
     return unchanged(graph, node)
 
 
 def _widened(node: Node) -> workspace.Bytes:
-    """Count the float32 copies. That of a linear layer's weight, or of its gradient, is not cut."""
-    if not isinstance(node.op, partial):
-        return 0, 0
+    """Count the operands' copies. That of a layer's weight, or of its gradient, is not cut."""
+    size = 4 if isinstance(node.op, partial) else 2 * has_its_own_kernel(node)
     (*_, left, right), total = node.inputs, sum(v.numel for v in (*node.inputs, node.output))
     whole = 0 if left.ndim > 2 else (node.output if left.order[0] else right).numel
-    return 4 * (total - whole), 4 * whole
+    return size * (total - whole), size * whole
 
 
 def _flops(node: Node) -> int:

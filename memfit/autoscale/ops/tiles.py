@@ -27,7 +27,7 @@ class Tiling:
     @cached_property
     def last_uses(self) -> dict[Node, list[Value]]:
         """Return the values that each operator is the last to use, directly or through a view."""
-        last, bases = {}, {}
+        last, bases = dict[Value, Node](), dict[Value, list[Value]]()
         for node in self.nodes:
             for value in (*node.inputs, *node.results):
                 last.update(dict.fromkeys(bases.get(value, [value]), node))

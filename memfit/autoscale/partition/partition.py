@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from memfit.autoscale.device.host_tensor import loaded
 from memfit.autoscale.ir.graph import Graph, Node, Value, aten, values_in
 from memfit.autoscale.ops.rules import Split, tensor_arguments
 from memfit.autoscale.ops.spec import spec_of
-from memfit.autoscale.ops.transfers import loaded
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ again. What the rest of the graph reads of a region is a *result* of it.
 import heapq
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 from memfit.autoscale.ir.graph import Node, Value, make_node, map_values
 from memfit.autoscale.ops.rules import Split
@@ -76,10 +77,7 @@ def _joined(partition: Partition, region: Region, nodes: list[Node], results: li
     for old in nodes:
         node = replace(old, outputs=[value and value.like() for value in old.outputs])
         inside = {v: own[v] for v in old.inputs if v in region.inner}
-        node.args = {
-            key: map_values(lambda v, inside=inside: inside.get(v, v), arg)
-            for key, arg in old.args.items()
-        }  # type: ignore[misc]
+        node.args = {k: map_values(partial(_if_in, inside), arg) for k, arg in old.args.items()}
         for value, copy in zip(old.results, node.results, strict=True):
             own[value], copy.node = copy, node
         splits[node] = region.splits[old]
@@ -91,6 +89,10 @@ def _joined(partition: Partition, region: Region, nodes: list[Node], results: li
     joined = make_node(tiled, dict(inputs=list(inputs), tiling=tiling, chunk=region.chunk), [])
     joined.outputs, joined.place = list(results), nodes[0].place
     return joined
+
+
+def _if_in(replaced: dict[Value, Value], value: Value) -> Value:
+    return replaced.get(value, value)
 
 
 def _adopt(partition: Partition, node: Node) -> None:

@@ -59,5 +59,7 @@ def _matrix(align_corners: bool, small: int, large: int, scale: float | None) ->
         return None
     with private.without_modes():
         units = torch.eye(small, dtype=torch.float32, device="cpu")[None, None]
-        weights = aten.upsample_bilinear2d(units, [large, small], align_corners, scale, None)
+        weights: Tensor = aten.upsample_bilinear2d(
+            units, [large, small], align_corners, scale, None
+        )
         return weights[0, 0].bfloat16()

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from memfit.autoscale.device.host_tensor import loaded, offloaded
 from memfit.autoscale.ir.graph import Graph, Value, map_values
-from memfit.autoscale.ops.transfers import loaded, offloaded
 
 
 def stream_weights(graph: Graph) -> None:

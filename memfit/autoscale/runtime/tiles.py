@@ -61,14 +61,17 @@ class TiledCall(Call):
             _place(own if callable(axes[0]) else results, value, part, cuts)
 
         for start in range(0, tiling.units, self._chunk):
-            tile, tensors = (tiling.units, start, min(start + self._chunk, tiling.units)), {}
+            tile = tiling.units, start, min(start + self._chunk, tiling.units)
+            tensors: dict[Any, Any] = {}
             for node, split in tiling.nodes.items():
                 returned = self._on_tile(node, tensors, frame, sample, tile)
                 for value, way, part in zip(node.outputs, split.outputs, returned, strict=False):
                     tensors[value] = part
-                    if value in self._wanted and isinstance(way, int):
+                    if value is None or value not in self._wanted:
+                        continue
+                    if isinstance(way, int):
                         put(value, part, tile)
-                    elif value in self._wanted:
+                    else:
                         sums.setdefault(value, way(value, tiling.units, 0)).add(part, *tile[1:])
                 returned = part = None
                 for value in tiling.last_uses[node]:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 
 from memfit.autoscale.device.hardware import Hardware
+from memfit.autoscale.device.host_tensor import loaded, offloaded
 from memfit.autoscale.ir.graph import Node, Value, values_in
 from memfit.autoscale.ops import cost
 from memfit.autoscale.ops.allocation import gather
 from memfit.autoscale.ops.reductions import statistics_dtype
 from memfit.autoscale.ops.spec import spec_of
-from memfit.autoscale.ops.transfers import loaded, offloaded
 from memfit.autoscale.partition.partition import Partition
 from memfit.autoscale.partition.rows import reach
 from memfit.autoscale.partition.stages import Stage
