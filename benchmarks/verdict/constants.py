@@ -69,6 +69,7 @@ def _rates(setup: Setup) -> Result:
         f"a convolution; {found.flops_per_second / 1e12:.3g} TFLOP/s; bandwidth "
         f"{found.bytes_per_second / 1e9:.0f} GB/s; bus {found.offload_bytes_per_second / 1e9:.1f} "
         f"GB/s, or {found.pageable_bytes_per_second / 1e9:.1f} to pageable memory; "
+        f"channels-last in {len(found.channels_last_ranks)} of 2-D and 3-D; "
         f"measured in {seconds[1]:.2f} s, and {seconds[0]:.2f} s the first time"
     )
     slow = not setup.small and seconds[1] > _LONGEST_CALIBRATION

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,10 @@ from benchmarks.verdict.networks import (
     mixed_batch,
 )
 from memfit import Autoscaler, plan_of, wrap
+from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.device.memory import synchronize
+from memfit.autoscale.driver import plan_cache
+from memfit.autoscale.passes.layout import Rewriter
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.state.random_state import state_of
 from memfit.models import FCHarDNet70, UNet
@@ -113,6 +117,7 @@ _WRAPPED = {
     f"wrap, {name}": replace(ROUTES[name], wraps=True)
     for name in ("plain", "micro-batches", "offload", "staged in part", "bands")
 }
+_IN_CHANNELS_LAST = "bands", "3-D with InstanceNorm", "3-D with InstanceNorm, in bands"
 _KERNELS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -125,6 +130,10 @@ def checks(setup: Setup) -> dict[str, Check]:
     for precision in ("float64", *_ROUNDING):
         found |= {
             f"{name}, {precision}": partial(_route, name, precision) for name in ROUTES | _WRAPPED
+        }
+        found |= {
+            f"{name}, channels-last, {precision}": partial(_in_channels_last, name, precision)
+            for name in _IN_CHANNELS_LAST
         }
         found[f"accumulation is caught, {precision}"] = partial(_control, precision)
     found |= {f"{name} attention, fp16": partial(_attention, name) for name in _KERNELS}
@@ -139,6 +148,21 @@ def checks(setup: Setup) -> dict[str, Check]:
 
 def _route(name: str, precision: str, setup: Setup) -> Result:
     return compare((ROUTES | _WRAPPED)[name], precision, setup)
+
+
+def _in_channels_last(name: str, precision: str, setup: Setup) -> Result:
+    """The layout is forced, whether or not it is the faster one on this device."""
+    if not setup.is_gpu:
+        raise NotApplicableError("a CPU's layouts are fixed, and the other routes take them")
+
+    def both(hardware: Hardware, device: torch.device) -> Hardware:
+        return replace(hardware, channels_last_ranks=(2, 3))
+
+    with (
+        mock.patch.object(plan_cache, "with_sound_layouts", both),
+        mock.patch.object(Rewriter, "pays", return_value=True),
+    ):
+        return compare(ROUTES[name], precision, setup)
 
 
 def _control(precision: str, setup: Setup) -> Result:

@@ -76,7 +76,7 @@ def test_channels_last_gives_the_plain_step(name):
     torch.manual_seed(0)
     model, (images, masks) = between_convolutions(*LAYERS[name]()), batch()
     auto = assert_parity(model, cross_entropy, images, masks, micro_batch=2)
-    assert (sum(calls_of(auto, images, masks).channels_last) > 6) == bool(CPU.channels_last_below)
+    assert (sum(calls_of(auto, images, masks).channels_last) > 6) == bool(CPU.channels_last_ranks)
 
     model.float().zero_grad()
     twin, images = copy.deepcopy(model), images.float()
@@ -94,7 +94,7 @@ def test_the_faulty_strided_kernel_is_avoided():
     assert not calls_of(auto, *batch()).strided_channels_last
 
 
-@pytest.mark.skipif(not CPU.channels_last_below, reason="channels-last is used on x86 only")
+@pytest.mark.skipif(not CPU.channels_last_ranks, reason="channels-last is used on x86 only")
 @pytest.mark.parametrize(("width", "converted"), [(6, True), (128, False)])
 def test_the_layout_stays_where_arithmetic_outweighs_the_copies(width, converted, monkeypatch):
     monkeypatch.setitem(vars(CPU), "channels_last_below", 30)
@@ -104,7 +104,7 @@ def test_the_layout_stays_where_arithmetic_outweighs_the_copies(width, converted
     assert any(calls_of(auto, *batch()).channels_last) == converted
 
 
-@pytest.mark.skipif(not CPU.channels_last_below, reason="channels-last is used on x86 only")
+@pytest.mark.skipif(not CPU.channels_last_ranks, reason="channels-last is used on x86 only")
 @pytest.mark.parametrize(("side", "converted"), [(8, True), (10, False)])
 def test_the_layout_stays_where_the_maps_are_large(side, converted, monkeypatch):
     monkeypatch.setitem(vars(CPU), "channels_last_pixels", 8 * 12)

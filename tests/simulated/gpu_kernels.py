@@ -96,8 +96,9 @@ def batch_norm_backward_reduce(grad, x, mean, invstd, weight, *wanted):
 
 @kernel
 def batch_norm_backward_elemt(grad, x, mean, invstd, weight, plain, weighted, counts):
-    slope, shift = weighted * invstd**2 / counts.sum(), plain / counts.sum()
-    centred = grad - _spread(shift, x) - (x - _spread(mean, x)) * _spread(slope, x)
-    result = (centred * _spread(invstd if weight is None else invstd * weight, x)).to(x.dtype)
-    are_channels_last = all(each.movedim(1, -1).is_contiguous() for each in (grad, x))
-    return torch.empty_like(x).copy_(result) if are_channels_last else result.contiguous()
+    """Like the real kernel, it allocates no map but its result."""
+    gain = invstd if weight is None else invstd * weight
+    slope, shift = (-gain * each / counts.sum() for each in (weighted * invstd**2, plain))
+    x = x if all(each.movedim(1, -1).is_contiguous() for each in (grad, x)) else x.contiguous()
+    result = torch.native_batch_norm(x, slope, shift, mean, torch.ones_like(mean), False, 0, 0)[0]
+    return result.addcmul_(grad, _spread(gain, x))

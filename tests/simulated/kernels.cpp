@@ -172,8 +172,10 @@ static Tensor widened(const Tensor& tensor) {
   return host.defined() && host.itemsize() < 4 ? host.to(at::kFloat) : host;
 }
 
+// As with cuDNN, a result has its input's layout.
 static Tensor narrowed(const Tensor& result, const Tensor& like) {
-  return on_device(result.to(like.scalar_type()).contiguous());
+  auto layout = (result.dim() == like.dim() ? like : result).suggest_memory_format();
+  return on_device(result.to(like.scalar_type()).contiguous(layout));
 }
 
 static Tensor convolution(const Tensor& x, const Tensor& weight, const Maybe<Tensor>& bias,

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
 from memfit.autoscale.device.hardware import Hardware
@@ -27,6 +29,7 @@ _IN_A_PROGRAM = 2
 """A program's call costs so many bare ones, as it also finds operands and frees results."""
 _MOST_WORKSPACE = 2.0
 """cuDNN takes more only where it is there to take, and else picks another algorithm."""
+_CLEARLY_FASTER, _ROUNDING = 0.85, 0.02
 
 
 @torch.no_grad()
@@ -42,6 +45,7 @@ def calibrate(
     call = _seconds(lambda: torch.ops.aten.relu.default(self=tiny), device)
     heavy_call = _seconds(lambda: F.conv2d(tiny, tiny_kernel), device)
     pinned, pageable = _bus_speeds(device, min(_COPIED_BYTES, room // 2 + 1))
+    ranks = tuple(rank for rank in (2, 3) if _gains_from_channels_last(device, dtype, rank, room))
     return replace(
         nominal,
         flops_per_second=_rounded(flops_per_second),
@@ -52,6 +56,7 @@ def calibrate(
         call_seconds=_rounded(_IN_A_PROGRAM * call),
         heavy_call_seconds=_rounded(_IN_A_PROGRAM * heavy_call),
         convolution_workspace=workspace,
+        channels_last_ranks=ranks,
     )
 
 
@@ -113,3 +118,28 @@ def _convolution(memory: DeviceMemory, dtype: torch.dtype, most_bytes: int) -> t
     # cuDNN picks an algorithm for each shape, so one that takes nothing proves nothing there.
     takes_none = taken <= 0 and not x.is_cuda
     return 2 * y.numel() * kernel[0].numel() / seconds, 0.0 if takes_none else workspace
+
+
+def _gains_from_channels_last(
+    device: torch.device, dtype: torch.dtype, rank: int, room: int
+) -> bool:
+    """Say whether both passes of a convolution are clearly faster so, with the same results."""
+    pixels = min(room // 32 // dtype.itemsize // _CHANNELS, 4 * _MOST_SIDE**2)
+    side, ones = max(int(pixels ** (1 / rank)), 2), [1] * rank
+
+    def waves(*shape: int) -> Tensor:
+        return torch.arange(math.prod(shape), device=device).sin().to(dtype).view(shape) / 8
+
+    def both_passes(x: Tensor) -> list[Tensor]:
+        settings = ones, ones, ones, False, [0] * rank, 1
+        y = torch.convolution(x, kernel, None, *settings)
+        wanted = [True, True, False]
+        return [y, *torch.ops.aten.convolution_backward(x, x, kernel, None, *settings, wanted)[:2]]
+
+    kernel, usual = waves(_CHANNELS, _CHANNELS, *[3] * rank), waves(1, _CHANNELS, *[side] * rank)
+    other = usual.movedim(1, -1).contiguous().movedim(-1, 1)
+    before, after = (_seconds(partial(both_passes, x), device) for x in (usual, other))
+    pairs = zip(both_passes(usual), both_passes(other), strict=True)
+    return after < _CLEARLY_FASTER * before and all(
+        (a - b).abs().max() <= _ROUNDING * a.abs().max() for a, b in pairs
+    )

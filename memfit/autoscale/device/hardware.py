@@ -8,7 +8,7 @@ import torch
 MB = 10**6
 # With AVX2 the weight gradient is slower in channels-last, so the copies that this saves outweigh
 # it only in thin convolutions: at FC-HarDNet's 73 FLOPs a byte, and not at DeepLabV3+'s 128.
-_CHANNELS_LAST_BELOW = {"AVX512": math.inf, "AVX2": 90.0}
+_CHANNELS_LAST_BELOW = {"AVX2": 90.0}
 # It takes over three times as long there once a sample's maps outgrow the cache.
 _CHANNELS_LAST_PIXELS = {"AVX2": 512 * 512}
 _INSTRUCTIONS = torch.backends.cpu.get_cpu_capability()
@@ -57,11 +57,10 @@ class Hardware:
     allocator: Allocator
     banded_convolution_bytes: int = 0
     """Each run of a convolution in bands, whose heights differ, takes so many more."""
-    channels_last_below: float = 0.0
-    """Convolutions gain from channels-last below so many FLOPs for each byte of their maps.
-
-    It is 0 unless the layout has been measured to be faster, and checked to be right.
-    """
+    channels_last_ranks: tuple[int, ...] = ()
+    """Convolutions in 2-D, in 3-D or both are measured to be faster in channels-last, and right."""
+    channels_last_below: float = math.inf
+    """They gain below so many FLOPs for each byte of their maps."""
     channels_last_pixels: float = math.inf
     """They still gain with so many pixels in one sample's largest map."""
     recording_seconds: float = 25e-6
@@ -106,7 +105,8 @@ CPU = Hardware(
     convolution_bytes=300_000,
     banded_convolution_bytes=150_000,
     allocator=EXACT,
-    channels_last_below=_CHANNELS_LAST_BELOW.get(_INSTRUCTIONS, 0.0),
+    channels_last_ranks=(2,) if _INSTRUCTIONS in ("AVX2", "AVX512") else (),
+    channels_last_below=_CHANNELS_LAST_BELOW.get(_INSTRUCTIONS, math.inf),
     channels_last_pixels=_CHANNELS_LAST_PIXELS.get(_INSTRUCTIONS, math.inf),
 )
 GPU = Hardware(

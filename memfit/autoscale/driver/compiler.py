@@ -79,9 +79,8 @@ def compile_graph(
         join_calls(tuned)
         if banding:
             lower_for_bands(tuned)
-        if training and hardware.channels_last_below:
-            prefer_channels_last(tuned, hardware)
         if training:
+            prefer_channels_last(tuned, hardware)
             resize_by_products(tuned)
         stream_weights(tuned)
         made = partition_graph(tuned, *batches, banding, training)

@@ -19,6 +19,7 @@ from memfit.autoscale.driver.choice import Choice, RealBytes, Request
 from memfit.autoscale.driver.known_tapes import KnownTapes
 from memfit.autoscale.driver.pipeline import choose_route
 from memfit.autoscale.driver.placing import Placed, Placing
+from memfit.autoscale.driver.self_check import with_sound_layouts
 from memfit.autoscale.eager.route import EagerRoute
 from memfit.autoscale.errors import BudgetError, OffloadError
 from memfit.autoscale.plan import format_bytes
@@ -136,6 +137,7 @@ class PlanCache:
         resident += _slack(step)
         # This comes first, since measuring a GPU loads libraries that take some of its memory.
         hardware = step.hardware(self.budget.in_bytes(step.accelerator, resident))
+        hardware = with_sound_layouts(hardware, step.device)
         hardware = agreed(step.shard, "the hardware", hardware, _common_hardware)
         budget = self._budget_bytes(step, resident)
         entry.budget = budget = budget and agreed(step.shard, "the budget", budget, min)

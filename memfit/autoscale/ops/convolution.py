@@ -147,12 +147,12 @@ def _slowness_on_cpu(node: Node) -> int:
 
 def _has_a_good_kernel(node: Node) -> bool:
     """Say whether the channels-last kernel is fast, and known to agree with the usual one."""
-    args = node.args
-    is_native = args["input"].dtype == torch.bfloat16 and has_bf16_instructions()
-    if (args["input"].dtype.itemsize < 4 and not is_native) or _is_dilated_in_groups(node):
+    args, x = node.args, node.args["input"]
+    is_native = x.device.type != "cpu" or (x.dtype == torch.bfloat16 and has_bf16_instructions())
+    if (x.dtype.itemsize < 4 and not is_native) or _is_dilated_in_groups(node):
         return False
     # With other channel counts, oneDNN's strided 1 x 1 kernel gives wrong gradients or crashes.
-    regular = args["input"].shape[1] % 16 == 0 and args["groups"] == 1 and not args["transposed"]
+    regular = x.shape[1] % 16 == 0 and args["groups"] == 1 and not args["transposed"]
     return bool(regular or max(args["stride"]) == 1 or max(args["weight"].shape[2:]) > 1)
 
 
