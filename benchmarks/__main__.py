@@ -27,6 +27,7 @@ BENCHMARKS = HEADLINE | {
     "stock-measured": "stock:measured",
     "large-estimated": "large:estimated",
     "large-measured": "large:measured",
+    "width": "width.timing:commands",
     "cards": "cards:plans",
     "tools": "tools.trials:tools",
     "accuracy": "studies.accuracy:ways",

@@ -225,7 +225,7 @@ class HostStore(Store):
 
     def _slab_with_room(self) -> _Slab:
         for slab in self._slabs.values():
-            if slab.used < _SLAB_BYTES:
+            if slab.used < len(slab.memory):
                 return slab
         pinned = self._spare.pop() if self._spare else self._pin()
         memory = self._unpinned() if pinned is None else pinned
