@@ -1,10 +1,12 @@
 """Sets a step's memory against its time: memfit at each budget, and the other ways to save."""
 
 import math
+import sys
 
 from benchmarks import measure
 from benchmarks.cases import Problem, Variant
 from benchmarks.session import Session
+from memfit.autoscale.device.torch_private import has_bf16_instructions
 
 _PEERS = {
     "Plain, channels-last": Variant("channels-last"),
@@ -61,6 +63,8 @@ _IN_16_BITS = {
 
 def in_16_bits(session: Session) -> None:
     """The time is against the faster of the plain step's two layouts."""
+    if session.device == "cpu" and not has_bf16_instructions():
+        sys.exit("This processor only emulates bf16. `cards` counts a GPU's work in 16 bits.")
     session.columns = _COLUMNS
     for name, (model, method, rows) in session.chosen(_IN_16_BITS):
         problem = Problem(model, 16, 512, session.device, session.precision or "bf16")

@@ -17,7 +17,6 @@ _CASES = {
 }
 _POSE_CASES = {
     "SLEAP's UNet": ("pose_single", *_MOUSE),
-    "DINOv2-S": ("pose_single", *_MOUSE, "model=pretrained"),
     "ResNet-18": ("pose_single", *_MOUSE, "model=pretrained", _RESNET),
 }
 _LEAST_MIOU, _MOST_MINUTES = 0.66, 20

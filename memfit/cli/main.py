@@ -1,5 +1,7 @@
 """Starts `python -m memfit COMMAND [conf=RECIPE] key=value ...`"""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -38,8 +40,12 @@ def _run(command: str, *rest: str) -> int:
         print(usage_of(command))
         return 0
 
+    # Looking for garbage among torch's modules would take a second, as they load and at the exit.
+    gc.disable()
     from memfit.cli.launch import launch
 
+    gc.enable()
+    atexit.register(gc.freeze)
     return launch(command, rest)
 
 

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from memfit.config.data import DataSettings
 from memfit.errors import UserError
@@ -68,13 +66,15 @@ def _shuffled_groups(
 
 def _joined(keys: Sequence[str], digests: Sequence[str]) -> list[str]:
     """Return for each sample the least of the keys that equal digests connect with its own."""
+    from scipy.sparse import coo_array, csgraph  # SciPy is slow to load.
+
     distinct = sorted(set(keys))
     number = {key: index for index, key in enumerate(distinct)}
     own = [number[key] for key in keys]
     first: dict[str, int] = {}
     twins = [first.setdefault(d, n) if d else n for n, d in zip(own, digests, strict=True)]
     links = coo_array(([1] * len(own), (own, twins)), shape=(len(distinct), len(distinct)))
-    components = connected_components(links, directed=False)[1]
+    components = csgraph.connected_components(links, directed=False)[1]
     least = np.unique(components, return_index=True)[1]
     return [distinct[least[components[index]]] for index in own]
 

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memfit.data.augmentation import Augmentation
 from memfit.data.geometry import Size, Window
 from memfit.data.maps import Map, Part, has_rasterio, reads_by_windows
 from memfit.data.preprocessing import as_rgb
@@ -33,6 +32,8 @@ class Crops(Samples[_Crop]):
     def __init__(
         self, checked: Checked, data: DataSettings, augment: AugmentSettings, seed: int
     ) -> None:
+        from memfit.data.augmentation import Augmentation  # Albumentations is slow to load.
+
         metadata, split = checked.metadata, checked.splits["train"]
         super().__init__(len(split), seed)
         self._samples = [entry.sample for entry in split]

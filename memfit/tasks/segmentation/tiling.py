@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
 
 from memfit.config.data import sides_of
 from memfit.data.geometry import Size, scaled
@@ -125,8 +125,10 @@ def resized(read: Reader, old: Size, new: Size, averages: bool, part: Part) -> n
     return (np.rint(result) if source.dtype == np.uint8 else result).astype(source.dtype)
 
 
-def _weights(averages: bool, old: int, new: int, span: slice) -> tuple[csr_array, slice]:
+def _weights(averages: bool, old: int, new: int, span: slice) -> tuple[Any, slice]:
     """Return the matrix for these of the new pixels, and the old pixels that it takes."""
+    from scipy.sparse import csr_array  # SciPy is slow to load.
+
     places, ratio = np.arange(span.start, span.stop)[:, None], old / new
     if averages:
         taps = np.floor(places * ratio) + np.arange(math.ceil(ratio) + 1)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy import ndimage
+from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from memfit.data.cache import cache_folder
@@ -12,7 +14,6 @@ from memfit.progress_bars import progress_bar
 from memfit.task.samples import Samples
 from memfit.tasks.segmentation.sides import swapped
 from memfit.tasks.volumes.check import Checked
-from memfit.tasks.volumes.metadata import monai
 from memfit.tasks.volumes.pictures import three_planes
 from memfit.tasks.volumes.settings import VolumeAugmentSettings, VolumeDataSettings
 from memfit.tasks.volumes.shapes import coarse_axis
@@ -84,30 +85,30 @@ class Patches(Samples[_Patch]):
         zoom = np.full(3, rng.uniform(low, high))
         if (axis := coarse_axis(self._spacing.tolist())) is not None:
             angles, zoom[axis] = angles * (np.arange(3) == axis), 1
-        turn = monai("transforms").create_rotate(3, angles.tolist())[:3, :3]
+        turn = Rotation.from_euler("XYZ", angles).as_matrix()
         return np.asarray(turn * self._spacing / self._spacing[:, None] / zoom)
 
     def _warped(self, volume: Prepared, corner: np.ndarray, linear: np.ndarray) -> _Patch:
         reach = np.abs(linear) @ self._crop
         margin = np.array([max(0, math.ceil(extra / 2) + 1) for extra in reach - self._crop])
         image, labels = volume.patch(tuple(corner - margin), tuple(self._crop + 2 * margin))
-        matrix = np.eye(4)
-        matrix[:3, :3] = linear
-        warp = monai("transforms").Affine(
-            affine=matrix, spatial_size=self._crop.tolist(), image_only=True
-        )
-        labels = np.asarray(warp(labels[None].astype(np.float32), mode="nearest")[0]).astype(
-            np.int16
-        )
-        return np.asarray(warp(image, mode="bilinear")), labels
+        offset = (np.array(labels.shape) - 1 - linear @ (self._crop - 1)) / 2
+
+        def warp(voxels: np.ndarray, order: int) -> np.ndarray:
+            shape = tuple(self._crop)
+            warped = ndimage.affine_transform(voxels, linear, offset, shape, None, order, "reflect")
+            return np.asarray(warped)
+
+        return np.stack([warp(modality, 1) for modality in image]), warp(labels, 0)
 
     def _shaded(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        transforms, chance = monai("transforms"), self._settings.intensity
-        steps = transforms.Compose(
-            [
-                transforms.RandGaussianNoise(chance, std=0.1),
-                transforms.RandScaleIntensity(0.25, chance),
-                transforms.RandAdjustContrast(chance, (0.7, 1.5), retain_stats=True),
-            ]
-        )
-        return np.asarray(steps.set_random_state(int(rng.integers(2**32)))(image), np.float32)
+        """Draw noise, a gain and a gamma. The last keeps the mean and the deviation."""
+        has_noise, has_gain, has_gamma = rng.random(3) < self._settings.intensity
+        if has_noise:
+            image = image + rng.uniform(0, 0.1) * rng.standard_normal(image.shape, np.float32)
+        if has_gain:
+            image = image * rng.uniform(0.75, 1.25)
+        if has_gamma and (span := np.ptp(image)):
+            bent = ((image - image.min()) / span) ** rng.uniform(0.7, 1.5)
+            image = (bent - bent.mean()) / bent.std() * image.std() + image.mean()
+        return image.astype(np.float32, copy=False)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn import functional as F
 
 from memfit.data import limits
 from memfit.data.geometry import shown
@@ -76,7 +78,5 @@ def resized(voxels: np.ndarray, size: Sides, mode: str = "trilinear") -> np.ndar
     """The outer faces stay where they are, so the way back is the same call."""
     if voxels.shape == size:
         return voxels
-    resize = monai("transforms").Resize(size, mode=mode)
-    return np.asarray(resize(np.ascontiguousarray(voxels[None], np.float32))[0]).astype(
-        voxels.dtype
-    )
+    channel = torch.from_numpy(np.ascontiguousarray(voxels[None, None], np.float32))
+    return F.interpolate(channel, size, mode=mode)[0, 0].numpy().astype(voxels.dtype)
