@@ -20,6 +20,7 @@ from memfit.autoscale.driver.frameworks import group_around, refuse_bypassed_sca
 from memfit.autoscale.driver.open_step import alone
 from memfit.autoscale.driver.plan_cache import PlanCache
 from memfit.autoscale.driver.runner import Runner
+from memfit.autoscale.driver.tails import end_tail
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.batch import batch_size, plain_mappings
@@ -194,6 +195,7 @@ class Autoscaler:
         return step, batch
 
     def _step(self, loss_fn: LossFunction | None, inputs: Any) -> Step:
+        end_tail()  # What follows is no longer a wrapped model's prediction.
         device = device_of(self._model, inputs)
         dtype = autocast_dtype(self._precision, device)
         return Step(self._model, loss_fn, device, dtype, float32_loss=self._precision is not None)

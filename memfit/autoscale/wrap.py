@@ -19,7 +19,7 @@ from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.host_tensor import is_offloaded
 from memfit.autoscale.driver.calls import Call, intercept_calls
 from memfit.autoscale.driver.open_step import alone, thread
-from memfit.autoscale.driver.tails import CallsWithTails
+from memfit.autoscale.driver.tails import CallsWithTails, end_tail
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
 from memfit.autoscale.state.placement import move
@@ -53,6 +53,7 @@ def wrap(
 
 def unwrap(model: M) -> M:
     """Take the budget off the module, bring its weights back to the device, and return it."""
+    end_tail()
     with alone():
         for module in _innermost(model).modules():
             vars(module).pop(_KEY, None)

@@ -16,6 +16,7 @@ from benchmarks.verdict.networks import Mixed, Volumetric, mixed_batch
 from memfit import Autoscaler, plan_of, wrap
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.estimate import CudaEstimator, fake_gpu
+from memfit.autoscale.ops import batch_norm
 from memfit.autoscale.ops.portable import portable_form
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import (
@@ -221,7 +222,8 @@ def backends_by_operator():
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_the_runtime_calls_only_what_each_kind_of_gpu_has(precision, sim, monkeypatch):
     """The simulated GPU lacks what memfit asks torch about before it calls it."""
-    monkeypatch.setattr(private, "has_kernel", lambda name, device: False)
+    for module in (private, batch_norm):
+        monkeypatch.setattr(module, "has_kernel", lambda name, device: False)
     backends, plain, staged = backends_by_operator(), Called("sim"), Called("sim")
     for build, shape in ((Mixed, {}), (Volumetric, {"side": 12, "rank": 3})):
         model, (images, masks) = build().to(sim), mixed_batch(torch.float32, **shape)

@@ -1,6 +1,7 @@
 """What follows a prediction gives the plain results, without its large tensors."""
 
 import copy
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from memfit import Autoscaler, unwrap, wrap
 from memfit.autoscale.capture.shadow import Shadow
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.driver.calls import Call
@@ -178,3 +180,29 @@ def test_a_deferred_result_can_meet_a_gradient():
         gain = torch.ones((), dtype=torch.float64, requires_grad=True)
         gradients += torch.autograd.grad((logits * gain).square().mean(), gain)
     torch.testing.assert_close(*gradients)
+
+
+def predicted_in_the_least_memory():
+    model = wrap(nn.Conv2d(3, 3, 1), budget="min")
+    with torch.no_grad():
+        model(torch.randn(2, 3, 8, 8)).numpy()
+    return model
+
+
+def test_a_prediction_may_leave_nothing_to_compute():
+    images = torch.randn(2, 3)
+    assert torch.equal(Autoscaler(nn.Identity(), budget="min").predict(images), images)
+
+
+@pytest.mark.parametrize("ending", ["none", "unwrap", "autoscaler", "deletion"])
+def test_a_models_budget_covers_later_resizes_only_while_it_is_in_use(ending):
+    model = predicted_in_the_least_memory()
+    if ending == "unwrap":
+        unwrap(model)
+    elif ending == "autoscaler":
+        Autoscaler(nn.Conv2d(3, 3, 1)).predict(torch.randn(2, 3, 8, 8))
+    elif ending == "deletion":
+        del model
+        gc.collect()
+    is_plain = type(F.interpolate(torch.randn(1, 1, 8, 8), 200)) is torch.Tensor
+    assert is_plain == (ending != "none")

@@ -39,6 +39,10 @@ ELSEWHERE = {
     "fetched",
     "lstm_rows",
     "pooled_proposals",
+    # test_gpu_layout.py splits InstanceNorm, for which a CPU takes GroupNorm's kernel.
+    "memfit.instance_norm",
+    "in_normalise",
+    "in_input_gradient",
 }
 """No sample reaches these operators, or their backward ones, on a CPU."""
 

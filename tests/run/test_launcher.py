@@ -79,6 +79,8 @@ for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
 print(os.getpid(), flush=True)
 {code or "input()"}"""
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)
+    # Tests that a shell has started in the background would hand down an ignored SIGINT.
+    options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     launcher = subprocess.Popen([*LAUNCHER, sys.executable, "-c", code], **pipes, **options)
     return launcher, int(launcher.stdout.readline())
 

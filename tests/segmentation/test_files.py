@@ -189,7 +189,8 @@ def test_duplicates_and_missing_classes_are_warnings():
     assert "7.png is a duplicate" in report["warnings"][0]
     assert "both train and val" in report["warnings"][0]
     assert "no pixel of: rare" in report["warnings"][1]
-    assert Image.open("checked/contact_sheet.png").size == (3 * 72, 4 * 40)
+    legend = 4 * 24 + 8
+    assert Image.open("checked/contact_sheet.png").size == (3 * 72, 4 * 40 + legend)
 
 
 def test_a_huge_image_is_refused_from_its_header():

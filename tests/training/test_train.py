@@ -9,6 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import memfit as library
+from memfit.autoscale.device.torch_private import has_onednn_kernels
 from memfit.config.training import OptimSettings
 from memfit.training import planning
 from memfit.training.learner import Learner
@@ -172,7 +173,8 @@ def test_each_offered_change_fits_and_the_crop_is_the_largest(monkeypatch):
     text = train(make_set(), "run", *recipe).refused("No plan fits", "bytes").text
     offers = text.partition("the result.")[2].split()[1:]
     offered = dict(offer.split("=") for offer in offers)
-    assert {"train.precision", "data.crop"} <= set(offered)
+    assert "data.crop" in offered
+    assert "train.precision" in offered or not has_onednn_kernels(torch.bfloat16)  # Torch unfolds.
     for offer in offers:
         train("data", offer, *recipe, offer, "train.steps=1").succeeded()
     larger = int(offered["data.crop"]) + 4

@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -30,7 +31,7 @@ class _Tail(TorchFunctionMode):
 
     def __init__(self, calls: "CallsWithTails", large_bytes: float) -> None:
         super().__init__()
-        self._calls, self._large_bytes = calls, large_bytes
+        self._calls, self._large_bytes = weakref.ref(calls), large_bytes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -39,9 +40,10 @@ class _Tail(TorchFunctionMode):
         deferred = _has_shadows([*args, *kwargs.values()]) and Deferred.behind((args, kwargs))
         if deferred and _is_inference(args, kwargs):
             return deferred.join(func, (args, kwargs))
+        calls = self._calls()  # A model that has gone has no budget to keep.
         resizes = func is F.interpolate and _is_inference(args, kwargs)
-        if resizes and _resized_bytes(*args, **kwargs) > self._large_bytes:
-            return self._calls.make_resize(args, kwargs)
+        if calls and resizes and _resized_bytes(*args, **kwargs) > self._large_bytes:
+            return calls.make_resize(args, kwargs)
         return func(*args, **kwargs)
 
 

@@ -133,6 +133,12 @@ def bn_input_gradient(
             grad = grad.movedim(1, -1).contiguous().movedim(-1, 1)  # Else the layout would change.
         once = torch.ones(1, dtype=torch.int32, device=x.device)
         return torch.batch_norm_backward_elemt(grad, x, mean, ones, gain, shift, slope, once)
+    return unfused_input_gradient(grad, x, mean, gain, slope, shift, ones)
+
+
+def unfused_input_gradient(
+    grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
+) -> Tensor:
     if x.is_cpu and x.dtype != gain.dtype:
         slope, shift, gain = (_per_channel(v, x) for v in (slope, shift - slope * mean, gain))
         return affine(x, slope, shift, grad, gain)
@@ -238,6 +244,8 @@ _forward("native_batch_norm", lower=_lower, takes_any_numbers=True, gpu_workspac
 _forward("cudnn_batch_norm miopen_batch_norm", lower=_lower_cudnn)
 _whole("native_batch_norm_backward", lower=_lower_backward)
 _whole("cudnn_batch_norm_backward miopen_batch_norm_backward", lower=_lower_cudnn_backward)
+
+define("batch_norm_backward_elemt", gpu_workspace=workspace.dense_copies)
 
 _SUMS = SumOfVectors, SumOfVectors
 _part = partial(define, launches=4, gpu_workspace=workspace.nothing)

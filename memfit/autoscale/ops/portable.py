@@ -12,7 +12,7 @@ from torch import Tensor
 
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.ir.graph import aten
-from memfit.autoscale.ops.batch_norm import bn_gradient_sums, bn_input_gradient
+from memfit.autoscale.ops.batch_norm import bn_gradient_sums, unfused_input_gradient
 from memfit.autoscale.ops.reductions import statistics_dtype
 from memfit.autoscale.ops.spec import is_defined
 
@@ -190,4 +190,4 @@ def batch_norm_backward_elemt(
     gain = _gain(invstd, weight)
     share = -gain / counts.sum()
     slope, shift = share * centred * invstd * invstd, share * plain
-    return bn_input_gradient(grad, x, mean, gain, slope, shift, torch.ones_like(mean))
+    return unfused_input_gradient(grad, x, mean, gain, slope, shift, torch.ones_like(mean))

@@ -71,7 +71,8 @@ def find_schedule(
         if schedule.table is not plain:
             set_times(schedule.table, hardware)
         schedule.refresh(range(len(schedule.micro)))
-    return schedule, schedule.total_seconds / plain.plain_seconds()
+    plain_seconds = plain.plain_seconds()  # It is 0 if all was computed as it was recorded.
+    return schedule, schedule.total_seconds / plain_seconds if plain_seconds else 1.0
 
 
 def _sketched(
