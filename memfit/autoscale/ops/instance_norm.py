@@ -70,6 +70,7 @@ _LIBRARY = torch.library.Library("memfit", "FRAGMENT")
 def _operator(name: str, parameters: str, kernel: Any, shapes: Any) -> Any:
     _LIBRARY.define(f"{name}({parameters}) -> (Tensor, Tensor, Tensor)")
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # Its caller has the formula.
     torch.library.register_fake(f"memfit::{name}", shapes, lib=_LIBRARY)
     return getattr(torch.ops.memfit, name)
 
