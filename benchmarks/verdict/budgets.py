@@ -26,6 +26,7 @@ from benchmarks.verdict.checks import (
 from memfit import Autoscaler, BudgetError
 from memfit.autoscale.device.host import read_counter
 from memfit.autoscale.device.memory import synchronize
+from memfit.autoscale.driver.plan_cache import PlanCache
 from memfit.autoscale.plan import format_bytes
 from memfit.autoscale.state import commit
 
@@ -182,7 +183,8 @@ def _waits(options: dict[str, Any], setup: Setup) -> Result:
         raise NotApplicableError("torch reports no waits for this device")
     problem, read = Problem("unet", 8, 128, setup.device, bootstrapped=True), commit._read
     auto = Autoscaler(problem.build(), problem.loss, budget="min", **options)
-    auto.backward(*(batch := setup.loaded(problem.data())))
+    with mock.patch.object(PlanCache, "may_offload_weights", False):  # Their copies do block.
+        auto.backward(*(batch := setup.loaded(problem.data())))
 
     def last_wait(numbers: list[Tensor]) -> list[float]:
         set_mode("default")

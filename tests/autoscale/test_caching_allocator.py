@@ -17,6 +17,7 @@ from memfit.autoscale.estimate import CudaEstimator
 from memfit.autoscale.ir.graph import node_of_call
 from memfit.autoscale.ops import cost
 from memfit.autoscale.state.batch import tensors_in
+from tests.autoscale.test_cuda_graphs import needs_fake_cuda
 from tests.replay import planned, replay
 
 MIB = 2**20
@@ -165,6 +166,7 @@ def _live(events: list[Event]) -> int:
 
 
 @pytest.mark.slow
+@needs_fake_cuda
 @pytest.mark.parametrize(("problem", "budget"), _CASES, ids=str)
 def test_a_plan_allows_for_the_gaps_between_its_tensors(problem, budget):
     auto = CudaEstimator(problem.build(), problem.loss, budget=budget, precision=problem.precision)

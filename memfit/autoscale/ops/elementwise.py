@@ -20,6 +20,6 @@ define(
     takes_any_numbers=True,
     gpu_workspace=workspace.nothing,
 )
-define("threshold_backward leaky_relu_backward hardtanh_backward", layout=Layout.ELEMENTWISE)
+define("threshold_backward leaky_relu* hardtanh*", layout=Layout.ELEMENTWISE)
 define("_to_copy", gpu_workspace=workspace.dense_copies)
 define("log_sigmoid_forward", lower=_log_sigmoid)
