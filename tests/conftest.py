@@ -1,5 +1,6 @@
 import gc
 import os
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from hypothesis import Phase, settings
 
 from memfit.autoscale.device import accelerator
+from memfit.autoscale.runtime import stores
 from tests import parity, simulated
 from tests.parity import seed_everything
 
@@ -53,6 +55,7 @@ def calibrated_sim(monkeypatch):
     if obstacle := simulated.obstacle():
         pytest.skip(obstacle)
     monkeypatch.setattr(accelerator, "_accelerators", {})
+    monkeypatch.setattr(stores, "_pageable", weakref.WeakValueDictionary())
     gc.collect()
     with simulated.plugged_in() as device:
         yield device
