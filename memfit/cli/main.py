@@ -1,6 +1,5 @@
 """Starts `python -m memfit COMMAND [conf=RECIPE] key=value ...`"""
 
-import atexit
 import gc
 import os
 import sys
@@ -40,12 +39,10 @@ def _run(command: str, *rest: str) -> int:
         print(usage_of(command))
         return 0
 
-    # Looking for garbage among torch's modules would take a second, as they load and at the exit.
-    gc.disable()
+    gc.disable()  # Looking for garbage among torch's modules slows their loading.
     from memfit.cli.launch import launch
 
     gc.enable()
-    atexit.register(gc.freeze)
     return launch(command, rest)
 
 
