@@ -132,7 +132,7 @@ def test_the_command_line_trains_resumes_and_validates(sim):
     recipe = "model=unet", "model.width=32", "train.precision=fp64", "optim.ema_decay=0.5"
     recipe += "optim.name=adamw", "optim.eps=1e-4", "optim.clip_norm=0.1", "optim.schedule=constant"
     train(make_set(), "plain", *recipe, "train.steps=3").succeeded()
-    budget = sum(tensor.nbytes for tensor in weights("plain").values()) * 2
+    budget = sum(tensor.nbytes for tensor in weights("plain").values()) * 5 // 2
     small = "device=sim", f"memory.budget={budget}"
     assert "weights on the host" in train("data", "run", *recipe, *small).succeeded().text
     memfit("train", "run_dir=run", "resume=true", "train.steps=3", *small).succeeded()

@@ -26,7 +26,7 @@ from filelock import FileLock
 
 _HERE, _TORCH = Path(__file__).parent, Path(torch.__file__).parent
 _COMPILER = os.environ.get("CXX", "c++")
-_SETTINGS = "capacity", "cap", "outside", "pinnable", "forbids_waits"
+_SETTINGS = "capacity", "cap", "outside", "pinnable", "forbids_waits", "keeps_layout"
 _TALLIES = "transferred", "waits", "races", "pins"
 
 

@@ -172,9 +172,11 @@ static Tensor widened(const Tensor& tensor) {
   return host.defined() && host.itemsize() < 4 ? host.to(at::kFloat) : host;
 }
 
-// As with cuDNN, a result has its input's layout.
+// Torch's fake tensors expect a contiguous result here. On request it has its input's layout, as
+// with cuDNN.
 static Tensor narrowed(const Tensor& result, const Tensor& like) {
-  auto layout = (result.dim() == like.dim() ? like : result).suggest_memory_format();
+  bool keeps = counter("keeps_layout") && result.dim() == like.dim();
+  auto layout = keeps ? like.suggest_memory_format() : at::MemoryFormat::Contiguous;
   return on_device(result.to(like.scalar_type()).contiguous(layout));
 }
 

@@ -61,6 +61,7 @@ struct Machine {
   // Python reads and sets these by name.
   std::map<std::string, int64_t> counters{
       {"capacity", 8'000'000'000}, {"cap", INT64_MAX}, {"outside", 0}, {"forbids_waits", 0},
+      {"keeps_layout", 0},
       {"pinnable", INT64_MAX},     {"pinned", 0},      {"pins", 0},    {"live", 0},
       {"peak", 0},                 {"torchs_peak", 0}, {"ever", 0},    {"transferred", 0},
       {"waits", 0},                {"races", 0},       {"streams", 0}};
