@@ -139,7 +139,7 @@ def _gains_from_channels_last(
     kernel, usual = waves(_CHANNELS, _CHANNELS, *[3] * rank), waves(1, _CHANNELS, *[side] * rank)
     other = usual.movedim(1, -1).contiguous().movedim(-1, 1)
     before, after = (_seconds(partial(both_passes, x), device) for x in (usual, other))
+    if after >= _CLEARLY_FASTER * before:
+        return False
     pairs = zip(both_passes(usual), both_passes(other), strict=True)
-    return after < _CLEARLY_FASTER * before and all(
-        (a - b).abs().max() <= _ROUNDING * a.abs().max() for a, b in pairs
-    )
+    return all((a - b).abs().max() <= _ROUNDING * a.abs().max() for a, b in pairs)

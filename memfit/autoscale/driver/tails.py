@@ -40,9 +40,9 @@ class _Tail(TorchFunctionMode):
         deferred = _has_shadows([*args, *kwargs.values()]) and Deferred.behind((args, kwargs))
         if deferred and _is_inference(args, kwargs):
             return deferred.join(func, (args, kwargs))
-        calls = self._calls()  # A model that has gone has no budget to keep.
         resizes = func is F.interpolate and _is_inference(args, kwargs)
-        if calls and resizes and _resized_bytes(*args, **kwargs) > self._large_bytes:
+        calls = self._calls() if resizes else None  # A model that has gone has no budget to keep.
+        if calls and _resized_bytes(*args, **kwargs) > self._large_bytes:
             return calls.make_resize(args, kwargs)
         return func(*args, **kwargs)
 

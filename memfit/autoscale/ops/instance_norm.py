@@ -90,8 +90,10 @@ instance_norm_backward = _operator(
 
 
 def in_normalise(x: Tensor, gain: Tensor, shift: Tensor) -> Any:
-    tables = [torch.zeros_like(gain), torch.ones_like(gain), gain, shift]
-    return _by_sample(lambda *operands: [partial(bn_normalise, eps=0.0)(*operands)], [x], tables)[0]
+    def kernel(x: Tensor, gain: Tensor, shift: Tensor) -> Any:
+        return [bn_normalise(x, torch.zeros_like(gain), torch.ones_like(gain), gain, shift, 0.0)]
+
+    return _by_sample(kernel, [x], [gain, shift])[0]
 
 
 def in_corrections(
