@@ -1,7 +1,6 @@
 import gc
 import os
 import weakref
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -64,12 +63,7 @@ def calibrated_sim(monkeypatch):
 
 @pytest.fixture
 def sim(calibrated_sim, monkeypatch):
-    """It has an entry-level GPU's rates, so that plans do not depend on the clock."""
-
-    def calibrate(memory, dtype, nominal, room):
-        return replace(nominal, convolution_workspace=0.0)
-
-    monkeypatch.setattr(accelerator, "calibrate", calibrate)
+    monkeypatch.setattr(accelerator, "calibrate", simulated.fixed_rates())
     return calibrated_sim
 
 

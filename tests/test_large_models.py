@@ -97,8 +97,10 @@ def test_a_framework_trains_and_resumes_within_the_budget(device, fit, tmp_path,
 
 UNEDITED = """
 import copy, torch
+from memfit.autoscale.device import accelerator
 from tests import simulated
 from tests.autoscale.large import *
+accelerator.calibrate = simulated.fixed_rates({ranks})
 device = simulated.plug_in() if {on_gpu} else "cpu"
 model = transformer().to(device)
 average, optimizer = copy.deepcopy(model), adamw(model)
@@ -118,11 +120,13 @@ torch.save(simulated.counter("peak") if {on_gpu} else 0, "peak.pt")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the simulated GPU is built for Linux")
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_an_unedited_program_with_a_weight_average(on_gpu):
+@pytest.mark.parametrize(("on_gpu", "ranks"), [(False, ()), (True, ()), (True, (2, 3))])
+def test_an_unedited_program_with_a_weight_average(on_gpu, ranks):
+    """Each layout that a GPU prefers is tried first, and no trial counts as the program's step."""
     if on_gpu and (obstacle := simulated.obstacle()):
         pytest.skip(obstacle)
-    report = with_and_without(["-c", UNEDITED.format(on_gpu=on_gpu)], str(BUDGET))
+    report = with_and_without(["-c", UNEDITED.format(on_gpu=on_gpu, ranks=ranks)], str(BUDGET))
+    assert (report["steps"], report["predictions"]) == (3, 3)
     assert_same(torch.load("ours/ends.pt"), torch.load("plain/ends.pt"))
     assert torch.load("ours/peak.pt") <= BUDGET
     assert report["peak_bytes"] <= BUDGET < report["plain_peak_bytes"] / 4

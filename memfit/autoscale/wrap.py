@@ -18,7 +18,8 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.device.host_tensor import is_offloaded
 from memfit.autoscale.driver.calls import Call, intercept_calls
-from memfit.autoscale.driver.open_step import alone, thread
+from memfit.autoscale.driver.inside import is_inside
+from memfit.autoscale.driver.open_step import alone
 from memfit.autoscale.driver.tails import CallsWithTails, end_tail
 from memfit.autoscale.plan import Plan
 from memfit.autoscale.schedule.options import Options
@@ -121,7 +122,7 @@ def _extend_torch() -> None:
 
 
 def _call(plain: Callable[..., Any], module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    if thread.is_inside or private.is_tracing([*args, *kwargs.values()]):
+    if is_inside() or private.is_tracing([*args, *kwargs.values()]):
         return plain(*args, **kwargs)
     settings = vars(module)[_KEY]
     if not (isinstance(settings, _Settings) and settings.root()):  # The module is a copy.

@@ -14,7 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from memfit.autoscale.capture.shadow_run import Uncompiled
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.driver.open_step import inside, thread
+from memfit.autoscale.driver.inside import inside, is_inside
+from memfit.autoscale.driver.open_step import thread
 from memfit.autoscale.driver.plan_cache import Entry
 from memfit.autoscale.driver.tails import end_tail
 from memfit.autoscale.plan import Plan
@@ -73,7 +74,7 @@ class CompiledFunctions:
 
         @wraps(compiled)
         def gated(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or thread.is_inside:
+            if torch.compiler.is_compiling() or is_inside():
                 return compiled(*args, **kwargs)
             return self.call(compiled, compiled, args, kwargs)
 

@@ -1,7 +1,6 @@
 """A GPU gets channels-last where that is timed to be faster, and is seen to be right."""
 
 import time
-from dataclasses import replace
 
 import pytest
 import torch
@@ -16,16 +15,15 @@ from memfit.autoscale.driver import self_check
 from memfit.autoscale.passes.layout import Rewriter
 from tests.autoscale.test_tuning import calls_of
 from tests.parity import assert_parity, cross_entropy, images, labels, placed
-from tests.simulated import set_counters
+from tests.simulated import fixed_rates, set_counters
 
 
 @pytest.fixture
 def prefers_channels_last(gpu, monkeypatch):
     if gpu.type == "sim":
         set_counters(keeps_layout=1)
-    found = dict(convolution_workspace=0.0, channels_last_ranks=(2, 3))
     monkeypatch.setattr(accelerator, "_accelerators", {})
-    monkeypatch.setattr(accelerator, "calibrate", lambda *args: replace(args[2], **found))
+    monkeypatch.setattr(accelerator, "calibrate", fixed_rates((2, 3)))
     self_check.staging_fault.cache_clear()
     yield gpu
     self_check.staging_fault.cache_clear()

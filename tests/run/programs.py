@@ -257,9 +257,10 @@ def under_the_hugging_face_trainer(name):
 
 def on_the_simulated_gpu(name):
     """It saves the device's own peak over all of it: steps, updates, averaging and validation."""
+    from memfit.autoscale.device import accelerator
     from tests import simulated
 
-    device = simulated.plug_in()
+    device, accelerator.calibrate = simulated.plug_in(), simulated.fixed_rates()
     layers = [layer for _ in range(4) for layer in net(nn.Tanh())[:3] + nn.Sequential(net()[-1])]
     model = named(name, [*layers, nn.Conv2d(3, 24, 1, stride=4)]).double().to(device)
     average, optimizer = copy.deepcopy(model).eval(), torch.optim.AdamW(model.parameters(), eps=1)

@@ -18,6 +18,7 @@ import subprocess
 import tempfile
 import types
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -62,6 +63,12 @@ def load():
     torch._register_device_module("sim", _module())
     torch.ops.load_library(_built())
     importlib.import_module("tests.simulated.gpu_kernels")
+
+
+def fixed_rates(channels_last_ranks=()):
+    """A calibration with an entry-level GPU's rates, so that plans do not depend on the clock."""
+    found = dict(convolution_workspace=0.0, channels_last_ranks=channels_last_ranks)
+    return lambda memory, dtype, nominal, room: replace(nominal, **found)
 
 
 def plug_in(**settings):

@@ -14,7 +14,8 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.device.budget import Budget
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.deferred import outside_inference_mode
-from memfit.autoscale.driver.open_step import OpenStep, inside, step_for, thread
+from memfit.autoscale.driver.inside import inside, is_inside
+from memfit.autoscale.driver.open_step import OpenStep, step_for, thread
 from memfit.autoscale.driver.plan_cache import PlanCache
 from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.plan import Plan
@@ -139,7 +140,7 @@ def intercept_calls(gate: Gate, budget_of: Callable[[nn.Module], Budget | None])
     _gates.append(gate)
 
     def call(plain: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if thread.is_inside:
+        if is_inside():
             return plain(module, *args, **kwargs)
         return gate(plain, module, args, kwargs)
 

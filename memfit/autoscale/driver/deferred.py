@@ -18,7 +18,7 @@ from memfit.autoscale.capture.shadow import Memory, Shadow, release
 from memfit.autoscale.capture.tensors import is_at_hand, smallest
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
-from memfit.autoscale.driver.open_step import inside
+from memfit.autoscale.driver.inside import inside
 from memfit.autoscale.driver.recording import LARGE, Recording, Work
 from memfit.autoscale.driver.runner import Runner
 from memfit.autoscale.ir.graph import is_strided

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from memfit.autoscale.capture.shadow import Shadow, in_its_graph, release
 from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
+from memfit.autoscale.driver.inside import inside, is_inside
 from memfit.autoscale.driver.plan_cache import Entry
 from memfit.autoscale.driver.runner import Runner, note_writes
 from memfit.autoscale.plan import Plan
@@ -28,8 +29,6 @@ _PATIENCE, _COST_OF_A_BACKWARD_PASS = 100_000, 6_000
 
 class _Thread(threading.local):
     step: "OpenStep | None" = None
-    is_inside = False
-    """This is set while memfit runs the user's code, in which a wrapped module is a plain one."""
 
 
 thread = _Thread()
@@ -191,7 +190,7 @@ class OpenStep:
         return output
 
     def _close_if_dead(self) -> None:
-        if not thread.is_inside:
+        if not is_inside():
             self._patience -= 1
             if self._patience < 0 or not any(call() for call in self._calls):
                 self.close()
@@ -276,18 +275,9 @@ class OpenStep:
 
 
 @contextmanager
-def inside() -> Iterator[None]:
-    before, thread.is_inside = thread.is_inside, True
-    try:
-        yield
-    finally:
-        thread.is_inside = before
-
-
-@contextmanager
 def alone() -> Iterator[None]:
     """Make room for a step that is taken in one call, such as an `Autoscaler`'s."""
-    if thread.step and not thread.is_inside:
+    if thread.step and not is_inside():
         thread.step.close()
     with inside():
         yield
@@ -308,4 +298,4 @@ def step_for(roots: Sequence[Any]) -> OpenStep | None:
     pending = (root.ref for root in roots if isinstance(root, Shadow) and root.ref)
     owners = (getattr(ref.memory.filler, "owner", None) for ref in pending)
     step = next((owner for owner in owners if isinstance(owner, OpenStep)), thread.step)
-    return None if thread.is_inside or step is None or step.is_closed else step
+    return None if is_inside() or step is None or step.is_closed else step

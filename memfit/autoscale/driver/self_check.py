@@ -18,6 +18,7 @@ from memfit.autoscale.device.budget import MemoryLimit
 from memfit.autoscale.device.hardware import CPU, GPU, Hardware
 from memfit.autoscale.device.memory import has_float64
 from memfit.autoscale.driver.choice import Request
+from memfit.autoscale.driver.inside import inside
 from memfit.autoscale.driver.pipeline import compute_once
 from memfit.autoscale.errors import is_out_of_memory
 from memfit.autoscale.schedule.options import Options
@@ -34,7 +35,7 @@ def staging_fault(device: torch.device, rank: int = 2, channels_last: bool = Fal
     state = RandomState(device)
     try:
         dtype = torch.float64 if has_float64(device) else torch.float32
-        with torch.enable_grad():
+        with inside(), torch.enable_grad():
             error = _largest_error(device, dtype, rank, channels_last)
     except Exception as failure:
         if is_out_of_memory(failure):

@@ -18,6 +18,7 @@ from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.driver.attempt import Attempt
 from memfit.autoscale.driver.calls import BudgetedCalls, Call
 from memfit.autoscale.driver.deferred import Deferred, is_worth_deferring
+from memfit.autoscale.driver.inside import is_inside
 from memfit.autoscale.driver.open_step import thread
 from memfit.autoscale.driver.recording import LARGE
 from memfit.autoscale.state.batch import tensors_in
@@ -35,7 +36,7 @@ class _Tail(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or thread.is_inside or _asks_for_a_fact(func):
+        if torch.compiler.is_compiling() or is_inside() or _asks_for_a_fact(func):
             return func(*args, **kwargs)
         deferred = _has_shadows([*args, *kwargs.values()]) and Deferred.behind((args, kwargs))
         if deferred and _is_inference(args, kwargs):
