@@ -55,7 +55,8 @@ class Work(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         touches_data = tensors_in(result) or private.written_arguments(op)
-        if touches_data and not op.is_view and "empty" not in str(op):
+        is_a_view = op.is_view or op is torch.ops.aten._unsafe_view.default
+        if touches_data and not is_a_view and "empty" not in str(op):
             self.flops += flops(node_of_call(op, args, kwargs or {}, tensors_in(result)))
             self.calls += 1
         return result

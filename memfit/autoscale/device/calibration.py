@@ -57,6 +57,7 @@ def calibrate(
         heavy_call_seconds=_rounded(_IN_A_PROGRAM * heavy_call),
         convolution_workspace=workspace,
         channels_last_ranks=ranks,
+        resizes_round_once=dtype.itemsize == 2 and _resizes_round_once(device, dtype),
     )
 
 
@@ -120,15 +121,31 @@ def _convolution(memory: DeviceMemory, dtype: torch.dtype, most_bytes: int) -> t
     return 2 * y.numel() * kernel[0].numel() / seconds, 0.0 if takes_none else workspace
 
 
+def _waves(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.arange(math.prod(shape), device=device).sin().to(dtype).view(shape) / 8
+
+
+def _resizes_round_once(device: torch.device, dtype: torch.dtype) -> bool:
+    """A few values may still differ, where the two kernels add in another order."""
+
+    def is_alike(rank: int, mode: str) -> bool:
+        x = _waves(device, dtype, 1, 2, *[5] * rank)
+        narrow, wide = (F.interpolate(each, [11] * rank, mode=mode) for each in (x, x.float()))
+        return float((narrow != wide.to(dtype)).float().mean()) < _ROUNDING
+
+    try:
+        return is_alike(2, "bilinear") and is_alike(3, "trilinear")
+    except NotImplementedError:
+        return False
+
+
 def _gains_from_channels_last(
     device: torch.device, dtype: torch.dtype, rank: int, room: int
 ) -> bool:
     """Say whether both passes of a convolution are clearly faster so, with the same results."""
     pixels = min(room // 32 // dtype.itemsize // _CHANNELS, 4 * _MOST_SIDE**2)
     side, ones = max(int(pixels ** (1 / rank)), 2), [1] * rank
-
-    def waves(*shape: int) -> Tensor:
-        return torch.arange(math.prod(shape), device=device).sin().to(dtype).view(shape) / 8
+    waves = partial(_waves, device, dtype)
 
     def both_passes(x: Tensor) -> list[Tensor]:
         settings = ones, ones, ones, False, [0] * rank, 1

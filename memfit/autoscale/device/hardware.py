@@ -63,8 +63,10 @@ class Hardware:
     """They gain below so many FLOPs for each byte of their maps."""
     channels_last_pixels: float = math.inf
     """They still gain with so many pixels in one sample's largest map."""
+    resizes_round_once: bool = False
+    """A map of 16 bits is resized to the same values as by way of float32."""
     recording_seconds: float = 25e-6
-    """Recording takes so long for each call, and the device waits meanwhile."""
+    """Recording takes so long for each call."""
     overlaps_offload: bool = False
     """This says whether a piece is copied to the store while the work goes on."""
     pinnable_bytes: float = math.inf
@@ -119,6 +121,7 @@ GPU = Hardware(
     context_bytes=500 * MB,
     convolution_bytes=0,
     allocator=EXPANDABLE_SEGMENTS,
+    resizes_round_once=True,
     overlaps_offload=True,
     call_weight=3,
 )

@@ -16,6 +16,7 @@ from memfit.autoscale.partition.partition import Banding, Partition
 from memfit.autoscale.partition.regions import Regions
 from memfit.autoscale.partition.rows import banding_for
 from memfit.autoscale.partition.tiles import tile_regions
+from memfit.autoscale.passes.casts import skip_wide_detours
 from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
@@ -70,15 +71,21 @@ def compile_graph(
     the most that one process has.
     """
 
+    detours = 0.0
+    """The plain step takes so many seconds more than the graph that is planned, kept whole."""
+
     @cache
     def partition(banding: Banding | None, in_tiles: bool = False) -> Partition | None:
         if in_tiles and not ((plain := partition(None)) and Regions(plain).find()):
             return None
+        nonlocal detours
         tuned = graph.copy()
         fuse_activations(tuned)
         join_calls(tuned)
         if banding:
             lower_for_bands(tuned)
+        else:  # Bands resize with kernels of their own, which are less exact in 16 bits.
+            detours = skip_wide_detours(tuned, hardware) * batches[1] / batches[0]
         if training:
             prefer_channels_last(tuned, hardware)
             resize_by_products(tuned)
@@ -104,4 +111,6 @@ def compile_graph(
         for bound in sliding_bounds(node).values():
             assert bound.on_fixing is not None
             bound.on_fixing()
+    if detours and relative_time:
+        relative_time /= 1 + detours * relative_time / schedule.total_seconds
     return Compiled(Program(schedule), schedule, relative_time)
