@@ -17,7 +17,7 @@ from memfit.autoscale.estimate import CudaEstimator, copies, fake_gpu
 from memfit.autoscale.estimate.backward import python_backward
 from memfit.autoscale.estimate.dispatch import cuda_kernels
 from memfit.autoscale.state.batch import map_tensors, tensors_in
-from tests.replay import planned, replay
+from tests.replay import Planned, planned, replay
 
 _FLOPS, _BYTES, _BUS, _CALL = 22e12, 310e9, 22e9, 20e-6
 """These are about 85% of the data sheet's rates for 16 bits, and the host's time for a call."""
@@ -72,6 +72,18 @@ def _plain(model: nn.Module, loss_fn: Any, batch: Any, dtype: torch.dtype) -> Pr
     return work
 
 
+def _counted(step: Planned) -> tuple[Priced, float]:
+    """Count a plan's work, and the seconds for which the card waits for the recording."""
+    work, waits = Priced(), []
+
+    def before(length: int) -> None:
+        host = len(step.tape.operators(length)) * GPU.recording_seconds + work.calls * _CALL
+        waits.append(host - work.seconds)
+
+    replay(step, work, before)
+    return work, max(waits)
+
+
 def _recipe(name: str) -> tuple[nn.Module, Any, Any]:
     config, work = workload_of(name)
     return work.model, work.loss_fn, work.example(config.train.batch_size, work.crop)
@@ -108,11 +120,12 @@ def plans(session: Session) -> None:
         options = dict(optimizer=torch.optim.AdamW(model.parameters()), precision=precision)
         budget = int(SHARE_OF_FREE * gigabytes * 2**30)
         step = planned(CudaEstimator(model, loss_fn, budget=budget, **options), *batch)
-        replay(step, ours := Priced())
+        ours, idle = _counted(step)
         plan = step.choice.plan
-        recording = len(step.tape.operators()) * GPU.recording_seconds
         alone = ours.total(plan.transferred_bytes) / plain.total()
-        times = alone, alone + recording / plain.total(), plan.relative_time
+        host = ours.calls * _CALL + len(step.tape.operators()) * GPU.recording_seconds
+        whole = max(alone + idle / plain.total(), host / plain.total())
+        times = alone, whole, plan.relative_time
         moved = (each.moved.total() / 1e9 for each in (ours, plain))
         met = times[1] <= most_time and abs(times[2] / times[1] - 1) <= 0.1
         session.add(name, gigabytes, *moved, ours.calls, *times, meets_target=met)

@@ -62,12 +62,18 @@ def planned(auto: CudaEstimator, inputs: Any, targets: Any) -> Planned:
     return next(each for each in found[::-1] if each.choice.plan.peak_bytes == plan.peak_bytes)
 
 
-def replay(step: Planned, watch: AbstractContextManager) -> list[Tensor]:
-    """`watch` is a dispatch mode."""
+def replay(
+    step: Planned, watch: AbstractContextManager, before=lambda length: None
+) -> list[Tensor]:
+    """`watch` is a dispatch mode. `before` hears the tape's length at which each part may run."""
     mode = next(tensor for tensor in step.inputs.values() if tensor.is_cuda).fake_mode
     inputs = {slot: t if t.is_cuda else mode.from_tensor(t) for slot, t in step.inputs.items()}
     with fake_gpu.inserted(), mode, watch:
-        return next(step.choice.route.run_on(step.tape, inputs))
+        parts = step.choice.route.run_on(step.tape, inputs, step.choice.head_start.values())
+        for length in (*step.choice.head_start, len(step.tape.entries)):
+            before(length)
+            results = next(parts)
+        return results
 
 
 @torch.library.register_fake("aten::batch_norm_update_stats")

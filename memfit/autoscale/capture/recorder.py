@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +70,8 @@ class Recorder(private.TorchDispatchMode):
         """Proposals will be pooled from the maps, so these wait on while those are filtered."""
         self.owner: object = None
         """This is the step that ends the recording, if the user's own backward pass does."""
+        self.alarm: tuple[int, Callable[[], None]] | None = None
+        """Once the tape has so many entries, that is called between two of the user's calls."""
         self._step, self._signatures, self._compute = step, signatures, compute
         self._fallback, self._has_fallen_back = fallback, False
         self._tape, self._default_dtype = self.tensors.tape, torch.get_default_dtype()
@@ -128,7 +130,12 @@ class Recorder(private.TorchDispatchMode):
                     return self.call(fetched, (), {"self": args[0], **options}, fetched_shapes)
                 if func is _SELECT_BACKWARD and self._places_a_sample(*args):
                     return self._placed(*args)
-                return self.call(func, args, kwargs or {})
+                result = self.call(func, args, kwargs or {})
+                while self.alarm and self.alarm[0] <= len(self._tape.entries):
+                    (_, ring), self.alarm = self.alarm, None
+                    with self._apart():
+                        ring()
+                return result
         with private.no_torch_function():
             return func(*args, **(kwargs or {}))
 
@@ -462,6 +469,11 @@ class Recorder(private.TorchDispatchMode):
         self.tensors.fill(wanted, cause, stops=True)
 
     def _computed(self, tape: Tape, meter: Meter) -> list[Tensor]:
+        with self._apart():
+            return self._compute(tape, meter)
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
         """Run the program apart from the user's autocast and hooks, which are not meant for it."""
         unhooked = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         hooks = nullcontext() if private.is_transformed() else unhooked
@@ -469,7 +481,7 @@ class Recorder(private.TorchDispatchMode):
         torch.set_default_dtype(self._default_dtype)
         try:
             with hooks, self._as_outside(), torch.no_grad():
-                return self._compute(tape, meter)
+                yield
         finally:
             torch.set_default_dtype(now)
 

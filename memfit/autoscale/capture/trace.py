@@ -34,11 +34,16 @@ class Trace:
     """Any further output only stands for memory that the user's code holds."""
 
     def take_numbers(self, tape: Tape) -> None:
-        """Take the scalar arguments from the calls that this tape has made so far."""
+        """Take the scalar arguments from the calls that this tape has made so far.
+
+        The others lose their values, so that no stage can read one of an earlier step.
+        """
         entries = tape.entries
         for number, position, name in self.numbers:
             if position < len(entries):
                 number.value = entries[position].arguments[name]  # type: ignore[union-attr]
+            elif hasattr(number, "value"):
+                del number.value
 
 
 def whole_trace(tape: Tape, eager_parts: Iterable[EagerPart]) -> Trace:
@@ -72,7 +77,7 @@ class _Tracer:
             else:
                 self._call(call.what, call)
                 for node in graph.nodes[first:]:
-                    node.place = call.what.place
+                    node.place, node.position = call.what.place, call.position
         graph.outputs = [self._aliases.read(slot) for slot in outputs] + self._held
         self._trace.output_slots = tuple(outputs)
         graph.drop_unused()

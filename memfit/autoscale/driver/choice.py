@@ -84,6 +84,8 @@ class Choice:
     explanation: list[str] = field(default_factory=list)
     seconds: float = 0.0
     """This is the cost model's time for a staged step."""
+    head_start: dict[int, int] = field(default_factory=dict)
+    """Once the tape has so many entries, so many of its stages can have run."""
 
     @property
     def is_eager(self) -> bool:

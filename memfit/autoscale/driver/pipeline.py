@@ -12,6 +12,7 @@ from memfit.autoscale.capture.trace import Trace, partial_trace, whole_trace
 from memfit.autoscale.driver.agreement import agreed, require_same_tensors
 from memfit.autoscale.driver.choice import Choice, RealBytes, Request
 from memfit.autoscale.driver.compiler import Compiled, compile_graph
+from memfit.autoscale.driver.head_start import head_start
 from memfit.autoscale.driver.notes import break_notes, pageable_notes, unsplit_notes
 from memfit.autoscale.eager.averaged import AveragedRoute
 from memfit.autoscale.eager.route import EagerRoute
@@ -103,7 +104,8 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
     room = None if limit is None else limit - real.held[0] - spare
     compiled = _compiled(request, tape, trace, room)
     schedule, hardware = compiled.schedule, memory.hardware
-    seconds = schedule.total_seconds + len(tape.operators()) * hardware.recording_seconds
+    start = head_start(request, tape, trace, schedule, real)
+    seconds = schedule.total_seconds + start.idle_seconds
     choice = request.choice(
         StagedRoute(trace, compiled.program, step.device, step.shard),
         memory.peak(max(schedule.peak + real.held[0], real.peaks[0]), convolutions),
@@ -124,6 +126,7 @@ def _staged(request: Request, tape: Tape, meter: Meter, real: RealBytes, plain: 
         ),
     )
     choice.stored_bytes, choice.seconds = schedule.stored_bytes, seconds
+    choice.head_start = start.stages
     choice.real, choice.explanation = real, compiled.explanation() if request.explain else []
     return choice
 

@@ -49,6 +49,8 @@ class Entry:
     budget: int | None = None
     choice: Choice | None = None
     """This is the latest. An eager one serves the next steps too, which are only watched."""
+    is_steady: bool = True
+    """The latest step took the same way as the one before it, so the next one probably will."""
     totals: list[int] = field(default_factory=list)
     plain_bytes: int = 0
     """These two describe the latest recorded step, for a `Watch` to compare others with."""

@@ -1,9 +1,11 @@
 """All the state of one step, from its first call to its commit."""
 
 import gc
+import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,6 +28,8 @@ from memfit.autoscale.runtime.stores import store_for
 from memfit.autoscale.state.placement import Placement
 from memfit.autoscale.state.step import Step
 
+log = logging.getLogger("memfit")
+
 LARGE = 1 / 4
 """This share of the memory for tensors is a lot for eager code to hold, since it makes copies."""
 
@@ -36,6 +40,7 @@ class Recording:
     """At a graph break it runs the program of an earlier step that began in the same way.
 
     If there is none, or the step then goes another way, it computes from the tape's inputs.
+    On a GPU that program's first stages start as soon as their calls are recorded.
     """
 
     def __init__(self, step: Step, batch: int, plans: PlanCache, entry: Entry) -> None:
@@ -62,6 +67,8 @@ class Recording:
         if entry.is_eager:
             watch = Watch(entry.totals, entry.plain_bytes, (limit - entry.plain_bytes) / 2)
         self.run = ShadowRun(step, recorder, watch, offloader)
+        if step.accelerator and entry.is_steady and entry.choice and entry.choice.head_start:
+            self._set_alarm(entry.choice, torch.accelerator.current_stream(step.device))
 
     @property
     def _request(self) -> Request:
@@ -96,6 +103,7 @@ class Recording:
             )
         self.plan = choice.plan
         if self.is_whole or not choice.is_eager:
+            entry.is_steady = entry.choice in (None, choice)
             entry.choice, entry.totals = choice, run.watch.totals
             entry.plain_bytes = run.meter.plain_peak
         return choice
@@ -103,12 +111,11 @@ class Recording:
     def execute(self, choice: Choice) -> list[Tensor]:
         """Compute what the tape's end waits for."""
         tape = self.run.tape
-        running = self._running if self._running in self._matching else None
         try:
             with torch.no_grad(), self.capped():
                 if choice.is_eager:
                     return self._once(list(tape.wanted))
-                return self._advance(running or choice, tape)
+                return self._advance(self._running or choice, tape)
         finally:
             self.stop()
 
@@ -116,7 +123,7 @@ class Recording:
         """Drop the program that waits at a graph break, with all that it holds."""
         self._running: Choice | None = None
         self._results: Iterator[list[Tensor]] = iter(())
-        self._breaks_passed = self._rewrites = 0
+        self._passed = self._rewrites = 0
 
     def abandon(self, computing: bool) -> None:
         """Leave no shadow behind. With `computing`, what the user's objects hold is right."""
@@ -134,6 +141,7 @@ class Recording:
         if not self._step.is_real:
             raise NoValuesError
         if tape.ended and not (tape.wanted or self.is_whole):
+            self.stop()
             return []
 
         def compute(entry: Entry) -> list[Tensor]:
@@ -143,10 +151,8 @@ class Recording:
                 return self.execute(self.compile())
             with self.capped():
                 if not self._matching:
-                    self.stop()
                     return self._once(list(tape.wanted))
-                stays = self._running in self._matching
-                entry.choice = self._running if stays and self._running else self._matching[0]
+                entry.choice = self._running or self._matching[0]
                 return self._advance(entry.choice, tape)
 
         return self.retrying(compute)
@@ -161,18 +167,48 @@ class Recording:
         tapes = self.entry.tapes
         found = [tapes.choice_for(tape)] if tape.ended else tapes.choices_after(tape)
         self._matching = [c for c in found if c and self._plans.still_fits(self.entry, c)]
+        if self._running not in self._matching:
+            self.stop()
+
+    def _start_early(self, choice: Choice, stream: torch.Stream) -> None:
+        """Run some more stages. They change nothing, so a step that goes another way drops them."""
+        tape = self.run.tape
+        self._match(tape)
+        if choice not in self._matching or tape.breaks or tape.rewrites:
+            return
+        has_room = self.run.meter.real <= choice.real.held[0]
+        is_on_its_stream = torch.accelerator.current_stream(self._step.device) == stream
+        if not (has_room and is_on_its_stream) or torch.is_inference_mode_enabled():
+            return
+        try:
+            with self.capped():
+                self._resume(choice, tape, self._passed + 1)
+        except Exception as error:  # The step's end meets any that matters again, and retries.
+            log.debug("A stage could not run during the recording: %r", error)
+            self.stop()
+            return
+        self._set_alarm(choice, stream)
+
+    def _set_alarm(self, choice: Choice, stream: torch.Stream) -> None:
+        if later := list(choice.head_start)[self._passed :]:
+            self.run.recorder.alarm = later[0], partial(self._start_early, choice, stream)
 
     def _advance(self, choice: Choice, tape: Tape) -> list[Tensor]:
         # A waiting program may hold views of an input that has since been written to.
         if choice is not self._running or self._rewrites != tape.rewrites:
-            assert isinstance(choice.route, StagedRoute)
             self.stop()
             if len(tape.breaks) > 1 and choice.real.growth:
                 # The program's first part has no room for what the user's code holds by now.
                 return self._once(list(tape.wanted))
-            self._running, self._results = choice, choice.route.run(tape)
-            self._rewrites = tape.rewrites
-        for _ in range(len(tape.breaks) - self._breaks_passed - 1):
+        return self._resume(choice, tape, len(choice.head_start) + len(tape.breaks))
+
+    def _resume(self, choice: Choice, tape: Tape, until: int) -> list[Tensor]:
+        """Run the program until it has paused so many times in all, and return what it yields."""
+        if self._running is None:
+            assert isinstance(choice.route, StagedRoute)
+            self._running, self._rewrites = choice, tape.rewrites
+            self._results = choice.route.run(tape, choice.head_start.values())
+        for _ in range(until - self._passed - 1):
             next(self._results)
-        self._breaks_passed = len(tape.breaks)
+        self._passed = until
         return next(self._results)

@@ -163,6 +163,8 @@ class Node:
     """Bytes of tensors that `op` makes for itself, and that are neither inputs nor outputs."""
     place: str = ""
     """The file and line in the user's code that made the call."""
+    position: int | None = None
+    """Where that call is on the tape, unless a pass has added this node."""
 
     @property
     def name(self) -> str:

@@ -1,6 +1,6 @@
 """Turns a schedule into instructions, and runs them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise, product
@@ -68,16 +68,20 @@ class Program:
         self._stages.append(last.derive(partition.graph.outputs))
 
     def run(
-        self, inputs: Callable[[], dict[Value, Tensor]], store: Store, shard: Shard | None
+        self,
+        inputs: Callable[[], dict[Value, Tensor]],
+        store: Store,
+        shard: Shard | None,
+        early: Collection[int] = (),
     ) -> Iterator[list[Tensor]]:
-        """Yields what is handed over at each pause, and then the outputs.
+        """Yields after each number of stages in `early`, at each pause, and last the outputs.
 
         `inputs` gives those that exist so far. One that is only cut may be the shard alone.
         """
         offset, count = (shard.start, shard.count) if shard else (0, self._batch)
         frame = Frame(inputs(), store, self._batch, offset, count)
         tensors = frame.tensors
-        for stage in self._stages:
+        for done, stage in enumerate(self._stages, 1):
             for instruction in stage.before:
                 instruction.run(frame)
                 for value in instruction.frees:
@@ -100,6 +104,8 @@ class Program:
                 )
             for value in list(frame.reductions):
                 tensors[value] = frame.reductions.pop(value).result()
+            if done in early:
+                frame.handed.append([])
             while frame.handed:
                 yield frame.handed.pop()
                 tensors.update(inputs())

@@ -1,6 +1,6 @@
 """Computes a tape in stages, a micro-batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import Tensor
@@ -29,11 +29,16 @@ class StagedRoute:
         )
         self._is_input = [program.partition.root_of(v).node is None for v in graph.outputs]
 
-    def run(self, tape: Tape) -> Iterator[list[Tensor]]:
-        """Yield what each graph break waits for. The tape may grow in between."""
-        return self.run_on(tape, tape.inputs)
+    def run(self, tape: Tape, early: Collection[int] = ()) -> Iterator[list[Tensor]]:
+        """Yield what each graph break waits for. The tape may grow in between.
 
-    def run_on(self, tape: Tape, inputs: dict[int, Tensor]) -> Iterator[list[Tensor]]:
+        Before those, it yields an empty list after each number of stages in `early`.
+        """
+        return self.run_on(tape, tape.inputs, early)
+
+    def run_on(
+        self, tape: Tape, inputs: dict[int, Tensor], early: Collection[int] = ()
+    ) -> Iterator[list[Tensor]]:
         joined: dict[Value, Tensor] = {}
 
         def sources() -> dict[Value, Tensor]:
@@ -48,9 +53,11 @@ class StagedRoute:
                     joined[value] = self._shard.joined(tensor)  # type: ignore[union-attr]
             return given | joined
 
-        steps = self.program.run(sources, self._store, self._shard)
+        steps = self.program.run(sources, self._store, self._shard, early)
         try:
-            for _ in range(sum(node.pauses for node in self.program.partition.graph.nodes)):
+            for _ in range(
+                len(early) + sum(node.pauses for node in self.program.partition.graph.nodes)
+            ):
                 yield next(steps)
             outputs = next(steps)
         finally:
