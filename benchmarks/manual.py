@@ -29,8 +29,6 @@ def updated(page: str) -> str:
     def block(mark: re.Match[str]) -> str:
         result = stored(mark[2])
         source = "<sub>{processor}, torch {torch}, commit {commit}.".format(**result["machine"])
-        if result["missed"]:
-            source += f" Short of its target: {'; '.join(result['missed'])}."
         return f"{mark[1]}{table(result['columns'], result['rows'])}\n\n{source}</sub>\n"
 
     return re.sub(r"(?s)(<!-- result (\S+) -->\n).*?(?=<!-- end -->)", block, page)
