@@ -39,9 +39,12 @@ def _run(command: str, *rest: str) -> int:
         print(usage_of(command))
         return 0
 
-    gc.disable()  # Looking for garbage among torch's modules slows their loading.
+    # Looking for garbage among torch's modules takes a second, as they load and at the exit.
+    # Triton loads later and stays unfrozen, or it would report leaks.
+    gc.disable()
     from memfit.cli.launch import launch
 
+    gc.freeze()
     gc.enable()
     return launch(command, rest)
 
