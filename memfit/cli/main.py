@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 _HELP = {"-h", "--help"}
 
@@ -39,14 +39,22 @@ def _run(command: str, *rest: str) -> int:
         print(usage_of(command))
         return 0
 
-    # Looking for garbage among torch's modules takes a second, as they load and at the exit.
-    # Triton loads later and stays unfrozen, or it would report leaks.
+    return _launcher()(command, rest)
+
+
+def _launcher() -> Callable[[str, Sequence[str]], int]:
+    """Load torch and keep the collector off its modules, which it would search for a second.
+
+    Triton loads later and stays unfrozen, or it would report leaks.
+    """
+    is_a_fresh_process = "torch" not in sys.modules
     gc.disable()
     from memfit.cli.launch import launch
 
-    gc.freeze()
+    if is_a_fresh_process:  # Else the caller's own garbage would be kept for ever.
+        gc.freeze()
     gc.enable()
-    return launch(command, rest)
+    return launch
 
 
 def _flush() -> None:
