@@ -132,6 +132,23 @@ def test_the_search_uses_only_the_means_that_it_is_given(schedule, recompute, of
     assert (fits, schedule.recomputed, schedule.offloaded_bytes) == expected
 
 
+def test_the_search_narrows_two_stages_where_neither_gains_alone():
+    x, row = Value.of(X), Value.of(X[0])
+    graph = Graph(inputs=[x], model_inputs=[x])
+    y = graph.call(aten.exp.default, x, self=x)
+    for _ in range(3):
+        total = graph.call(aten.sum.dim_IntList, row, self=y, dim=[0], keepdim=False, dtype=None)
+        y = graph.call(aten.sub.Tensor, x, self=y, other=total, alpha=1)
+    graph.outputs = [total]
+    graph.drop_unused()
+    partition, limit = partition_graph(graph, BATCH, BATCH), 1.8 * BATCH * ROW
+    schedule = Schedule(list_actions(partition, cut_into_stages(partition), CPU, HOST), BATCH)
+    search = Search(schedule, SearchSpace((1, 2, 4, 8), recompute=False, offload=False))
+    assert not search.fit(limit)
+    assert search.fit_past_a_dead_end(limit)
+    assert schedule.peak <= limit
+
+
 def test_the_search_spends_spare_memory_on_speed(schedule):
     search = Search(schedule, SearchSpace((1, 2, 4, 8), True, False))
     assert search.fit(0.8 * schedule.peak)

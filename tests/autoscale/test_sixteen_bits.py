@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from memfit import Autoscaler, wrap
-from memfit.autoscale.device import torch_private as private
 from memfit.autoscale.estimate import CudaEstimator, fake_gpu
 from memfit.autoscale.passes import resizing
 from tests.replay import planned, replay
@@ -31,15 +30,23 @@ def assert_as_close_as_the_plain_step(model, x, y, **options):
 @pytest.mark.parametrize("bands", [1, 3])
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_resizing_by_products(layout, align_corners, bands, monkeypatch):
-    calls, matrix = [], resizing._matrix
-    monkeypatch.setattr(private, "has_bf16_instructions", lambda: True)
-    monkeypatch.setattr(resizing, "_matrix", lambda *args: calls.append(1) or matrix(*args))
+def test_resizing_by_blends(layout, align_corners, bands, monkeypatch):
+    calls, resized = [], resizing._resized
+    monkeypatch.setattr(resizing, "_resized", lambda *a, **k: calls.append(1) or resized(*a, **k))
     resize = nn.Upsample((27, 41), mode="bilinear", align_corners=align_corners)
     model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), resize).to(memory_format=layout)
     x, y = torch.randn(3, 3, 9, 12), torch.randn(3, 4, 27, 41).contiguous(memory_format=layout)
     assert_as_close_as_the_plain_step(model, x, y, micro_batch=2, bands=bands)
-    assert calls
+    assert bool(calls) == (layout == torch.contiguous_format)
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("channels", [5, 12, 32])
+def test_batch_norm_in_channels_last_far_from_zero(channels, bands):
+    layers = nn.Conv2d(3, channels, 3, padding=1), nn.BatchNorm2d(channels), nn.Tanh()
+    model = nn.Sequential(*layers, nn.Conv2d(channels, 2, 1)).to(memory_format=torch.channels_last)
+    x, y = torch.randn(3, 3, 12, 10) + 1, torch.randn(3, 2, 12, 10)
+    assert_as_close_as_the_plain_step(model, x, y, micro_batch=2, bands=bands)
 
 
 def with_instance_norm(affine=True):

@@ -1,6 +1,7 @@
 """Rewrites for speed leave the step as it is, also in float32, which has kernels of its own."""
 
 import copy
+from types import MethodType
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from memfit import Autoscaler
 from memfit.autoscale.device.hardware import CPU
+from memfit.autoscale.ops.batch_norm import bn_gradient_sums
 from tests.autoscale.small import Apply, batch, net
 from tests.parity import assert_parity, assert_same, cross_entropy, plain_step, state_of
 
@@ -18,12 +20,13 @@ class Calls(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.names, self.channels_last, self.strided_channels_last = set(), [], False
-        self.masked_widths = set()
+        self.masked_widths, self.masked_slices = set(), set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.names.add(op.overloadpacket.__name__)
         if op is torch.ops.aten.threshold_backward.default:
             self.masked_widths.add(args[1].shape[-1])
+            self.masked_slices.add(args[0].stride(-1) > args[0].shape[1])
         if op is torch.ops.aten.convolution.default:
             self.channels_last.append(args[0].stride(1) == 1)
             self.strided_channels_last |= self.channels_last[-1] and max(args[3]) > 1
@@ -148,3 +151,43 @@ def test_maxima_stand_in_for_a_relu_that_only_a_max_pool_reads(name):
     auto = assert_parity(model, cross_entropy, *batch(), budget="min")
     masked_when_pooled = min(calls_of(auto, *batch()).masked_widths) < 12
     assert masked_when_pooled == (name not in ("read again", "shifted between"))
+
+
+ENLARGEMENTS = {
+    "fourfold": dict(scale_factor=4),
+    "by a rounded scale": dict(scale_factor=2.9),
+    "to a size": dict(size=(19, 37)),
+    "corner to corner": dict(size=(15, 45), align_corners=True),
+}
+
+
+@pytest.mark.parametrize("bands", [1, 3])
+@pytest.mark.parametrize("name", ENLARGEMENTS)
+def test_blending_rows_enlarges_as_torch_does(name, bands):
+    model = nn.Sequential(net(), nn.Upsample(mode="bilinear", **ENLARGEMENTS[name]))
+    images, _ = batch()
+    target = torch.randn_like(model(images))
+    auto = assert_parity(model, F.mse_loss, images, target, micro_batch=2, bands=bands)
+    assert not any("upsample" in name for name in calls_of(auto, images, target).names)
+
+
+@pytest.mark.parametrize("shape", [(2, 6, 4, 8), (1, 7, 3, 2), (3, 5, 3, 3), (2, 12, 2, 4, 3)])
+@pytest.mark.parametrize("is_a_slice", [False, True])
+def test_batch_norms_sums_over_pixels_abreast(shape, is_a_slice):
+    x, grad = (torch.randn(shape).double().movedim(1, -1).contiguous().movedim(-1, 1) for _ in "ab")
+    grad = torch.cat([grad, grad], 1)[:, : shape[1]] if is_a_slice else grad
+    mean, invstd = torch.rand(2, shape[1]).double()
+    normalised = (x.movedim(1, -1) - mean) * invstd
+    sums = [(grad.movedim(1, -1) * each).flatten(0, -2).sum(0) for each in (normalised, 1)]
+    torch.testing.assert_close(list(bn_gradient_sums(grad, x, mean, invstd)), sums)
+
+
+@pytest.mark.skipif(not CPU.channels_last_ranks, reason="channels-last is used on x86 only")
+@pytest.mark.parametrize("bands", [1, 3])
+def test_a_slice_of_a_few_channels_is_copied_before_elementwise_work(bands):
+    own = nn.Sequential(nn.Conv2d(6, 5, 3, padding=1), nn.BatchNorm2d(5), nn.ReLU())
+    joined = Apply(None, own=own)
+    joined.forward = MethodType(lambda self, x: torch.cat([x, self.own(x)], 1), joined)
+    model = between_convolutions(joined, nn.Conv2d(11, 6, 1))
+    auto = assert_parity(model, cross_entropy, *batch(), micro_batch=2, bands=bands)
+    assert calls_of(auto, *batch()).masked_slices == {False}

@@ -66,8 +66,7 @@ class Meter:
         if large and op.namespace == "aten" and not op.is_view:
             node = node_of_call(op, args, kwargs, results)
             workspace += sum(cost.workspace(node, self._hardware))
-            if kernel := cost.convolution_kernel(node):
-                self.convolutions.add(kernel)
+            self.convolutions.update(cost.generated_kernels(node))
         self.real_peak = max(self.real_peak, self.real + workspace)
         self.plain_peak = max(self.plain_peak, self.plain + workspace)
 

@@ -374,8 +374,7 @@ class Recorder(private.TorchDispatchMode):
                 for result in signature.results
             ]
             meter.plain_peak = max(meter.plain_peak, meter.plain + signature.workspace)
-            if signature.convolution:
-                meter.convolutions.add(signature.convolution)
+            meter.convolutions.update(signature.kernels)
         return signature.container(results) if signature.container else results[0]
 
     def _role(self, tensor: Tensor) -> Role:

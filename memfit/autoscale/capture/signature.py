@@ -95,7 +95,7 @@ class Signature:
     """The scalar arguments that are left out of its form, and given anew at each step."""
     makes_blank: bool = False
     workspace: int = 0
-    convolution: Any = None
+    kernels: Sequence[Hashable] = ()
     digest: int = 0
     """A checksum of the call, by which processes compare their steps."""
 
@@ -291,7 +291,7 @@ class Signatures:
             spec = spec_of(node)
             signature.makes_blank = spec.makes_blank
             signature.workspace = sum(cost.workspace(node, self._hardware))
-            signature.convolution = cost.convolution_kernel(node)
+            signature.kernels = cost.generated_kernels(node)
             if spec.takes_any_numbers:
                 signature.numbers = tuple(
                     name

@@ -21,7 +21,7 @@ from memfit.autoscale.passes.fusion import fuse_activations
 from memfit.autoscale.passes.joining import join_calls
 from memfit.autoscale.passes.layout import prefer_channels_last
 from memfit.autoscale.passes.lowering import lower_for_bands, sliding_bounds
-from memfit.autoscale.passes.resizing import resize_by_products
+from memfit.autoscale.passes.resizing import resize_by_blends
 from memfit.autoscale.passes.streaming import stream_weights
 from memfit.autoscale.runtime.program import Program
 from memfit.autoscale.schedule.known import KnownSchedules
@@ -88,7 +88,7 @@ def compile_graph(
             detours = skip_wide_detours(tuned, hardware) * batches[1] / batches[0]
         if training:
             prefer_channels_last(tuned, hardware)
-            resize_by_products(tuned)
+            resize_by_blends(tuned)
         stream_weights(tuned)
         made = partition_graph(tuned, *batches, banding, training)
         if in_tiles:

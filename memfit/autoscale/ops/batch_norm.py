@@ -4,6 +4,7 @@ The parts are made of stock operators that every device has. Statistics and coef
 or wider, whatever the activations are.
 """
 
+import math
 import operator
 from functools import partial
 from typing import Any
@@ -21,6 +22,20 @@ from memfit.autoscale.ops.rules import by_row, by_sample
 from memfit.autoscale.ops.spec import Layout, Outputs, define
 
 _RUNNING = "running_mean", "running_var"
+_LANES = 32
+"""A CPU's kernels take up to so many numbers at a time, and a remainder one by one."""
+
+
+def _pixels_abreast(grad: Tensor, x: Tensor) -> int:
+    """Return how many pixels of a CPU's channels-last maps fill its registers between them."""
+    if not x.is_cpu or x.ndim < 4 or not all(t.movedim(1, -1).is_contiguous() for t in (grad, x)):
+        return 1
+    return math.gcd(_LANES // math.gcd(_LANES, x.shape[1]), x.numel() // x.shape[1])
+
+
+def _abreast(x: Tensor, pixels: int) -> Tensor:
+    """View a channels-last map as a matrix, as if so many pixels were one with all the channels."""
+    return x.movedim(1, -1).view(-1, pixels * x.shape[1])
 
 
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
@@ -88,6 +103,10 @@ def bn_normalise(
 
 def bn_gradient_sums(grad: Tensor, x: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, ...]:
     """Return each channel's sums of `grad * normalised x` and of `grad`: the affine gradients."""
+    if (pixels := _pixels_abreast(grad, x)) > 1:
+        maps, vectors = (_abreast(t, pixels) for t in (grad, x)), (mean, invstd)
+        parts = bn_gradient_sums(*maps, *(torch.cat([vector] * pixels) for vector in vectors))
+        return tuple(part.view(pixels, -1).sum(0) for part in parts)
     # The weight does not enter these sums. It only sets their dtype.
     grad, x, wanted = unambiguous(grad), unambiguous(x), [False, True, True]
     sums = aten.native_batch_norm_backward(
@@ -140,7 +159,12 @@ def unfused_input_gradient(
     grad: Tensor, x: Tensor, mean: Tensor, gain: Tensor, slope: Tensor, shift: Tensor, ones: Tensor
 ) -> Tensor:
     if x.is_cpu and x.dtype != gain.dtype:
-        slope, shift, gain = (_per_channel(v, x) for v in (slope, shift - slope * mean, gain))
+        vectors = slope, shift - slope * mean, gain
+        if (pixels := _pixels_abreast(grad, x)) > 1:
+            slope, shift, gain = (torch.cat([vector] * pixels) for vector in vectors)
+            rows = affine(_abreast(x, pixels), slope, shift, _abreast(grad, pixels), gain)
+            return rows.view(x.movedim(1, -1).shape).movedim(-1, 1)
+        slope, shift, gain = (_per_channel(vector, x) for vector in vectors)
         return affine(x, slope, shift, grad, gain)
     correction = torch.native_batch_norm(x, slope, shift, mean, ones, False, 0.0, 0.0)[0]
     return correction.addcmul_(grad, _per_channel(gain, x))

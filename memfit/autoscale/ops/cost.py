@@ -1,7 +1,7 @@
 """What an operator costs on some hardware: time, and memory that no value shows."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from memfit.autoscale.device.hardware import Hardware
 from memfit.autoscale.ir.graph import Node, Value, aten
@@ -54,16 +54,17 @@ def workspace(node: Node, hardware: Hardware) -> Bytes:
     return scaling + node.scratch, fixed
 
 
-def convolution_kernel(node: Node) -> Hashable:
-    """Return a key that is equal for calls that share a generated kernel, and None for the rest."""
-    if has_its_own_kernel(node):
-        return node.target, *((value.shape, value.order) for value in node.inputs)
+def generated_kernels(node: Node) -> Sequence[Hashable]:
+    """Return a key for each allowance of `convolution_bytes`. Like calls share their keys."""
+    if has_its_own_kernel(node):  # It is twice the size of a convolution's.
+        forms = tuple((value.shape, value.order) for value in node.inputs)
+        return [(node.target, forms, half) for half in range(2)]
     if not spec_of(node).is_convolution:
-        return None
+        return ()
     x, weight = node.args["input"], node.args["weight"]
     # Fitted to measured peaks: in 16 bits, one allowance covers both passes of a thin convolution.
     is_thin = max(weight.shape[2:]) > 1 and weight.numel < _THIN_WEIGHTS
-    return None if is_thin and x.dtype.itemsize < 4 else node.target, x.shape, weight.shape
+    return [(None if is_thin and x.dtype.itemsize < 4 else node.target, x.shape, weight.shape)]
 
 
 def _seconds_of_tiles(tiling: Tiling, chunk: int, hardware: Hardware) -> float:

@@ -22,6 +22,8 @@ from memfit.autoscale.ops.reductions import Sum, statistics_dtype
 from memfit.autoscale.ops.rules import Rows, Split, Window, alike
 from memfit.autoscale.ops.windows import FEW_ROWS, blank_with_rows, for_each_axis, with_item
 
+BILINEAR = aten.upsample_bilinear2d, aten.upsample_bilinear2d_backward
+
 
 def separable(node: Node) -> Iterator[Split]:
     x, y = node.inputs[0], node.output
@@ -42,13 +44,13 @@ def separable(node: Node) -> Iterator[Split]:
         # Torch's kernel mixes up the rows of a result one column wide, which a band could be.
         axes = axes[: int(y.shape[-1] > 1)]
     for axis in axes:
-        blend, cut = _Blend(node, axis), alike(node, axis).inputs
+        blend, cut = Blend(node, axis), alike(node, axis).inputs
         source, between = next(iter(cut)), min(x.shape[axis], y.shape[axis])
         workspace = max(value.nbytes // value.shape[axis] for value in (x, y)) * between
         if y.shape[axis] <= FEW_ROWS < x.shape[axis]:
             yield Split({source: axis}, (Sum,), window=Window({}, blend.share, 2 * x.nbytes))
         else:
-            if x.dtype.itemsize < 4:
+            if x.dtype.itemsize < 4 and blend.widens:
                 workspace += 2 * (x.nbytes + y.nbytes)
             yield Split(cut, (axis,), window=Window({source: blend.reads}, blend.run, workspace))
 
@@ -75,7 +77,7 @@ def _leaving_alone(args: dict[str, Any], axis: int, size: int, rank: int) -> dic
     return args
 
 
-class _Blend:
+class Blend:
     """Computes rows of an operator's result as weighted sums of its input's rows."""
 
     def __init__(self, node: Node, axis: int) -> None:
@@ -83,6 +85,8 @@ class _Blend:
         self._source = "grad_output" if "grad_output" in node.args else "self"
         self._heights = node.args[self._source].shape[axis], node.output.shape[axis]
         self._dtype = statistics_dtype(node.output.dtype)
+        self.widens = node.target not in BILINEAR or node.output.device.type != "cpu"
+        """It blends a float32 copy of a 16-bit map. Otherwise only the sums are float32."""
 
     def reads(self, rows: Rows) -> Rows:
         taken = self._taps[0][rows[0] : rows[1]]
@@ -92,8 +96,8 @@ class _Blend:
         """Blend the rows, and let the operator do the other axes where there are fewer rows."""
         x = args[self._source]
         if self._heights[0] < self._heights[1]:
-            return self._blended(self._across(op, args, x), rows)
-        return self._across(op, args, self._blended(x, rows))
+            return self.blended(self._across(op, args, x), rows)
+        return self._across(op, args, self.blended(x, rows))
 
     def share(self, op: Callable[..., Any], args: dict[str, Any], rows: Rows) -> Tensor:
         """Return what those rows of the input add to each row of the result."""
@@ -112,8 +116,10 @@ class _Blend:
         result: Tensor = op(**args)
         return result
 
-    def _blended(self, x: Tensor, rows: Rows) -> Tensor:
+    def blended(self, x: Tensor, rows: Rows) -> Tensor:
+        """Return those rows of the result, from the rows of the input that they read."""
         places, weights = (each[rows[0] : rows[1]] for each in self._on_device)
+        dtype = self._dtype if self.widens else x.dtype
         order = (0, *(axis for axis in memory_order(x) if axis))
         flat, at = x.permute(order), order.index(self._axis)
         outer, count = math.prod(flat.shape[:at]), flat.shape[at]
@@ -121,9 +127,9 @@ class _Blend:
         starts = torch.arange(first, first + outer * count, count, device=x.device)
         y = F.embedding_bag(
             (places + starts[:, None, None]).flatten(0, 1),
-            flat.reshape(outer * count, -1).to(self._dtype),
+            flat.reshape(outer * count, -1).to(dtype),
             mode="sum",
-            per_sample_weights=weights.repeat(outer, 1),
+            per_sample_weights=weights.to(dtype).repeat(outer, 1),
         )
         y = y.to(x.dtype).view(with_item(flat.shape, at, len(places)))
         return y.permute([order.index(axis) for axis in range(x.ndim)])

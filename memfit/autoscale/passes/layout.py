@@ -18,6 +18,8 @@ from memfit.autoscale.ops.spec import Layout, spec_of
 
 _MOST_CONVERTED = 0.3
 """Nothing is gained if the conversions exceed this share of the convolutions' bytes."""
+_LOOP_BYTES = 128
+"""A CPU's elementwise kernels take so many bytes at a time."""
 
 
 def prefer_channels_last(graph: Graph, hardware: Hardware) -> None:
@@ -77,6 +79,8 @@ class Rewriter:
             if spec_of(node).layout is Layout.KEEPS_IF_DENSE:
                 key, x = next(iter(node.args.items()))
                 node.args[key] = x if x.dense else self._converted(x)
+            if spec_of(node).layout is Layout.ELEMENTWISE:
+                node.args = {k: map_values(self._vectorised, arg) for k, arg in node.args.items()}
             graph.nodes.append(node)
             for value in filter(self._needs_converting, node.results):
                 copy = self._copies[value] = replace(value, order=self._order)
@@ -127,6 +131,13 @@ class Rewriter:
         if self._needs_converting(value) and value not in self._copies:
             self._copies[value] = self._converted(value)
         return self._copies.get(value, value)
+
+    def _vectorised(self, value: Value) -> Value:
+        """Copy a slice of a few channels, which a CPU would otherwise take one number at a time."""
+        if value.dense or value.device.type != "cpu" or not self._maps([value]):
+            return value
+        pixel = value.shape[1] * value.dtype.itemsize
+        return self._converted(value) if pixel % _LOOP_BYTES > pixel / 4 else value
 
     def _converted(self, value: Value) -> Value:
         like = replace(value, order=self._order, dense=True)

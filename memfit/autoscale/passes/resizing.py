@@ -1,65 +1,54 @@
-"""Has a processor with bfloat16 instructions resize by two matrix products.
+"""Has a CPU enlarge maps one axis at a time, by blending whole rows.
 
-Torch's own kernels take one number at a time there, and are several times slower.
+In the usual layout torch's own kernels take one number at a time, and are several times slower.
 """
 
-from collections.abc import Callable
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.ir.graph import CHANNELS_LAST, Graph, Node, aten
+from memfit.autoscale.ir.graph import Graph, Node, Value
+from memfit.autoscale.ops.separable import BILINEAR, Blend, separable
 
-_LONGEST_SIDE = 512
-"""The work for each pixel grows with the sides of the smaller map."""
-_RESIZES = aten.upsample_bilinear2d, aten.upsample_bilinear2d_backward
+_SHORTEST_ROW = 32
+_BYTES_FOR_A_ROW = 48
+"""The places and weights of its sources take so many."""
 
 
-def resize_by_products(graph: Graph) -> None:
-    for node in graph.nodes if private.has_bf16_instructions() else ():
-        if node.target in _RESIZES and _gains(node):
-            node.op = partial(_resized, node.op, node.output.order == CHANNELS_LAST)
-            node.scratch = max(node.inputs[0].nbytes, node.output.nbytes)
+def resize_by_blends(graph: Graph) -> None:
+    for node in graph.nodes:
+        if node.target in BILINEAR and _gains(node):
+            torchs_own, (small, large) = replace(node), _maps(node)
+            node.op = partial(_resized, Blend(torchs_own, 2), Blend(torchs_own, 3))
+            between = large.nbytes // large.shape[2] * small.shape[2]
+            rows = large.numel // large.shape[3]
+            node.scratch = small.nbytes + 2 * between + _BYTES_FOR_A_ROW * rows
+
+
+def _maps(node: Node) -> tuple[Value, Value]:
+    """Return the map before the forward pass resizes it, and after."""
+    x, y = node.inputs[0], node.output
+    return (y, x) if "grad_output" in node.args else (x, y)
 
 
 def _gains(node: Node) -> bool:
-    x, y, is_backward = node.inputs[0], node.output, "grad_output" in node.args
-    small, large = (value.shape[2:] for value in ((y, x) if is_backward else (x, y)))
-    grows = all(1 < a <= min(_LONGEST_SIDE, (b + 1) / 2) for a, b in zip(small, large, strict=True))
-    is_slow = y.order == (0, 1, 2, 3) or (is_backward and y.order == CHANNELS_LAST)
-    return grows and is_slow and y.device.type == "cpu" and y.dtype == torch.bfloat16
+    small, large = (value.shape[2:] for value in _maps(node))
+    grows = all(1 < a <= (b + 1) / 2 for a, b in zip(small, large, strict=True))
+    is_slow = node.output.order == (0, 1, 2, 3) and node.output.device.type == "cpu"
+    return grows and is_slow and large[1] >= _SHORTEST_ROW and any(separable(node))
 
 
-def _resized(op: Callable[..., Tensor], is_channels_last: bool, **args: Any) -> Tensor:
+def _resized(of_rows: Blend, of_columns: Blend, **args: Any) -> Tensor:
+    """The columns are blended where there are fewer rows. A band leaves one axis as it is."""
     is_backward = "grad_output" in args
     x: Tensor = args["grad_output" if is_backward else "self"]
-    if x.dtype != torch.bfloat16:  # Bands read their weights off the operator, in float32.
-        return op(**args)
-    small = args["input_size"][2:] if is_backward else x.shape[2:]
-    scales = args.get("scales_h"), args.get("scales_w")
-    matrices = map(partial(_matrix, args["align_corners"]), small, args["output_size"], scales)
-    rows, columns = (m.T if is_backward and m is not None else m for m in matrices)
-    if is_channels_last:
-        y = x.permute(0, 2, 3, 1)
-        y = y if rows is None else (rows @ y.flatten(2)).unflatten(2, y.shape[2:])
-        return (y if columns is None else columns @ y).permute(0, 3, 1, 2)
-    if rows is not None and not is_backward:  # The rows are taken where the map is narrow.
-        x = rows @ x
-    x = x if columns is None else x @ columns.T
-    return rows @ x if rows is not None and is_backward else x
-
-
-@lru_cache(64)
-def _matrix(align_corners: bool, small: int, large: int, scale: float | None) -> Tensor | None:
-    """Return each new pixel's weights, as torch's own kernel has them."""
-    if small == large:
-        return None
-    with private.without_modes():
-        units = torch.eye(small, dtype=torch.float32, device="cpu")[None, None]
-        weights: Tensor = aten.upsample_bilinear2d(
-            units, [large, small], align_corners, scale, None
-        )
-        return weights[0, 0].bfloat16()
+    height, width = args["input_size"][2:] if is_backward else args["output_size"]
+    if is_backward and x.shape[2] != height:
+        x = of_rows.blended(x, (0, height))
+    if x.shape[3] != width:
+        x = of_columns.blended(x.mT.contiguous().mT, (0, width)).contiguous()
+    if x.shape[2] != height:
+        x = of_rows.blended(x, (0, height))
+    return x.contiguous()

@@ -276,7 +276,7 @@ class _Planner:
         if options.checkpointing is True and not search.schedule.recomputed:
             search.drop_values(heavy=True)
         if search.schedule.peak > limit:
-            if not search.fit(limit):
+            if not (search.fit(limit) or search.fit_past_a_dead_end(limit)):
                 if search.schedule.peak <= _NEAR_MISS * limit:
                     self.near_misses.append(search)
                 return None

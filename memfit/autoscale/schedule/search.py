@@ -28,6 +28,7 @@ _SLOWEST = 8.0
 _RESTARTS = (12, 0.85), (9, 0.85), (10, 0.7), (9, 1.0)
 """Each restart goes back so many rounds, and first aims at this share of the limit."""
 _TIGHT_ROUNDS = 4
+_NEIGHBOURS = 4
 _LONGEST_DROPPED = 12
 """`drop_values` keeps a value from which so many in a row are recomputed.
 
@@ -101,6 +102,26 @@ class Search:
                 break
             self._take_round(limit)
         return self.schedule.peak <= limit
+
+    def fit_past_a_dead_end(self, limit: float) -> bool:
+        """Go on from where `fit` has failed, with smaller pieces in several stages at once.
+
+        A stage gains nothing from smaller pieces while those before it hand on large ones, and
+        those gain nothing while it takes them all at once.
+        """
+        schedule, loops = self.schedule, self._table.loops
+
+        def narrow(stages: list[int], size: int) -> None:
+            for stage in stages:
+                schedule.resize(stage, min(size, schedule.micro[stage]))
+
+        accepted = False
+        for last in np.flatnonzero(schedule.memory > limit):
+            stages = [each for each in range(max(0, last - _NEIGHBOURS), last + 1) if loops[each]]
+            for size in self._space.micro_batches[::-1]:
+                if self._costs.excess[last] and size < schedule.micro[last]:
+                    accepted |= self._attempt(partial(narrow, stages, size))
+        return accepted and self.fit(limit, self._last_useful_round)
 
     def improve(self, limit: float) -> None:
         """Search again from the schedule that `fit` has ended on, and keep the fastest that fits.
