@@ -116,7 +116,7 @@ class Search:
                 schedule.resize(stage, min(size, schedule.micro[stage]))
 
         accepted = False
-        for last in np.flatnonzero(schedule.memory > limit):
+        for last in np.flatnonzero(schedule.memory > limit).tolist():
             stages = [each for each in range(max(0, last - _NEIGHBOURS), last + 1) if loops[each]]
             for size in self._space.micro_batches[::-1]:
                 if self._costs.excess[last] and size < schedule.micro[last]:
