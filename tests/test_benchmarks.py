@@ -21,7 +21,7 @@ def test_the_manuals_tables_are_the_stored_results(page):
 def test_each_benchmark_can_be_loaded_and_has_a_result():
     for name, place in command.BENCHMARKS.items():
         assert callable(pkgutil.resolve_name(f"benchmarks.{place}"))
-        assert name == "sixteen-bits" or manual.stored(name)["rows"]  # It needs bf16 instructions.
+        assert manual.stored(name)["rows"]
 
 
 def measure(session):
