@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from memfit.autoscale.device import torch_private as private
-from memfit.autoscale.ir.graph import Node, aten, memory_order
+from memfit.autoscale.ir.graph import Node, Value, aten, memory_order
 from memfit.autoscale.ops.reductions import Sum, statistics_dtype
 from memfit.autoscale.ops.rules import Rows, Split, Window, alike
 from memfit.autoscale.ops.windows import FEW_ROWS, blank_with_rows, for_each_axis, with_item
@@ -32,7 +32,7 @@ def separable(node: Node) -> Iterator[Split]:
         return
     if x.device.type == "mps" and not private.has_kernel("_embedding_bag", x.device):
         return  # An older torch could not blend the rows there.
-    small, large = (y, x) if "grad_output" in node.args else (x, y)
+    small, large = forward_maps(node)
     for key, before, after in zip(
         _scales(node.args), small.shape[2:], large.shape[2:], strict=False
     ):
@@ -53,6 +53,12 @@ def separable(node: Node) -> Iterator[Split]:
             if x.dtype.itemsize < 4 and blend.widens:
                 workspace += 2 * (x.nbytes + y.nbytes)
             yield Split(cut, (axis,), window=Window({source: blend.reads}, blend.run, workspace))
+
+
+def forward_maps(node: Node) -> tuple[Value, Value]:
+    """Return maps shaped like the forward pass's input and result, in either pass."""
+    x, y = node.inputs[0], node.output
+    return (y, x) if "grad_output" in node.args else (x, y)
 
 
 def _scales(args: dict[str, Any]) -> list[str]:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from memfit.autoscale.ir.graph import Graph, Node, Value
-from memfit.autoscale.ops.separable import BILINEAR, Blend, separable
+from memfit.autoscale.ir.graph import Graph, Node
+from memfit.autoscale.ops.separable import BILINEAR, Blend, forward_maps, separable
 
 _SHORTEST_ROW = 32
 _BYTES_FOR_A_ROW = 48
@@ -20,21 +20,15 @@ _BYTES_FOR_A_ROW = 48
 def resize_by_blends(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target in BILINEAR and _gains(node):
-            torchs_own, (small, large) = replace(node), _maps(node)
+            torchs_own, (small, large) = replace(node), forward_maps(node)
             node.op = partial(_resized, Blend(torchs_own, 2), Blend(torchs_own, 3))
             between = large.nbytes // large.shape[2] * small.shape[2]
             rows = large.numel // large.shape[3]
             node.scratch = small.nbytes + 2 * between + _BYTES_FOR_A_ROW * rows
 
 
-def _maps(node: Node) -> tuple[Value, Value]:
-    """Return the map before the forward pass resizes it, and after."""
-    x, y = node.inputs[0], node.output
-    return (y, x) if "grad_output" in node.args else (x, y)
-
-
 def _gains(node: Node) -> bool:
-    small, large = (value.shape[2:] for value in _maps(node))
+    small, large = (value.shape[2:] for value in forward_maps(node))
     grows = all(1 < a <= (b + 1) / 2 for a, b in zip(small, large, strict=True))
     is_slow = node.output.order == (0, 1, 2, 3) and node.output.device.type == "cpu"
     return grows and is_slow and large[1] >= _SHORTEST_ROW and any(separable(node))

@@ -29,6 +29,7 @@ _RESTARTS = (12, 0.85), (9, 0.85), (10, 0.7), (9, 1.0)
 """Each restart goes back so many rounds, and first aims at this share of the limit."""
 _TIGHT_ROUNDS = 4
 _NEIGHBOURS = 4
+"""At a dead end, so many stages before a full one get smaller pieces with it."""
 _LONGEST_DROPPED = 12
 """`drop_values` keeps a value from which so many in a row are recomputed.
 
